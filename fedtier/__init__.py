@@ -1,0 +1,30 @@
+"""Three-tier federated learning on Flower."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedtier.client.device import Device
+    from fedtier.common.errors import InputError, RunError
+    from fedtier.edge.strategy import EdgeStrategy
+    from fedtier.server.strategy import ServerStrategy
+    from fedtier.simulation.api import Result, simulate
+
+__all__ = ["Device", "EdgeStrategy", "InputError", "Result", "RunError", "ServerStrategy", "simulate"]
+
+# Imported on first use: PyTorch takes over a second, and `fedtier --help` has no need of it.
+_HOMES = {
+    "Device": "client.device",
+    "EdgeStrategy": "edge.strategy",
+    "InputError": "common.errors",
+    "Result": "simulation.api",
+    "RunError": "common.errors",
+    "ServerStrategy": "server.strategy",
+    "simulate": "simulation.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedtier' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fedtier.{_HOMES[name]}"), name)

@@ -1,0 +1,36 @@
+"""`fedtier simulate`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtier.cli.options import Config, Overrides
+
+
+class Engine(StrEnum):
+    LOCAL = "local"
+    FLOWER = "flower"
+
+
+def simulate(
+    config: Config = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run's folder.", show_default="under runs/")
+    ] = None,
+    engine: Annotated[Engine, typer.Option(help="In this process, or on Flower's Simulation Engine.")] = Engine.LOCAL,
+) -> None:
+    """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
+    from fedtier.common.config import load_settings
+
+    settings = load_settings(config, overrides or [])
+
+    from fedtier.server.progress import describe
+    from fedtier.simulation.api import run
+    from fedtier.simulation.run import load
+
+    simulation = load(settings, config.parent if config else Path())
+    result = run(simulation, out, config.stem if config else settings.data.source, engine.value)
+    print(describe(result.summary, result.out))

@@ -1,0 +1,1 @@
+"""The device: local training, self-validation and a sparse update."""

@@ -1,0 +1,54 @@
+"""The device as a Flower `NumPyClient`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+
+from fedtier.client.local import job_for, reply_for, sample_for
+from fedtier.common.briefing import Briefings
+from fedtier.common.examples import Examples
+from fedtier.common.inbox import Inbox, Order
+from fedtier.common.protocol import Reply, Request, pack, unpack
+from fedtier.common.store import Store
+from fedtier.common.training import Job, train
+from fedtier.common.update import Weights
+
+
+@dataclass(frozen=True)
+class Prepared:
+    order: Order
+    sample: Examples
+    job: Job
+
+
+class Device(NumPyClient):
+    """`fit` is `prepare`, `train` and `finish`. A simulation calls the same three, with many jobs in the middle."""
+
+    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings) -> None:
+        self.name, self._rows = name, rows
+        self._inbox = Inbox(store, briefings)
+
+    def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """The one array in, and the one out, are the bytes of a request and of its reply."""
+        step = self.prepare(parameters[0].data)
+        reply = step if isinstance(step, Reply) else self.finish(step, train([step.job])[0])
+        return [np.frombuffer(pack(reply), np.uint8)], reply.examples, {}
+
+    def respond(self, request: bytes) -> bytes:
+        """`fit`, for carriers that deal in bytes."""
+        return self.fit([np.frombuffer(request, np.uint8)], {})[0][0].tobytes()
+
+    def prepare(self, request: bytes | memoryview) -> Prepared | Reply:
+        """A job, or the reply if there is nothing to train."""
+        order = self._inbox.open(unpack(request, Request))
+        if isinstance(order, Reply):
+            return order
+        if not len(self._rows):
+            return Reply(order.turn, "abstained", reason="no rows")
+        sample = sample_for(order)
+        return Prepared(order, sample, job_for(order, self.name, self._rows, sample))
+
+    def finish(self, prepared: Prepared, trained: Weights) -> Reply:
+        return reply_for(prepared.order, trained, len(self._rows), prepared.sample)

@@ -1,0 +1,1 @@
+"""Settings, mathematics and stored formats. Nothing here imports Flower."""

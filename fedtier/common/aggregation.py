@@ -1,0 +1,120 @@
+"""One round of an aggregator, from updates to the next model. The server and the edges differ only in their rule."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtier.common import metrics
+from fedtier.common.examples import Examples
+from fedtier.common.model import Model
+from fedtier.common.sampling import batches_by_steps, second_sample
+from fedtier.common.seeds import derive, generator
+from fedtier.common.selection import candidate_losses, select
+from fedtier.common.settings import Keep, Settings, Weighting
+from fedtier.common.training import Job, train
+from fedtier.common.update import Update, Weights, applied, finite, mean
+from fedtier.common.verdicts import Verdict
+
+Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
+# Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
+Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
+
+
+@dataclass(frozen=True)
+class Tier:
+    """An aggregator's rule and data."""
+
+    name: str
+    settings: Settings
+    model: Model
+    shared: Examples
+    held: Examples
+    weighting: Weighting = "equal"
+    keep: Keep = "all"
+    steps: int = 0  # of fine-tuning
+    momentum: float = 0.0
+    combine: Combine | None = None  # in place of the mean
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Weights
+    velocity: Tensor | None = None
+
+
+def aggregate(
+    tier: Tier, state: State, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn
+) -> tuple[State, list[Verdict]]:
+    """Select, average, fine-tune, and step with momentum. `updates` are well formed."""
+    base = state.weights
+    kept, losses = _choose(tier, base, {name: updates[name] for name in sorted(updates)}, examples, turn)
+    step = _average(tier, base, [updates[name] for name in kept], [examples[name] for name in kept], turn)
+    weights = fine_tune(tier, applied(base, step) if step else base, turn)
+    after = with_momentum(state, weights, tier.momentum) if step else State(weights, state.velocity)
+    if not finite(after.weights.parameters, after.weights.buffers):
+        return state, [Verdict(name, "rejected", "the round's result is not finite") for name in sorted(updates)]
+    return after, _verdicts(sorted(updates), set(kept) if step else set(), losses, examples)
+
+
+def _choose(
+    tier: Tier, base: Weights, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn
+) -> tuple[list[str], dict[str, float]]:
+    if tier.weighting == "examples" or tier.combine:
+        updates = {name: update for name, update in updates.items() if examples[name] > 0}
+    if tier.keep == "all":
+        return list(updates), {}
+    sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
+    loss = functools.partial(metrics.loss, tier.model, rows=sample)
+    losses = candidate_losses(base, updates, loss)
+    return select(base, updates, losses, tier.keep, loss), losses
+
+
+def _average(tier: Tier, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:
+    if not updates:
+        return None
+    if tier.combine:
+        step = tier.combine(base, updates, examples, turn)
+    else:
+        step = mean(base, updates, examples if tier.weighting == "examples" else None)
+    return Update(step.values, step.positions, tier.model.layout.rounded(step.buffers)) if step else None
+
+
+def fine_tune(tier: Tier, weights: Weights, turn: Turn) -> Weights:
+    """Train further on the shared pool."""
+    if not tier.steps or not len(tier.shared):
+        return weights
+    settings = tier.settings
+    keys = (settings.seed, "fine-tune", *turn, tier.name)
+    batches = batches_by_steps(len(tier.shared), settings.client.batch, tier.steps, generator(*keys))
+    lr = settings.edge.lr or settings.client.lr
+    return train([Job(tier.model, weights, tier.shared, batches, lr, seed=derive(*keys))])[0]
+
+
+def with_momentum(state: State, target: Weights, momentum: float) -> State:
+    """velocity ← momentum·velocity + (target − weights); weights ← weights + velocity. Buffers just follow."""
+    if not momentum:
+        return State(target)
+    velocity = target.parameters - state.weights.parameters
+    if state.velocity is not None:
+        velocity = torch.add(velocity, state.velocity, alpha=momentum)
+    return State(Weights(state.weights.parameters + velocity, target.buffers), velocity)
+
+
+def _verdicts(
+    senders: list[str], kept: set[str], losses: Mapping[str, float], examples: Mapping[str, int]
+) -> list[Verdict]:
+    def verdict(name: str) -> Verdict:
+        loss = losses.get(name)
+        if name in kept:
+            return Verdict(name, "kept", loss=loss)
+        if loss is None:
+            return Verdict(name, "rejected", "too few updates for the strategy" if examples[name] else "no examples")
+        if not math.isfinite(loss):
+            return Verdict(name, "rejected", "its loss is not finite")
+        return Verdict(name, "rejected", "others have a lower loss", loss)
+
+    return [verdict(name) for name in senders]

@@ -1,0 +1,165 @@
+"""From a CONFIG file and `--set` arguments to checked settings, with every problem reported at once."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedtier.common.errors import InputError
+from fedtier.common.presets import DEMO, PRESETS, Layer
+from fedtier.common.settings import SECTIONS, Settings, dotted
+
+MAX_CONFIG_BYTES = 1 << 20
+KEYS = list(Settings().flattened())
+# Of each pair only one can hold: a higher layer that sets one clears the other.
+EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels")]
+
+
+def load_settings(
+    config: Path | None = None, overrides: Sequence[str] | Mapping[str, object] = (), *, demo: bool = True
+) -> Settings:
+    """`overrides`, as KEY=VALUE strings or a mapping, beat the file, which beats the preset."""
+    problems: list[str] = []
+    layers = {str(config): _read_file(config)} if config else {"defaults": DEMO if demo else {}}
+    if isinstance(overrides, Mapping):
+        layers["settings"] = dotted(dict(overrides))
+    else:
+        layers["--set"] = _read_assignments(overrides, problems)
+    return resolve(layers, problems)
+
+
+def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
+    """Stack layers, lowest first and keyed by the place that a message should name, on their preset."""
+    problems = list(found)
+    given: Layer = {}
+    places: dict[str, str] = {}
+    for place, layer in layers.items():
+        problems += [f"{place}: {_unknown(key)}" for key in layer if key not in KEYS]
+        for pair in EITHER:
+            if all(layer.get(key) is not None for key in pair):
+                problems.append(f"{place}: {pair[0]} and {pair[1]} exclude each other. Remove one.")
+            if any(key in layer for key in pair):
+                given = {key: value for key, value in given.items() if key not in pair}
+        given |= {key: value for key, value in layer.items() if key in KEYS}
+        places |= dict.fromkeys(layer, place)
+
+    preset = str(given.get("preset", "default"))
+    if preset not in PRESETS:
+        problems.append(f"{places['preset']}: preset = {preset!r} is unknown. Use one of {', '.join(PRESETS)}.")
+    values = PRESETS.get(preset, {}) | _displaced_by_stock(given) | given
+    try:
+        settings = _validated(values)
+    except ValidationError as error:
+        wrong = _reasons_by_key(error)
+        problems += [f"{places[key]}: {key} = {values[key]!r:.80} {reason}" for key, reason in wrong.items()]
+        # What is left can still be checked for conflicts, so that one attempt shows everything.
+        settings = _validated({key: value for key, value in values.items() if key not in wrong})
+    problems += _conflicts(settings)
+    if problems:
+        raise InputError(*problems)
+    return settings
+
+
+def _read_file(path: Path) -> Layer:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path}: larger than 1 MiB, so it is no CONFIG. Give a TOML file of settings.")
+        return dotted(tomllib.loads(content.decode("utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file of settings.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}. Correct the file and save it as UTF-8.") from None
+
+
+def _read_assignments(assignments: Sequence[str], problems: list[str]) -> Layer:
+    layer: Layer = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            problems.append(f"--set: {assignment!r} has no value. Write KEY=VALUE, such as server.rounds=10.")
+            continue
+        try:
+            layer[key] = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            layer[key] = text
+    return dotted(layer)
+
+
+def _unknown(key: str) -> str:
+    if key in SECTIONS:
+        return f"{key} is a table, not a value. Set one of its keys, such as {_nearest(key + '.source')}."
+    return f"unknown key {key}. Did you mean {_nearest(key)}?"
+
+
+def _nearest(key: str) -> str:
+    same_ending = [known for known in KEYS if known.endswith("." + key.lower().rpartition(".")[2])]
+    return difflib.get_close_matches(key.lower()[:80], same_ending or KEYS, n=1, cutoff=0)[0]
+
+
+def _displaced_by_stock(given: Layer) -> Layer:
+    """A stock strategy replaces all that the preset does on its tier. What the user asks for still applies."""
+    layer: Layer = {}
+    if given.get("server.strategy"):
+        layer |= {"server.keep": "all", "server.momentum": 0.0}
+    if given.get("server.strategy" if given.get("topology.edges") == 0 else "edge.strategy"):
+        layer |= {"edge.steps": 0}
+    return layer
+
+
+def _validated(values: Layer) -> Settings:
+    tables: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else tables)[name] = value
+    return Settings.model_validate(tables)
+
+
+def _reasons_by_key(error: ValidationError) -> dict[str, str]:
+    reasons: dict[str, list[str]] = {}
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"][: 2 if item["loc"][0] in SECTIONS else 1]))
+        reason = item["msg"].removeprefix("Input should be ") if item["type"] != "string_pattern_mismatch" else ""
+        reasons.setdefault(key, []).append(reason)
+    return {
+        key: f"is not valid{'; expected ' + ', or '.join(dict.fromkeys(found)) if any(found) else ''}. {meaning(key)}"
+        for key, found in reasons.items()
+    }
+
+
+def meaning(key: str) -> str:
+    """The description of a setting, from its definition."""
+    section, _, name = key.rpartition(".")
+    owner = type(getattr(Settings(), section)) if section else Settings
+    return str(owner.model_fields[name].description)
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    edges, devices = settings.topology.edges, settings.topology.devices
+    if edges and devices and edges > devices:
+        yield f"topology.edges = {edges} is above topology.devices = {devices}. Every edge needs a device."
+    if settings.data.public == 0 and (users := public_users(settings)):
+        yield f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset fedavg or sparse."
+    if settings.server.strategy and settings.server.keep != "all":
+        yield "server.keep has no effect beside server.strategy. Remove one."
+    if settings.edge.strategy and edges == 0:
+        yield "edge.strategy has no edge to run on with topology.edges = 0. Use server.strategy."
+    for name, tier in (("server", settings.server), ("edge", settings.edge)):
+        if tier.options and not tier.strategy:
+            yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
+    if settings.model.hidden is not None and ":" in settings.model.source:
+        yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
+
+
+def public_users(settings: Settings) -> list[str]:
+    """The settings in force that draw on public data."""
+    uses = {
+        "client.sample": settings.client.sample > 0,
+        "edge.steps": settings.edge.steps > 0,
+        "server.keep": settings.server.keep != "all",
+    }
+    return [key for key, used in uses.items() if used]

@@ -1,0 +1,54 @@
+"""How good a model is on some rows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedtier.common.examples import Examples
+from fedtier.common.model import Model
+from fedtier.common.update import Weights
+
+Metrics = dict[str, Any]
+
+
+def loss(model: Model, weights: Weights, rows: Examples) -> float:
+    return float(model.losses(model.outputs(weights, rows.x), rows.y).mean())
+
+
+def quality(model: Model, weights: Weights, rows: Examples) -> float:
+    """Accuracy, or R² for regression: 1 is perfect. A model with outputs that are not finite has none (NaN)."""
+    outputs = model.outputs(weights, rows.x)
+    if not outputs.isfinite().all():
+        return math.nan
+    if model.task.classes:
+        return int((outputs.argmax(1) == rows.y).sum()) / len(rows)
+    return _regression(outputs[:, 0], rows.y)["r2"]
+
+
+def evaluate(model: Model, weights: Weights, rows: Examples) -> Metrics:
+    """The `metrics` of a run's summary and history."""
+    outputs = model.outputs(weights, rows.x)
+    classes = model.task.classes
+    scores = _classification(outputs.argmax(1), rows.y, classes) if classes else _regression(outputs[:, 0], rows.y)
+    return {"loss": float(model.losses(outputs, rows.y).mean()), **scores}
+
+
+def _classification(predicted: Tensor, y: Tensor, classes: tuple[str, ...]) -> Metrics:
+    hits, actual, claimed = (
+        torch.bincount(t, minlength=len(classes)).tolist() for t in (y[predicted == y], y, predicted)
+    )
+    recall = {name: hit / count for name, hit, count in zip(classes, hits, actual, strict=True) if count}
+    return {
+        "accuracy": sum(hits) / len(y),
+        "balanced_accuracy": sum(recall.values()) / len(recall),
+        "recall": recall,
+        "precision": {name: hit / max(1, count) for name, hit, count in zip(classes, hits, claimed, strict=True)},
+    }
+
+
+def _regression(predicted: Tensor, y: Tensor) -> dict[str, float]:
+    errors = predicted.double() - y.double()
+    squared, variance = float(errors.square().mean()), float(y.double().var(correction=0))
+    return {"rmse": math.sqrt(squared), "mae": float(errors.abs().mean()), "r2": 1 - squared / (variance or 1.0)}

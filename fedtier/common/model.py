@@ -1,0 +1,105 @@
+"""A torch module as a function of its weights."""
+
+import copy
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.nn import functional
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Task
+from fedtier.common.layout import Layout, check_fit, named
+from fedtier.common.seeds import derive, torch_seeded
+from fedtier.common.update import Weights
+
+SCORING_VALUES = 1 << 19  # input values per forward pass when scoring, which bounds its memory
+
+
+class Model:
+    """Takes the module over. Safe to call from several threads, unless `random`."""
+
+    def __init__(self, module: nn.Module, task: Task, train: Sequence[str] = ("*",), seed: int = 0) -> None:
+        self.task = task
+        self._module = module.cpu().float()
+        self._local = threading.local()
+        self._probe = task.inputs(torch.zeros(2, *task.shape, dtype=task.dtype))
+        with torch_seeded(derive(seed, "lazy layers")):
+            self._check_outputs()
+            self.layout = Layout.of(self._module, train)
+            self._module.requires_grad_(False)
+            self.initial = self.layout.weights(self._module.state_dict())
+            before = torch.get_rng_state()
+            self.forward(self.layout.tensors(self.initial), self._probe, training=True)
+            # Dropout and its kin draw from one generator for the whole process, so such jobs take turns.
+            self.random = not torch.equal(before, torch.get_rng_state())
+
+    def _check_outputs(self) -> None:
+        try:
+            with torch.no_grad():
+                outputs = self._module.eval()(self._probe)
+        except Exception as error:
+            raise InputError(
+                f"the model fails on a batch of shape {tuple(self._probe.shape)}: {error!r}. "
+                f"It must accept inputs of shape {self.task.shape}."
+            ) from error
+        shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        if shape != (2, self.task.outputs) and (self.task.classes or shape != (2,)):
+            raise InputError(f"the model gives {shape} for 2 rows. It must give a tensor of (2, {self.task.outputs}).")
+
+    @functools.cached_property
+    def mappable(self) -> bool:
+        """Whether many devices can step at once. Padded batches would spoil BatchNorm's statistics."""
+        if self.random or self.layout.buffers or any("BatchNorm" in type(m).__name__ for m in self._module.modules()):
+            return False
+        stacked = {name: tensor[None] for name, tensor in self.layout.tensors(self.initial).items()}
+        try:
+            vmap(self.forward)(stacked, self._probe[None], training=True)
+        except RuntimeError:
+            return False
+        return True
+
+    def forward(self, tensors: dict[str, Tensor], inputs: Tensor, training: bool = False) -> Tensor:
+        """Outputs of shape (rows, outputs). Training updates the buffers in `tensors`."""
+        module = self._own_copy()
+        if module.training != training:
+            module.train(training)
+        outputs: Tensor = functional_call(module, tensors, (inputs,), tie_weights=False)
+        return outputs.reshape(len(inputs), self.task.outputs)
+
+    def _own_copy(self) -> nn.Module:
+        """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""
+        if not hasattr(self._local, "module"):
+            shared = {id(tensor): tensor for tensor in self._module.state_dict(keep_vars=True).values()}
+            self._local.module = copy.deepcopy(self._module, shared)
+        module: nn.Module = self._local.module
+        return module
+
+    @torch.no_grad()
+    def outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        tensors = self.layout.tensors(weights)
+        rows = max(1, SCORING_VALUES // self._probe[0].numel())
+        return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in x.split(rows)])
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The loss of each row: cross-entropy, or the squared error."""
+        if self.task.classes:
+            return functional.cross_entropy(outputs, y, reduction="none")
+        return (outputs[:, 0] - y).square()
+
+    def frozen(self) -> dict[str, Tensor]:
+        state = self._module.state_dict()
+        return named(self.layout.frozen, [state[slot.names[0]] for slot in self.layout.frozen])
+
+    def load_frozen(self, tensors: Mapping[str, Tensor]) -> None:
+        check_fit(self.layout.frozen, tensors)
+        for name, tensor in self.frozen().items():
+            tensor.copy_(tensors[name])
+
+    def state_dict(self, weights: Weights) -> dict[str, Tensor]:
+        """What `load_state_dict` takes, in the module's order. Tied weights appear under each name, as copies."""
+        tensors = self.frozen() | self.layout.tensors(weights)
+        return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self._module.state_dict()}

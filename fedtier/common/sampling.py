@@ -1,0 +1,69 @@
+"""Who is asked, which rows go where, and in what order they are trained on."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.examples import Examples, Pools, Rows
+from fedtier.common.seeds import generator
+
+QUANTILES = 10
+
+
+def asked(names: Iterable[str], fraction: float, rng: np.random.Generator) -> list[str]:
+    """A share of the roster, at least one, in name order."""
+    roster = sorted(names)
+    count = min(len(roster), max(1, round(fraction * len(roster))))
+    return [roster[i] for i in np.sort(rng.permutation(len(roster))[:count])]
+
+
+def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
+    """The rows of each class present, shuffled. Regression has quantiles in place of classes."""
+    order = rng.permutation(len(y))
+    labels = y.numpy()[order]
+    ranked = np.argsort(labels, kind="stable")
+    if y.is_floating_point():
+        return np.array_split(order[ranked], QUANTILES)
+    return np.split(order[ranked], np.flatnonzero(np.diff(labels[ranked])) + 1)
+
+
+def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0) -> Rows:
+    """`size` rows, equally many of each class. A class with too few gives what it has, or `most` of that."""
+    groups = strata(y, rng)
+    each, extra = divmod(size, len(groups))
+    quotas = each + (rng.permutation(len(groups)) < extra)
+    return np.sort(np.concatenate([g[: min(q, int(most * len(g)))] for g, q in zip(groups, quotas, strict=True)]))
+
+
+def first_sample(shared: Examples, size: int, seed: int, server_round: int) -> Examples:
+    """The round's sample for the devices. Each draws it from its copy of the shared pool, so no row travels twice."""
+    return shared.take(class_wise(shared.y, size, generator(seed, "first sample", server_round)))
+
+
+def second_sample(held: Examples, size: int, seed: int, server_round: int) -> Examples:
+    """The round's sample for scoring candidates."""
+    return held.take(class_wise(held.y, size, generator(seed, "second sample", server_round)))
+
+
+def split_public(public: Examples, seed: int) -> Pools:
+    """Half shared, a quarter each held by the edges and by the server, class by class."""
+    # Dealt like cards, and on across classes, so that the remainders even out.
+    rows = np.concatenate(strata(public.y, generator(seed, "pools")))
+    return Pools(*(public.take(np.sort(part)) for part in (rows[0::2], rows[3::4], rows[1::4])))
+
+
+def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator) -> list[Rows]:
+    """Full batches from as many shuffled passes as it takes."""
+    size = min(batch, rows)
+    if size * steps < rows:
+        order = rng.choice(rows, size * steps, replace=False)
+    else:
+        order = rng.permuted(np.tile(np.arange(rows), (math.ceil(size * steps / rows), 1)), axis=1).ravel()
+    return list(order[: size * steps].reshape(steps, size))
+
+
+def batches_by_epochs(rows: int, batch: int, epochs: int, rng: np.random.Generator) -> list[Rows]:
+    """Every row once an epoch. Batches are evened out: a last one of a row or two would be a wild step."""
+    return [part for _ in range(epochs) for part in np.array_split(rng.permutation(rows), math.ceil(rows / batch))]

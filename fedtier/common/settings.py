@@ -1,0 +1,138 @@
+"""Every setting, with its type, range, default and meaning. The defaults are plain FedAvg: presets add the method."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Positive = Annotated[int, Field(ge=1, le=10**9)]
+Rate = Annotated[float, Field(gt=0, le=1e6)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Keep = Positive | Literal["auto", "half", "all"]
+Weighting = Literal["examples", "equal"]
+StockName = Literal[
+    "FedAvg", "FedAvgM", "FedAdam", "FedAdagrad", "FedYogi",
+    "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Data(Section):
+    source: str = "digits"
+    """`digits` or `fashion-mnist`."""
+    public: Count | None = None
+    """Rows taken class-wise out of the source as public data. Unset: a tenth of the rows, at most 1,000."""
+    dirichlet: Rate | None = None
+    """Concentration of a made-up partition: the smaller, the more skewed."""
+    labels: Positive | None = None
+    """Classes per device in a made-up partition. With neither this nor `dirichlet` the partition is IID."""
+
+
+class Architecture(Section):
+    source: Annotated[str, Field(pattern=r"^(mlp|cnn|[\w.]+:\w+)$")] = "mlp"
+    """`mlp`, `cnn`, or `module:function`, called with the shape of one input and the number of outputs."""
+    hidden: Annotated[list[Annotated[int, Field(ge=1, le=65536)]], Field(max_length=64)] | None = None
+    """Widths of the fully connected hidden layers, as a list. Unset: [64, 64] for `mlp`, [120, 84] for `cnn`."""
+
+
+class Topology(Section):
+    edges: Annotated[int, Field(ge=0, le=10_000)] | None = None
+    """Number of edges, up to 10,000; 0 is flat. Unset: what the data says."""
+    devices: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """Number of devices, from 1 to a million. Unset: what the data says."""
+    fraction: Share = 1.0
+    """Share of its devices that an aggregator asks each round, above 0 and up to 1."""
+
+
+class Aggregation(Section):
+    weighting: Weighting = "examples"
+    """Weights of the mean: the `examples` that each sender claims, or `equal`."""
+    strategy: StockName | None = None
+    """One of Flower's own strategies in place of ours, such as `FedMedian`."""
+    options: dict[str, int | float] = Field(default_factory=dict)
+    """Arguments of that strategy, as a table such as { beta = 0.3 }."""
+
+
+class Server(Aggregation):
+    rounds: Positive = 30
+    """Server rounds. More rounds extend a finished run."""
+    keep: Keep = "all"
+    """Candidates averaged, lowest loss first: a number, `half`, `all`, or `auto` for the best prefix."""
+    sample: Positive = 500
+    """Rows of the second sample, on which candidates are scored."""
+    momentum: Momentum = 0.0
+    """Momentum on the server's step, from 0 to below 1."""
+
+
+class Edge(Aggregation):
+    rounds: Positive = 2
+    """Edge rounds per server round."""
+    steps: Count = 0
+    """Fine-tuning steps on the shared pool per edge round."""
+    lr: Rate | None = None
+    """Learning rate of fine-tuning. Unset: that of the devices."""
+
+
+class Client(Section):
+    steps: Positive | None = None
+    """Training steps per request. With neither this nor `epochs`: 20."""
+    epochs: Positive | None = None
+    """Passes over the device's rows per request, in place of `steps`."""
+    batch: Positive = 32
+    """Rows per step."""
+    lr: Rate = 0.05
+    """Learning rate of SGD, above 0."""
+    momentum: Momentum = 0.0
+    """Momentum of SGD, from 0 to below 1. It starts from rest at every request."""
+    l1: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """λ, the pull towards the model received. Above 0, updates travel as sparse vectors."""
+    l1_rule: Literal["uniform", "data"] = "uniform"
+    """`uniform` gives every device λ; `data` gives a device with n rows λ·√(500 / n)."""
+    sample: Count = 0
+    """Rows of the first sample, on which a device trains and validates. 0 turns both off."""
+    tolerance: Annotated[float, Field(ge=0)] = 0.2
+    """Accuracy (or R²) on the first sample that an update may lose and still be sent."""
+    train: Annotated[list[str], Field(min_length=1)] = Field(default_factory=lambda: ["*"])
+    """Globs of the parameters to train, as a list. The others stay frozen."""
+
+
+class Settings(Section):
+    preset: str = "default"
+    """The method: `default`, `published`, `greedy`, `hierarchical`, `sparse` or `fedavg`."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Every random draw derives from this whole number."""
+    data: Data = Data()
+    model: Architecture = Architecture()
+    topology: Topology = Topology()
+    server: Server = Server()
+    edge: Edge = Edge()
+    client: Client = Client()
+
+    def with_topology(self, edges: int, devices: int) -> Self:
+        return self.model_copy(
+            update={"topology": self.topology.model_copy(update={"edges": edges, "devices": devices})}
+        )
+
+    def flattened(self) -> dict[str, object]:
+        """Values by dotted key."""
+        return dotted(self.model_dump())
+
+
+SECTIONS = [name for name, field in Settings.model_fields.items() if isinstance(field.default, Section)]
+
+
+def dotted(tables: dict[str, object]) -> dict[str, object]:
+    """Turn {"server": {"rounds": 3}} into {"server.rounds": 3}."""
+    flat: dict[str, object] = {}
+    for name, value in tables.items():
+        if name in SECTIONS and isinstance(value, dict):
+            flat.update({f"{name}.{key}": inner for key, inner in value.items()})
+        else:
+            flat[name] = value
+    return flat

@@ -1,0 +1,101 @@
+"""The data sets that need no files of the user's."""
+
+import gzip
+import hashlib
+import importlib.metadata
+import logging
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Examples, Task
+from fedtier.common.sampling import strata
+from fedtier.common.seeds import generator
+
+log = logging.getLogger(__name__)
+
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+DOWNLOAD_URL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
+# SHA-256 of each file once unpacked: Debian compresses them anew.
+CHECKSUMS = {
+    "train-images-idx3-ubyte.gz": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+    "train-labels-idx1-ubyte.gz": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    "t10k-images-idx3-ubyte.gz": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+    "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+}
+GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
+
+@dataclass(frozen=True)
+class Source:
+    task: Task
+    train: Examples
+    test: Examples
+
+
+def digits() -> Source:
+    """scikit-learn's 8×8 digits. The test rows, a fifth of each class, are the same under every seed."""
+    # Read as a file: importing scikit-learn would cost a second and 100 MB.
+    file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = torch.from_numpy(np.loadtxt(str(file), np.uint8, delimiter=","))
+    rows = Examples(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].long())
+    test = np.sort(np.concatenate([group[: round(len(group) / 5)] for group in strata(rows.y, generator("digits"))]))
+    task = Task((1, 8, 8), tuple(map(str, range(10))), white=16)
+    return Source(task, rows.take(np.setdiff1d(np.arange(len(rows)), test)), rows.take(test))
+
+
+def fashion_mnist() -> Source:
+    def part(prefix: str) -> Examples:
+        images = _idx(f"{prefix}-images-idx3-ubyte.gz")[16:].reshape(-1, 1, 28, 28)
+        return Examples(torch.tensor(images), torch.tensor(_idx(f"{prefix}-labels-idx1-ubyte.gz")[8:]).long())
+
+    return Source(Task((1, 28, 28), GARMENTS, white=255), part("train"), part("t10k"))
+
+
+SOURCES: dict[str, Callable[[], Source]] = {"digits": digits, "fashion-mnist": fashion_mnist}
+
+
+def _idx(name: str) -> npt.NDArray[np.uint8]:
+    """A file's bytes, unpacked: from Debian's copy, the cache, or else the publisher."""
+    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedtier" / "fashion-mnist" / name
+    for path in (DEBIAN_FOLDER / name, cached):
+        if path.is_file() and (content := _verified(name, path.read_bytes())):
+            return np.frombuffer(content, np.uint8)
+    return np.frombuffer(_download(name, cached), np.uint8)
+
+
+def _verified(name: str, packed: bytes) -> bytes | None:
+    try:
+        content = gzip.decompress(packed)
+    except (OSError, EOFError, zlib.error):
+        return None
+    return content if hashlib.sha256(content).hexdigest() == CHECKSUMS[name] else None
+
+
+def _download(name: str, target: Path) -> bytes:
+    import urllib.request  # 30 ms that every other start is spared
+
+    url = f"{DOWNLOAD_URL}/{name}"
+    remedy = f"Install Debian's package dataset-fashion-mnist, or put the file in {target.parent}."
+    log.info("downloading %s", url)
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            packed: bytes = response.read(1 << 26)
+        content = _verified(name, packed)
+        if content is None:
+            raise InputError(f"data.source: {url} does not have the expected checksum. {remedy}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as draft:  # others may be downloading too
+            draft.write(packed)
+        Path(draft.name).replace(target)
+    except OSError as error:
+        raise InputError(f"data.source: cannot download {url}: {error}. {remedy}") from None
+    return content

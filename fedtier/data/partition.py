@@ -1,0 +1,64 @@
+"""Made-up divisions of one data set among devices. Every row goes to exactly one, and no device is left empty."""
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Rows
+from fedtier.common.sampling import strata
+from fedtier.common.seeds import generator
+from fedtier.common.settings import Data
+
+
+def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
+    """Each device's rows, ascending."""
+    if devices > len(y):
+        raise InputError(f"topology.devices = {devices}, but only {len(y)} rows are left for devices. Use fewer.")
+    rng = generator(seed, "partition")
+    if settings.dirichlet:
+        owners = dirichlet(y, devices, settings.dirichlet, rng)
+    elif settings.labels:
+        owners = by_labels(y, devices, settings.labels, rng)
+    else:
+        owners = rng.permutation(len(y)) % devices
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=devices))[:-1])
+
+
+def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Generator) -> Rows:
+    """The owner of each row, with each class divided in shares drawn from a Dirichlet distribution."""
+    owners = np.empty(len(y), np.int64)
+    for rows in strata(y, rng):
+        ends = np.cumsum(rng.dirichlet(np.full(devices, concentration))) * len(rows)
+        owners[rows] = np.searchsorted(ends[:-1], np.arange(len(rows)) + 0.5)
+    # A device that drew nothing takes one row from a device that has more than one.
+    order = rng.permutation(len(y))
+    spare = np.delete(order, np.unique(owners[order], return_index=True)[1])
+    empty = np.flatnonzero(np.bincount(owners, minlength=devices) == 0)
+    owners[spare[: len(empty)]] = empty
+    return owners
+
+
+def by_labels(y: Tensor, devices: int, labels: int, rng: np.random.Generator) -> Rows:
+    """The owner of each row, with `labels` classes a device and each class divided evenly among its holders."""
+    groups = strata(y, rng)
+    if labels > len(groups):
+        raise InputError(f"data.labels = {labels}, but the data has {len(groups)} classes. Use fewer.")
+    if labels * devices < len(groups):
+        raise InputError(
+            f"data.labels = {labels} on {devices} devices cannot cover {len(groups)} classes. Raise either."
+        )
+    holders: list[list[int]] = [[] for _ in groups]
+    held = np.zeros(len(groups))
+    for device in range(devices):
+        chosen = np.argsort(held + rng.random(len(groups)))[:labels]  # the least held so far; ties by lot
+        held[chosen] += 1
+        for label in chosen:
+            holders[label].append(device)
+    owners = np.empty(len(y), np.int64)
+    for rows, among in zip(groups, holders, strict=True):
+        if len(rows) < len(among):
+            raise InputError(
+                f"data.labels = {labels}: a class has {len(rows)} rows for {len(among)} devices. Use fewer devices."
+            )
+        owners[rows] = np.resize(among, len(rows))
+    return owners

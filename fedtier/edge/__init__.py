@@ -1,0 +1,1 @@
+"""The edge: several rounds with its devices for each round of the server."""

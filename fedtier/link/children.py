@@ -1,0 +1,93 @@
+"""A parent's side of the protocol: what each child must be sent, and what its reply amounts to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from flwr.app import Message, RecordDict
+
+from fedtier.common.aggregation import Turn
+from fedtier.common.briefing import Briefing, frozen_bytes
+from fedtier.common.codec import decode, encode_weights
+from fedtier.common.errors import MalformedError
+from fedtier.common.protocol import Reply, Request, pack, unpack, unpack_verdicts
+from fedtier.common.store import Store
+from fedtier.common.update import Update, Weights
+from fedtier.common.verdicts import Kind, Verdict
+from fedtier.link.messages import body_of, record
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An update, or else the verdict on a child that sent none to use."""
+
+    update: Update | None = None
+    examples: int = 0
+    verdict: Kind = "kept"
+    reason: str = ""
+    below: Sequence[Verdict] = ()  # an edge's verdicts on its devices
+
+
+class Children(Protocol):
+    def begin(self, turn: Turn, weights: Weights) -> None:
+        """Start a round in which `weights` are handed out."""
+
+    def request(self, name: str) -> RecordDict: ...
+
+    def read(self, name: str, reply: Message) -> Answer | None:
+        """None: the child must be asked again. Raises MalformedError."""
+
+    def save(self, store: Store) -> None: ...
+
+    def restore(self, store: Store) -> None: ...
+
+
+class OurChildren:
+    """Edges, or devices, that run fedtier."""
+
+    def __init__(self, briefing: Briefing, *, edges: bool) -> None:
+        self._briefing, self._edges = briefing, edges
+        self._briefed: set[str] = set()
+        self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
+        self._requests: dict[tuple[bool, bool], RecordDict] = {}
+
+    def begin(self, turn: Turn, weights: Weights) -> None:
+        self._turn, self._model = turn, encode_weights(weights, self._briefing.model.layout)
+        self._requests = {}
+
+    def request(self, name: str) -> RecordDict:
+        """Children that need the same are sent the same bytes."""
+        briefing, needs = self._briefing, (name not in self._briefed, name in self._unfrozen)
+        if needs not in self._requests:
+            brief = (briefing.for_edges if self._edges else briefing.for_devices) if needs[0] else None
+            frozen = memoryview(frozen_bytes(briefing.model)) if needs[1] else None
+            self._requests[needs] = record(
+                pack(Request(briefing.run, self._turn, memoryview(self._model), brief, frozen))
+            )
+        return self._requests[needs]
+
+    def read(self, name: str, reply: Message) -> Answer | None:
+        said = unpack(body_of(reply), Reply)
+        if said.turn != self._turn:
+            raise MalformedError(f"it answers round {said.turn}, not {self._turn}")
+        if said.kind == "lacks" and said.reason == "brief":
+            self._briefed.discard(name)
+            return None
+        self._briefed.add(name)
+        if said.kind == "lacks":
+            self._unfrozen.add(name)
+            return None
+        self._unfrozen.discard(name)
+        below = unpack_verdicts(said.verdicts) if self._edges and said.verdicts else ()
+        if said.kind != "update":
+            return Answer(verdict=said.kind, reason=said.reason, below=below)
+        try:
+            return Answer(decode(said.update or b"", self._briefing.model.layout), said.examples, below=below)
+        except MalformedError as error:
+            return Answer(verdict="malformed", reason=str(error), below=below)
+
+    def save(self, store: Store) -> None:
+        store.put("briefed", pack(sorted(self._briefed)))
+
+    def restore(self, store: Store) -> None:
+        self._briefed = set(unpack(store.get("briefed") or pack([]), list[str]))

@@ -1,0 +1,1 @@
+"""The central server: greedy aggregation, and the files of a run."""

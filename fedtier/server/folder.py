@@ -1,0 +1,149 @@
+"""The RUN folder: what it was made with, its checkpoint, and the files that users read."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import safetensors.torch
+from torch import Tensor
+
+from fedtier.common.errors import InputError
+from fedtier.common.files import write_atomically, writing
+from fedtier.common.metrics import Metrics
+from fedtier.common.store import Checkpoint
+from fedtier.common.verdicts import Verdict
+from fedtier.server.plan import Plan
+
+FORMAT = 1
+CHECKPOINT = "checkpoint.sqlite"
+LINKS = ("device_up", "device_down", "edge_up", "edge_down")
+# These may differ when a run is started again.
+FREE_KEYS = {"server.rounds"}
+
+
+class Totals(msgspec.Struct):
+    """Of the rounds that are committed."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+    bytes: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(LINKS, 0))
+    verdicts: dict[str, int] = msgspec.field(default_factory=dict)  # on devices
+    history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    """What makes two starts the same run."""
+    settings = {key: value for key, value in plan.settings.flattened().items() if key not in FREE_KEYS}
+    return {"settings": settings, "fingerprints": plan.fingerprints}
+
+
+def _json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _traffic(verdicts: list[Verdict]) -> tuple[int, int]:
+    return sum(verdict.bytes_up for verdict in verdicts), sum(verdict.bytes_down for verdict in verdicts)
+
+
+class RunFolder:
+    """Open for one process at a time."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path = path
+        _claim(path)
+        self.store = Checkpoint(path / CHECKPOINT)
+        try:
+            self.run = self._identify(plan)
+            saved = self.store.get("totals")
+            self.totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
+            if self.totals.rounds > plan.settings.server.rounds:
+                raise InputError(
+                    f"{path} has {self.totals.rounds} rounds, more than server.rounds = {plan.settings.server.rounds}. "
+                    "Raise that, or choose another --out."
+                )
+        except BaseException:
+            self.store.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.store.close()
+
+    def _identify(self, plan: Plan) -> str:
+        file, now = self.path / "run.json", identity(plan)
+        if not file.exists():
+            write_atomically(file, _json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
+        try:
+            made = json.loads(file.read_bytes())
+            if made["format"] != FORMAT:
+                raise InputError(
+                    f"{self.path} has format {made['format']}, and this release reads {FORMAT}. Upgrade fedtier."
+                )
+            run, settings, fingerprints = str(made["id"]), dict(made["settings"]), dict(made["fingerprints"])
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged: {error!r}. Restore it, or choose another --out.") from None
+        # A setting that a later release adds is not in the file.
+        differences = [
+            f"{k} was {was!r} and is {now['settings'][k]!r}"
+            for k, was in settings.items()
+            if was != now["settings"].get(k, was)
+        ]
+        differences = differences or [
+            f"the {k} differ" for k, v in plan.fingerprints.items() if fingerprints.get(k) != v
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out."
+            )
+        return run
+
+    def commit(self, metrics: Metrics, seconds: float, edges: list[Verdict], devices: list[Verdict]) -> None:
+        """End a round: add its line to the history, then make the store's changes last."""
+        totals, history = self.totals, self.path / "history.jsonl"
+        traffic = dict(zip(LINKS, (*_traffic(devices), *_traffic(edges)), strict=True))
+        line = {
+            "round": totals.rounds + 1,
+            "metrics": metrics,
+            "bytes": traffic,
+            "seconds": seconds,
+            "verdicts": edges + devices,
+        }
+        with writing(history), history.open("ab") as file:
+            file.truncate(min(totals.history_length, file.tell()))
+            file.write(msgspec.json.encode(line) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+            totals.history_length = os.fstat(file.fileno()).st_size
+        totals.rounds, totals.seconds = totals.rounds + 1, totals.seconds + seconds
+        totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}
+        for verdict in devices:
+            totals.verdicts[verdict.verdict] = totals.verdicts.get(verdict.verdict, 0) + 1
+        self.store.put("totals", msgspec.json.encode(totals))
+        self.store.commit()
+
+    def finish(self, state_dict: dict[str, Tensor], summary: dict[str, Any]) -> None:
+        """Write the results, unless they are there already."""
+        history = self.path / "history.jsonl"
+        if history.exists() and history.stat().st_size > self.totals.history_length:
+            os.truncate(history, self.totals.history_length)
+        for name, content in (
+            ("model.safetensors", safetensors.torch.save(state_dict)),
+            ("summary.json", _json(summary)),
+        ):
+            if not (self.path / name).exists() or (self.path / name).read_bytes() != content:
+                write_atomically(self.path / name, content)
+
+
+def _claim(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        present = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {"lost+found"}
+    except OSError as error:
+        raise InputError(f"--out {path}: {error.strerror}. Choose a folder that can be written.") from None
+    if present and CHECKPOINT not in present:
+        raise InputError(f"--out {path} holds files but no {CHECKPOINT} to resume from. Choose a new or empty folder.")

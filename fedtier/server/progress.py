@@ -1,0 +1,62 @@
+"""A run in a few words: the bar while it trains, and the summary at its end."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedtier.common.metrics import Metrics
+from fedtier.server.folder import RunFolder, Totals
+from fedtier.server.plan import Plan
+from fedtier.server.rounds import Summary, Watcher
+
+log = logging.getLogger(__name__)
+
+
+def _headline(metrics: Metrics) -> str:
+    return f"accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else f"RMSE {metrics['rmse']:.4g}"
+
+
+@contextmanager
+def progress_bar(folder: RunFolder, plan: Plan, shown: bool = True) -> Iterator[Watcher]:
+    """On standard error. Where that is no terminal, a line per round."""
+    console, done, rounds = Console(stderr=True, quiet=not shown), folder.totals.rounds, plan.settings.server.rounds
+    if done:
+        log.info("%s has %d of %d rounds%s", folder.path, done, rounds, "; resuming" if done < rounds else " already")
+    columns = (
+        TextColumn("round"),
+        MofNCompleteColumn(),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=console, disable=not console.is_terminal, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=rounds, completed=done)
+
+        def watch(totals: Totals, metrics: Metrics) -> None:
+            text = f"{_headline(metrics)}, {decimal(sum(totals.bytes.values()))} sent"
+            bar.update(task, completed=totals.rounds, description=text)
+            if not console.is_terminal:
+                console.out(f"round {totals.rounds}/{rounds}: {text}")
+
+        yield watch
+
+
+def describe(summary: Summary, out: Path) -> str:
+    metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
+    more = f"balanced {metrics['balanced_accuracy']:.1%}" if "accuracy" in metrics else f"R² {metrics['r2']:.3f}"
+    lines = {
+        "test": f"{_headline(metrics)}, {more}, loss {metrics['loss']:.3f}",
+        "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
+        "devices": f"{sent['device_up']} up, {sent['device_down']} down",
+        "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
+        "updates": ", ".join(f"{count:,} {kind}" for kind, count in sorted(summary["verdicts"].items())),
+        "saved in": str(out),
+    }
+    return "\n".join(f"{label:<9}{text}" for label, text in lines.items() if text)

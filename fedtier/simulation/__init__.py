@@ -1,0 +1,1 @@
+"""A whole fleet on one machine, or on a Ray cluster."""
