@@ -68,7 +68,7 @@ def _choose(
     if tier.keep == "all":
         return list(updates), {}
     sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
-    loss = functools.partial(metrics.loss, tier.model, rows=sample)
+    loss = functools.partial(metrics.row_losses, tier.model, rows=sample)
     losses = candidate_losses(base, updates, loss)
     return select(base, updates, losses, tier.keep, loss), losses
 

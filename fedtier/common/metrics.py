@@ -13,8 +13,8 @@ from fedtier.common.update import Weights
 Metrics = dict[str, Any]
 
 
-def loss(model: Model, weights: Weights, rows: Examples) -> float:
-    return float(model.losses(model.outputs(weights, rows.x), rows.y).mean())
+def row_losses(model: Model, weights: Weights, rows: Examples) -> Tensor:
+    return model.losses(model.outputs(weights, rows.x), rows.y)
 
 
 def quality(model: Model, weights: Weights, rows: Examples) -> float:

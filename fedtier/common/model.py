@@ -82,7 +82,7 @@ class Model:
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
         tensors = self.layout.tensors(weights)
         rows = max(1, SCORING_VALUES // self._probe[0].numel())
-        return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in x.split(rows)])
+        return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in torch.split(x, rows)])
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The loss of each row: cross-entropy, or the squared error."""

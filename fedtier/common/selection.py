@@ -3,16 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 
+import torch
+from torch import Tensor
+
 from fedtier.common.settings import Keep
 from fedtier.common.threads import each
 from fedtier.common.update import Update, Weights, applied
 
-Loss = Callable[[Weights], float]
+Loss = Callable[[Weights], Tensor]  # of each held row
+STANDARD_ERRORS = 2.0
 
 
 def candidate_losses(base: Weights, updates: Mapping[str, Update], loss: Loss) -> dict[str, float]:
     """The loss of each candidate: the model as one sender's update would leave it."""
-    return dict(zip(updates, each(lambda name: loss(applied(base, updates[name])), list(updates)), strict=True))
+    return dict(
+        zip(updates, each(lambda name: float(loss(applied(base, updates[name])).mean()), list(updates)), strict=True)
+    )
 
 
 def ranked(losses: Mapping[str, float]) -> list[str]:
@@ -21,16 +27,28 @@ def ranked(losses: Mapping[str, float]) -> list[str]:
 
 
 def best_prefix(base: Weights, updates: Mapping[str, Update], order: list[str], loss: Loss) -> list[str]:
-    """The first few of `order` whose average has the lowest loss. A tie goes to the longer prefix."""
-    total, buffers = base.parameters.new_zeros(len(base.parameters)), base.buffers.new_zeros(len(base.buffers))
-    best, lowest = 0, math.inf
+    """The first few of `order` whose average has the lowest loss, or more if the rows cannot tell that from chance.
+
+    Held pools are small. The strict minimum follows their noise, and leaves honest work out round after round.
+    """
+    total, buffers = torch.zeros_like(base.parameters), torch.zeros_like(base.buffers)
+    by_count: dict[int, Tensor] = {}
     for count, name in enumerate(order, 1):
         updates[name].add_to(total)
         buffers += updates[name].buffers
-        value = loss(Weights(base.parameters.add(total, alpha=1 / count), buffers / count))
-        if value <= lowest:
-            best, lowest = count, value
-    return order[:best]
+        losses = loss(Weights(base.parameters.add(total, alpha=1 / count), buffers / count))
+        if losses.mean().isfinite():
+            by_count[count] = losses
+    if not by_count:
+        return []
+    lowest = min(by_count.values(), key=lambda losses: float(losses.mean()))
+    return order[: max(count for count, losses in by_count.items() if not clearly_worse(losses, lowest))]
+
+
+def clearly_worse(losses: Tensor, than: Tensor) -> bool:
+    """Whether the mean difference, row by row, is beyond what chance gives."""
+    excess = (losses - than).double()
+    return bool(excess.mean() > STANDARD_ERRORS * excess.std(correction=0) / math.sqrt(len(excess)))
 
 
 def select(

@@ -127,7 +127,7 @@ class Checkpoint:
             if not self._digests:
                 return
             db.execute("BEGIN")
-            replaced = set()
+            replaced: set[tuple[bytes]] = set()
             for key, digest in self._digests.items():
                 replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
                 db.execute("DELETE FROM entries WHERE key = ?", (key,))

@@ -33,9 +33,10 @@ class Job:
     seed: int = 0  # for dropout
 
 
-def proximal_step(weights: Tensor, received: Tensor, threshold: Tensor) -> None:
-    """Soft-threshold `weights − received`, in place. A weight that close to its received value becomes it."""
-    torch.clamp(received, weights - threshold, weights + threshold, out=weights)
+def proximal_step(delta: Tensor, threshold: float) -> Tensor:
+    """Soft-threshold `weights − received`, in place. What is within `threshold` of zero becomes exactly zero."""
+    torch.ops.aten.softshrink.out(delta, threshold, out=delta)
+    return delta
 
 
 def train(jobs: Sequence[Job]) -> list[Weights]:
@@ -49,11 +50,11 @@ def train(jobs: Sequence[Job]) -> list[Weights]:
 
 def chunks(jobs: Sequence[Job]) -> list[list[int]]:
     """The numbers of jobs that can step together, the longest job first in each chunk."""
-    alike: dict[tuple[Model, float, float], list[int]] = {}
+    alike: dict[tuple[Model, float, float, float], list[int]] = {}
     for i in sorted(range(len(jobs)), key=lambda i: -len(jobs[i].batches)):
-        alike.setdefault((jobs[i].model, jobs[i].lr, jobs[i].momentum), []).append(i)
+        alike.setdefault((jobs[i].model, jobs[i].lr, jobs[i].momentum, jobs[i].l1), []).append(i)
     groups = []
-    for (model, _, _), members in alike.items():
+    for (model, *_), members in alike.items():
         size = min(CHUNK_JOBS, CHUNK_PARAMETERS // model.layout.size) if len(members) > 1 and model.mappable else 1
         groups += [part.tolist() for part in np.array_split(members, -(-len(members) // max(1, size)))]
     return groups
@@ -65,9 +66,8 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
     weights = [part.clone() for part in split(layout.parameters, torch.stack([job.start.parameters for job in jobs]))]
     buffers = named(layout.buffers, split(layout.buffers, first.start.buffers))
     received: dict[int, Tensor] = {}
+    deltas: dict[int, Tensor] = {}
     velocities: dict[int, Tensor] = {}
-    thresholds = torch.tensor([job.lr * job.l1 for job in jobs])
-    pulled = bool(thresholds.any())
     x, y = (
         (torch.cat([job.rows.x for job in jobs]), torch.cat([job.rows.y for job in jobs]))
         if jobs[1:]
@@ -83,15 +83,16 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
                 if step == 0:
                     # Batched products give transposed gradients. Sums are several times faster in one memory order.
                     weights[i] = torch.empty_like(gradient).copy_(weights[i])
-                    if pulled:
-                        received[i] = weights[i].clone()
+                    if first.l1:
+                        received[i], deltas[i] = weights[i].clone(), torch.zeros_like(weights[i])
                     if first.momentum:
                         velocities[i] = torch.zeros_like(weights[i])
                 direction = velocities[i][:active].mul_(first.momentum).add_(gradient) if first.momentum else gradient
-                moved = weights[i][:active].sub_(direction, alpha=first.lr)
-                if pulled:
-                    threshold = thresholds[:active].view(-1, *[1] * (moved.dim() - 1))
-                    proximal_step(moved, received[i][:active], threshold)
+                if first.l1:
+                    delta = proximal_step(deltas[i][:active].sub_(direction, alpha=first.lr), first.lr * first.l1)
+                    torch.add(received[i][:active], delta, out=weights[i][:active])
+                else:
+                    weights[i][:active].sub_(direction, alpha=first.lr)
 
     ended = join(layout.buffers, buffers, torch.float64)
     return [
@@ -128,9 +129,9 @@ def _gradients(
         buffers.update({name: tensors[name].detach() for name in buffers})
     else:
         leaves = [w.detach().requires_grad_() for w in weights]
-        outputs = vmap(model.forward)(named(slots, leaves), inputs.unflatten(0, shares.shape), training=True).flatten(
-            0, 1
-        )
+        outputs = vmap(model.forward)(
+            named(slots, leaves), torch.unflatten(inputs, 0, shares.shape), training=True
+        ).flatten(0, 1)
     loss = model.losses(outputs, batch.y) @ shares.flatten()
     gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
     return [gradient[None] for gradient in gradients] if len(shares) == 1 else gradients
