@@ -1,0 +1,76 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from fedtier.common.errors import InputError
+from fedtier.common.store import Checkpoint, Scope
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "checkpoint.sqlite"
+
+
+def commit(path, **values):
+    with closing(Checkpoint(path)) as store:
+        for key, value in values.items():
+            store.put(key, value)
+        store.commit()
+
+
+def read(path, *keys):
+    with closing(Checkpoint(path)) as store:
+        return [store.get(key) for key in keys]
+
+
+def test_only_what_was_committed_outlives_the_process(path):
+    commit(path, a=b"1", b=b"2", empty=b"")
+    with closing(Checkpoint(path)) as store:
+        store.put("a", b"changed")
+        store.put("b", None)
+        store.put("c", b"new")
+        assert [store.get(key) for key in "abc"] == [b"changed", None, b"new"]
+    assert read(path, "a", "b", "c", "empty") == [b"1", b"2", None, b""]
+
+
+def test_keys_that_share_a_value_change_independently(path):
+    commit(path, a=b"same", b=b"same", c=b"same", d=b"other")
+    commit(path, a=None, b=b"other", d=b"same")
+    assert read(path, *"abcd") == [None, b"other", b"same", b"same"]
+
+
+def test_the_file_grows_neither_with_equal_values_nor_with_replaced_ones(path):
+    size = 200_000
+    for turn in range(10):
+        commit(path, **dict.fromkeys("abcdefghij", bytes([turn]) * size))
+    assert path.stat().st_size < 3 * size
+
+
+def test_scopes_are_apart_and_leave_the_commit_to_the_owner(path):
+    with closing(Checkpoint(path)) as store:
+        one, two = Scope(store, "one"), Scope(store, "two")
+        one.put("key", b"1")
+        one.commit()
+        assert (one.get("key"), two.get("key")) == (b"1", None)
+    with closing(Checkpoint(path)) as store:
+        assert Scope(store, "one").get("key") is None
+
+
+def test_a_store_in_use_is_refused(path):
+    with closing(Checkpoint(path)), pytest.raises(InputError, match="in use"):
+        Checkpoint(path)
+
+
+def test_a_damaged_store_is_refused_and_left_as_it_is(path):
+    path.write_bytes(b"no database" * 100)
+    with pytest.raises(InputError, match="damaged"):
+        Checkpoint(path)
+    assert path.read_bytes() == b"no database" * 100
+
+
+def test_a_store_of_a_later_format_is_refused(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 999")
+    with pytest.raises(InputError, match="format 999"):
+        Checkpoint(path)

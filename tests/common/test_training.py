@@ -1,0 +1,103 @@
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedtier.common.examples import Examples, Task
+from fedtier.common.model import Model
+from fedtier.common.sampling import batches_by_epochs
+from fedtier.common.training import Job, chunks, proximal_step, train
+from tests.builders import blobs, network, tied_network
+
+TASK = Task((4,), ("a", "b", "c"))
+
+
+def jobs_for(model, **arguments):
+    """Three jobs that differ in their number of steps and the size of their batches."""
+    rng = np.random.default_rng(0)
+    return [
+        Job(model, model.initial, Examples(*blobs(n, n).tensors), batches_by_epochs(n, 8, 2, rng), 0.1, **arguments)
+        for n in (5, 30, 13)
+    ]
+
+
+def plain_loop(module, job, trained=""):
+    module = copy.deepcopy(module).train()
+    parameters = [p for name, p in module.named_parameters() if name.startswith(trained)]
+    received = [p.detach().clone() for p in parameters]
+    optimiser = torch.optim.SGD(parameters, lr=job.lr, momentum=job.momentum)
+    for batch in job.batches:
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(module(job.rows.x[batch]), job.rows.y[batch]).backward()
+        optimiser.step()
+        with torch.no_grad():
+            for p, g in zip(parameters, received, strict=True):
+                p.copy_(g + nn.functional.softshrink(p - g, job.lr * job.l1))
+    return module.state_dict()
+
+
+def test_the_proximal_step_shrinks_a_change_by_the_threshold_and_no_further_than_zero():
+    assert proximal_step(torch.tensor([2.0, 0.25, -0.5, -3.0, 0.0]), 0.5).tolist() == [1.5, 0, 0, -2.5, 0]
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["together", "one at a time"])
+@pytest.mark.parametrize(
+    ("make", "trained", "arguments"),
+    [
+        pytest.param(network, "", {}, id="plain"),
+        pytest.param(network, "", {"momentum": 0.9}, id="momentum"),
+        pytest.param(network, "", {"l1": 0.05, "momentum": 0.5}, id="l1"),
+        pytest.param(network, "2.", {}, id="frozen subset"),
+        pytest.param(tied_network, "", {"l1": 0.01}, id="tied"),
+        pytest.param(lambda: network(nn.BatchNorm1d(6)), "", {"l1": 0.05}, id="batchnorm"),
+    ],
+)
+def test_training_equals_a_plain_torch_loop(make, trained, arguments, together):
+    model = Model(make(), TASK, [trained + "*"])
+    jobs = jobs_for(model, **arguments)
+    ends = train(jobs) if together else [train([job])[0] for job in jobs]
+    for job, end in zip(jobs, ends, strict=True):
+        torch.testing.assert_close(model.state_dict(end), plain_loop(make(), job, trained))
+
+
+def test_jobs_of_a_plain_model_step_together():
+    assert chunks(jobs_for(Model(network(), TASK))) == [[1, 2, 0]]
+
+
+def test_each_job_keeps_its_own_lambda():
+    model = Model(network(), TASK)
+    jobs = [dataclasses.replace(job, l1=l1) for job, l1 in zip(jobs_for(model), (0.0, 0.02, 0.2), strict=True)]
+    for job, end in zip(jobs, train(jobs), strict=True):
+        torch.testing.assert_close(model.state_dict(end), plain_loop(network(), job))
+
+
+def test_l1_leaves_exact_zeros_and_more_of_them_as_it_grows():
+    model = Model(network(), TASK)
+    ends = [train(jobs_for(model, l1=l1))[1] for l1 in (0.0, 0.1, 100.0)]
+    none, some, every = (int((end.parameters == model.initial.parameters).sum()) for end in ends)
+    assert 0 == none < some < every == model.layout.size
+
+
+@pytest.mark.parametrize("middle", [(), (nn.BatchNorm1d(6),)])
+def test_training_leaves_the_weights_that_it_started_from(middle):
+    model = Model(network(*middle), TASK)
+    before = model.state_dict(model.initial)
+    train(jobs_for(model, l1=0.01))
+    torch.testing.assert_close(model.state_dict(model.initial), before, rtol=0, atol=0)
+
+
+def test_dropout_follows_the_seed_of_its_job_alone():
+    model = Model(network(nn.Dropout(0.5)), TASK)
+    jobs = jobs_for(model, seed=7)
+    callers = torch.get_rng_state()
+    among_others = train(jobs)[2]
+    assert torch.equal(torch.get_rng_state(), callers)
+    assert torch.equal(train(jobs[2:])[0].parameters, among_others.parameters)
+    assert not torch.equal(train([dataclasses.replace(jobs[2], seed=8)])[0].parameters, among_others.parameters)
+
+    module = network(nn.Dropout(0.5))
+    torch.manual_seed(7)
+    torch.testing.assert_close(model.state_dict(among_others), plain_loop(module, jobs[2]))

@@ -1,0 +1,31 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from fedtier.cli.main import main
+
+settings.register_profile("fedtier", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("fedtier")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs `fedtier ARGUMENTS` in this process, from `tmp_path`, which spares an import of PyTorch each time."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    ours, flowers = logging.getLogger("fedtier"), logging.getLogger("flwr")
+
+    def run(*arguments):
+        level = ours.level
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setattr(sys, "argv", ["fedtier", *map(str, arguments)])
+            patch.setattr(ours, "handlers", [])
+            patch.setattr(flowers, "filters", [])
+            main()
+        ours.setLevel(level)
+        return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
+
+    return run
