@@ -1,0 +1,171 @@
+"""`--engine flower`: the devices on Flower's Simulation Engine, the server and the edges in this process."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from flwr.app import Context
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.telemetry import EventType
+
+from fedtier.common.briefing import Briefings
+from fedtier.common.errors import InputError, RunError
+from fedtier.common.examples import Examples
+from fedtier.server.folder import RunFolder
+from fedtier.server.rounds import Summary, Watcher
+from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
+from fedtier.simulation.offline import offline_ray
+from fedtier.simulation.run import Simulation, run_locally, run_over
+
+_RUNTIME = "flwr.simulation.run_simulation"  # by name, because its package has a function called the same
+_ENVIRONMENT = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Ray warns unless this is chosen
+}
+
+
+def flower_engine() -> Callable[[Simulation, RunFolder, Watcher], Summary]:
+    """The counterpart of `run_locally`. Asked for first, so that a missing Ray leaves no RUN behind."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("the flower engine needs Ray. Install the extra fedtier[flower], or use the local engine.")
+    return _run_on_flower
+
+
+def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
+    if folder.totals.rounds == simulation.plan.settings.server.rounds:
+        return run_locally(simulation, folder, watch)  # no device will be asked
+    devices = len(simulation.trial.devices)
+    with _quiet_flower(), _ray(devices):
+        shared = _share(simulation)
+        with _nodes(device_app(lambda context, count: _fleet(shared)), devices) as grid:
+            return run_over(grid, simulation, folder, watch)
+
+
+@contextmanager
+def _quiet_flower() -> Iterator[None]:
+    def from_a_strategy(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING and "strategy" in record.pathname
+
+    with ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedtier-"))
+        stack.enter_context(patch.dict(os.environ, _ENVIRONMENT, FLWR_HOME=home))
+        # Flower read its telemetry switch when it was imported.
+        stack.enter_context(patch.object(importlib.import_module(_RUNTIME), "event"))
+        logging.getLogger("flwr").addFilter(from_a_strategy)
+        stack.callback(logging.getLogger("flwr").removeFilter, from_a_strategy)
+        yield
+
+
+@contextmanager
+def _ray(devices: int) -> Iterator[None]:
+    """Started here, not by Flower, so that the rows can go into its object store first."""
+    import ray
+
+    address = os.environ.get("RAY_ADDRESS", "local")
+    cores = int(ray._private.utils.get_num_cpus(override_docker_cpu_warning=True))
+    with offline_ray(), ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray replaces this handler for good
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address,
+                num_cpus=min(devices, cores) if address == "local" else None,
+                include_dashboard=False,
+                ignore_reinit_error=True,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                # Actors must find the user's model where this process found it.
+                runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}},
+            )
+        except Exception as error:
+            raise RunError(f"Ray did not start: {error}. Put that right, or use the local engine.") from error
+        yield
+
+
+def _share(simulation: Simulation) -> Any:
+    """A reference to the rows and the model's code. The actors of a machine read one copy of the arrays."""
+    import ray
+
+    arrays = {name: (rows.x.numpy(), rows.y.numpy()) for name, rows in simulation.trial.devices.items()}
+    try:
+        return ray.put((arrays, simulation.own))
+    except TypeError as error:
+        raise InputError(
+            f"the model cannot be pickled for Ray: {error.__cause__ or error}. Remove that, or use the local engine."
+        ) from error
+
+
+@functools.lru_cache(maxsize=1)
+def _fleet(shared: Any) -> Fleet:
+    import ray
+
+    arrays, own = ray.get(shared)
+    with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
+        rows = {name: Examples(torch.from_numpy(x), torch.from_numpy(y)) for name, (x, y) in arrays.items()}
+    return Fleet(rows, Briefings(own))
+
+
+@contextmanager
+def _nodes(client: ClientApp, devices: int) -> Iterator[Grid]:
+    """Flower runs in the background and its ServerApp lends us the Grid, so that Ctrl-C reaches the rounds."""
+    server, done = ServerApp(), threading.Event()
+    lent: Future[Grid] = Future()
+
+    @server.main()
+    def lend(grid: Grid, context: Context) -> None:
+        lent.set_result(grid)
+        done.wait()
+
+    def check() -> None:
+        if engine.done():
+            error = engine.exception()
+            while error and error.__cause__:
+                error = error.__cause__
+            raise RunError(f"Flower's Simulation Engine stopped: {error!r}. Finished rounds are saved: run again.")
+
+    with ThreadPoolExecutor(1, "flower-engine") as background:
+        try:
+            engine: Future[Any] = background.submit(
+                importlib.import_module(_RUNTIME)._run_simulation,
+                num_supernodes=devices,
+                exit_event=EventType.PYTHON_API_RUN_SIMULATION_LEAVE,
+                client_app=client,
+                server_app=server,
+                backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0.0}},
+            )
+            wait([lent, engine], return_when=FIRST_COMPLETED)
+            check()
+            yield NodeGrid(lent.result(), find_devices(lent.result(), devices, check), check)
+        finally:
+            try:
+                _end_actors()
+            finally:
+                done.set()
+
+
+def _end_actors() -> None:
+    """Flower would wait for every device in training to finish."""
+    import ray
+
+    if ray.is_initialized():
+        worker: Any = ray._private.worker.global_worker
+        for key, actor in ray._private.state.actors(job_id=worker.current_job_id).items():
+            if actor["ActorClassName"] == "ClientAppActor" and actor["State"] != "DEAD":
+                worker.core_worker.kill_actor(ray.ActorID.from_hex(key), True)

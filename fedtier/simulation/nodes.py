@@ -1,0 +1,146 @@
+"""Devices on Flower's own nodes: what a node does with a message, and how the server finds and reaches it."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
+from flwr.serverapp import Grid
+
+from fedtier.client.device import Device
+from fedtier.common.briefing import Briefings
+from fedtier.common.errors import InputError, RunError
+from fedtier.common.examples import Examples
+from fedtier.common.threads import one_thread_per_operation
+from fedtier.data.trial import device_name
+from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
+
+Check = Callable[[], None]  # raises if there is no use in waiting any longer
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What a process loads once, to stand in for any device: a Ray actor serves whichever node is next."""
+
+    rows: Mapping[str, Examples]
+    briefings: Briefings
+
+
+class ContextStore:
+    """A store in `context.state`, which Flower keeps for a node from one message to the next."""
+
+    def __init__(self, context: Context) -> None:
+        self._values = context.state.config_records.setdefault("fedtier", ConfigRecord())
+
+    def get(self, key: str) -> bytes | None:
+        value = self._values.get(key)
+        return value if isinstance(value, bytes) else None
+
+    def put(self, key: str, value: bytes | None) -> None:
+        if value is None:
+            self._values.pop(key, None)
+        else:
+            self._values[key] = value
+
+    def commit(self) -> None:
+        """Flower does, when the reply leaves."""
+
+
+def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
+    """`fleet_of` is given the number of devices. It is called for every message, so it should cache."""
+    app = ClientApp()
+
+    @app.query()
+    def introduce(message: Message, context: Context) -> Message:
+        place = {k: v for k, v in context.node_config.items() if k in (PARTITION_ID_KEY, NUM_PARTITIONS_KEY)}
+        return Message(RecordDict({"place": ConfigRecord({**place})}), reply_to=message)
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        name = device_name(int(context.node_config[PARTITION_ID_KEY]))
+        try:
+            with one_thread_per_operation():
+                fleet = fleet_of(context, int(str(message.content.config_records["fleet"]["devices"])))
+                device = Device(name, fleet.rows[name], ContextStore(context), fleet.briefings)
+                return answer(message, device.respond(body_of(message)))
+        except Exception as error:  # Flower would bury the cause in Ray's traceback
+            reason = f"{type(error).__name__}: {error}"
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+    return app
+
+
+def _ask(grid: Grid, messages: Sequence[Message], names: Sequence[str], check: Check) -> list[RecordDict]:
+    """What each node replies, in order. Flower's `send_and_receive` could not be left early."""
+    ids = list(grid.push_messages(messages)) if messages else []
+    if len(ids) < len(messages) or not all(ids):
+        raise RunError("Flower did not take a message, so a node has left. Start it again, then run again to resume.")
+    waiting, began = dict(zip(ids, names, strict=True)), time.monotonic()
+    replies: dict[str, RecordDict] = {}
+    while waiting:
+        check()
+        time.sleep(min(1.0, 0.01 + (time.monotonic() - began) / 20))
+        for reply in grid.pull_messages(list(waiting)):
+            name = waiting.pop(reply.metadata.reply_to_message_id)
+            if reply.has_error():
+                raise RunError(
+                    f"{name} failed: {str(reply.error.reason)[-1000:].rstrip('.')}. "
+                    "Finished rounds are saved: put that right and run again."
+                )
+            replies[reply.metadata.reply_to_message_id] = reply.content
+    return [replies[key] for key in ids]
+
+
+def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -> list[int]:
+    """Flower's node ids by partition-id. With no `devices`: `num-partitions`, or else as many as are connected."""
+    found: dict[int, int] = {}
+    while not found or not found.keys() >= set(range(devices or len(found))):
+        if found and not devices:
+            raise InputError(
+                f"the SuperNodes have the partition-ids {sorted(found)}. Number them from 0 with no gaps, "
+                "or set topology.devices to wait for the others."
+            )
+        connected = wait_for_nodes(grid, len(found) + 1)
+        new = sorted(set(connected) - set(found.values()))
+        queries = [instruction(RecordDict(), node, MessageType.QUERY) for node in new]
+        for node, reply in zip(new, _ask(grid, queries, [f"SuperNode {node}" for node in new], check), strict=True):
+            place = reply.config_records["place"]
+            partition, total = place.get(PARTITION_ID_KEY), place.get(NUM_PARTITIONS_KEY)
+            if not isinstance(partition, int) or partition < 0 or partition in found:
+                raise InputError(
+                    f"SuperNode {node} has partition-id {partition!r:.40}. "
+                    "Start each with a number of its own, from 0: --node-config partition-id=N."
+                )
+            found[partition] = node
+            if isinstance(total, int):
+                devices = devices or total
+                if devices > total:
+                    raise InputError(
+                        f"topology.devices = {devices}, but Flower has {total} SuperNodes. Lower it, "
+                        f"or simulate with --federation-config num-supernodes={devices}."
+                    )
+    return [found[partition] for partition in range(devices or len(found))]
+
+
+class NodeGrid(ThinGrid):
+    """Flower's Grid with each device under `node_id(name)`: Flower's own ids are new in every run."""
+
+    def __init__(self, grid: Grid, nodes: Sequence[int], check: Check = lambda: None) -> None:
+        super().__init__()
+        self._grid, self._check = grid, check
+        self._names = {node_id(device_name(partition)): device_name(partition) for partition in range(len(nodes))}
+        self._nodes = dict(zip(self._names, nodes, strict=True))
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._nodes)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        ours, fleet = list(messages), ConfigRecord({"devices": len(self._nodes)})
+        theirs = [
+            instruction(RecordDict({**message.content, "fleet": fleet}), self._nodes[message.metadata.dst_node_id])
+            for message in ours
+        ]
+        replies = _ask(self._grid, theirs, [self._names[m.metadata.dst_node_id] for m in ours], self._check)
+        return [Message(content, reply_to=message) for message, content in zip(ours, replies, strict=True)]
