@@ -32,7 +32,8 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
     """Train on the device's rows together with the first sample."""
     settings = order.briefing.settings.client
     rows = joined([own, sample]) if len(sample) else own
-    keys = (order.briefing.settings.seed, "train", *order.turn, name)
+    # A flat round draws as a first edge round does, so that edges alone change nothing.
+    keys = (order.briefing.settings.seed, "train", order.turn[0], max(1, order.turn[1]), name)
     if settings.epochs:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))
     else:

@@ -70,7 +70,7 @@ def _choose(
     sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
     loss = functools.partial(metrics.row_losses, tier.model, rows=sample)
     losses = candidate_losses(base, updates, loss)
-    return select(base, updates, losses, tier.keep, loss), losses
+    return select(base, updates, losses, tier.keep, loss, examples if tier.weighting == "examples" else None), losses
 
 
 def _average(tier: Tier, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:

@@ -57,7 +57,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
         problems += [f"{places[key]}: {key} = {values[key]!r:.80} {reason}" for key, reason in wrong.items()]
         # What is left can still be checked for conflicts, so that one attempt shows everything.
         settings = _validated({key: value for key, value in values.items() if key not in wrong})
-    problems += _conflicts(settings)
+    problems += conflicts(settings)
     if problems:
         raise InputError(*problems)
     return settings
@@ -106,7 +106,7 @@ def _displaced_by_stock(given: Layer) -> Layer:
     layer: Layer = {}
     if given.get("server.strategy"):
         layer |= {"server.keep": "all", "server.momentum": 0.0}
-    if given.get("server.strategy" if given.get("topology.edges") == 0 else "edge.strategy"):
+    if given.get("edge.strategy"):
         layer |= {"edge.steps": 0}
     return layer
 
@@ -138,7 +138,8 @@ def meaning(key: str) -> str:
     return str(owner.model_fields[name].description)
 
 
-def _conflicts(settings: Settings) -> Iterator[str]:
+def conflicts(settings: Settings) -> Iterator[str]:
+    """Settings that are valid one by one, but not together."""
     edges, devices = settings.topology.edges, settings.topology.devices
     if edges and devices and edges > devices:
         yield f"topology.edges = {edges} is above topology.devices = {devices}. Every edge needs a device."
@@ -147,7 +148,7 @@ def _conflicts(settings: Settings) -> Iterator[str]:
     if settings.server.strategy and settings.server.keep != "all":
         yield "server.keep has no effect beside server.strategy. Remove one."
     if settings.edge.strategy and edges == 0:
-        yield "edge.strategy has no edge to run on with topology.edges = 0. Use server.strategy."
+        yield "edge.strategy has no edge to run on in a flat topology. Use server.strategy, or set topology.edges."
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.options and not tier.strategy:
             yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."

@@ -12,6 +12,7 @@ from fedtier.common.update import Update, Weights, applied
 
 Loss = Callable[[Weights], Tensor]  # of each held row
 STANDARD_ERRORS = 2.0
+MOST_EXCESS = 0.5  # as a share of the lowest loss
 
 
 def candidate_losses(base: Weights, updates: Mapping[str, Update], loss: Loss) -> dict[str, float]:
@@ -26,17 +27,26 @@ def ranked(losses: Mapping[str, float]) -> list[str]:
     return sorted((name for name, value in losses.items() if math.isfinite(value)), key=lambda n: (losses[n], n))
 
 
-def best_prefix(base: Weights, updates: Mapping[str, Update], order: list[str], loss: Loss) -> list[str]:
+def best_prefix(
+    base: Weights,
+    updates: Mapping[str, Update],
+    order: list[str],
+    loss: Loss,
+    shares: Mapping[str, float] | None = None,
+) -> list[str]:
     """The first few of `order` whose average has the lowest loss, or more if the rows cannot tell that from chance.
 
     Held pools are small. The strict minimum follows their noise, and leaves honest work out round after round.
     """
     total, buffers = torch.zeros_like(base.parameters), torch.zeros_like(base.buffers)
     by_count: dict[int, Tensor] = {}
+    weight = 0.0
     for count, name in enumerate(order, 1):
-        updates[name].add_to(total)
-        buffers += updates[name].buffers
-        losses = loss(Weights(base.parameters.add(total, alpha=1 / count), buffers / count))
+        share = shares[name] if shares else 1.0
+        weight += share
+        updates[name].add_to(total, share)
+        buffers.add_(updates[name].buffers, alpha=share)
+        losses = loss(Weights(base.parameters.add(total, alpha=1 / weight), buffers / weight))
         if losses.mean().isfinite():
             by_count[count] = losses
     if not by_count:
@@ -48,16 +58,23 @@ def best_prefix(base: Weights, updates: Mapping[str, Update], order: list[str], 
 def clearly_worse(losses: Tensor, than: Tensor) -> bool:
     """Whether the mean difference, row by row, is beyond what chance gives."""
     excess = (losses - than).double()
-    return bool(excess.mean() > STANDARD_ERRORS * excess.std(correction=0) / math.sqrt(len(excess)))
+    chance = STANDARD_ERRORS * float(excess.std(correction=0)) / math.sqrt(len(excess))
+    # Ruin on a few rows has a large spread of its own, and must not pass as chance for that.
+    return float(excess.mean()) > min(chance, MOST_EXCESS * float(than.mean()))
 
 
 def select(
-    base: Weights, updates: Mapping[str, Update], losses: Mapping[str, float], keep: Keep, loss: Loss
+    base: Weights,
+    updates: Mapping[str, Update],
+    losses: Mapping[str, float],
+    keep: Keep,
+    loss: Loss,
+    shares: Mapping[str, float] | None = None,
 ) -> list[str]:
     """The senders to average, in name order."""
     order = ranked(losses)
     if keep == "auto":
-        return sorted(best_prefix(base, updates, order, loss))
+        return sorted(best_prefix(base, updates, order, loss, shares))
     return sorted(
         order[: {"half": math.ceil(len(order) / 2), "all": len(order)}[keep] if isinstance(keep, str) else keep]
     )

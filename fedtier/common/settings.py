@@ -24,7 +24,7 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    source: str = "digits"
+    source: Literal["digits", "fashion-mnist"] = "digits"
     """`digits` or `fashion-mnist`."""
     public: Count | None = None
     """Rows taken class-wise out of the source as public data. Unset: a tenth of the rows, at most 1,000."""

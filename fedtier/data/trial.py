@@ -1,6 +1,5 @@
 """One source cut up for a trial: test rows, public rows, and the rows of each device."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,11 +28,7 @@ class Trial:
 
 
 def load_trial(settings: Settings) -> Trial:
-    source = settings.data.source
-    if source not in SOURCES:
-        nearest = difflib.get_close_matches(source, SOURCES, n=1, cutoff=0)[0]
-        raise InputError(f"data.source = {source!r} is unknown. Did you mean {nearest}?")
-    return cut(SOURCES[source](), settings)
+    return cut(SOURCES[settings.data.source](), settings)
 
 
 def cut(source: Source, settings: Settings, public: Examples | None = None) -> Trial:

@@ -39,7 +39,11 @@ class Aggregator(Strategy):
     """`round` is how fedtier's carriers run it; Flower's `start` runs the same two halves on ordinary clients."""
 
     def __init__(self, tier: Tier, own: Aggregation, children: Children, fraction: float) -> None:
-        self._stock = Stock(stock_strategy(tier.name, own), tier.model.layout) if own.strategy else None
+        self._stock = (
+            Stock(stock_strategy(tier.name, own), tier.model.layout, tier.settings.edge.rounds)
+            if own.strategy
+            else None
+        )
         self.tier = dataclasses.replace(tier, combine=self._stock)
         self.state = State(tier.model.initial)
         self.outcome = Outcome([], [], 0)  # of the last round

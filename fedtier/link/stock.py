@@ -47,16 +47,17 @@ class _Nobody(ThinGrid):
 class Stock:
     """Gives the strategy dense parameters in name order. Buffers never reach it: they get a plain mean."""
 
-    def __init__(self, strategy: flower.FedAvg, layout: Layout) -> None:
-        self._strategy, self._layout = strategy, layout
+    def __init__(self, strategy: flower.FedAvg, layout: Layout, edge_rounds: int) -> None:
+        self._strategy, self._layout, self._edge_rounds = strategy, layout, edge_rounds
 
     def __call__(self, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:
+        # Counted from 1 across edge rounds: FedAdam corrects its bias by it.
+        number = (turn[0] - 1) * self._edge_rounds + turn[1] if turn[1] else turn[0]
         if isinstance(self._strategy, flower.FedAvgM):
             self._strategy.current_arrays = None  # else it would step from its own last result
-        self._strategy.configure_train(turn[0], self._arrays(base), ConfigRecord(), _Nobody())
+        self._strategy.configure_train(number, self._arrays(base), ConfigRecord(), _Nobody())
         replies = [self._reply(i, applied(base, u), n) for i, (u, n) in enumerate(zip(updates, examples, strict=True))]
-        # FedAdam corrects its bias by the round's number.
-        arrays, _ = self._strategy.aggregate_train(turn[0], replies)
+        arrays, _ = self._strategy.aggregate_train(number, replies)
         if arrays is None:
             return None
         tensors = {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}

@@ -77,6 +77,10 @@ class RunFolder:
     def _identify(self, plan: Plan) -> str:
         file, now = self.path / "run.json", identity(plan)
         if not file.exists():
+            if self.store.get("totals"):
+                raise InputError(
+                    f"{file} is gone, so nothing says what made this run. Restore it, or choose another --out."
+                )
             write_atomically(file, _json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
         try:
             made = json.loads(file.read_bytes())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fedtier.common.briefing import digest_of
-from fedtier.common.config import public_users
+from fedtier.common.config import conflicts, public_users
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Examples, Pools, Task
 from fedtier.common.model import Model
@@ -30,6 +30,8 @@ def fingerprint(*parts: Examples) -> str:
 
 
 def plan_for(settings: Settings, model: Model, pools: Pools, test: Examples, fingerprints: dict[str, str]) -> Plan:
+    if problems := list(conflicts(settings)):  # again, now that the data has had its say on the topology
+        raise InputError(*problems)
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.strategy:
             stock_strategy(name, tier)

@@ -125,6 +125,8 @@ def _trial(
         raise InputError(
             f"topology.devices = {settings.topology.devices}, but train has {len(given)} datasets. Remove the setting."
         )
+    if idle := [f"data.{key}" for key in ("dirichlet", "labels", "public") if getattr(settings.data, key)]:
+        raise InputError(f"{', '.join(idle)} can only divide a single train dataset, not a list of them. Remove that.")
     devices = [found.get(place, nothing) for place in given]
     return assemble(
         task, found["test"], found.get("public", nothing), devices, settings.topology.edges or 0, settings.seed
