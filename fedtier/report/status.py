@@ -1,0 +1,172 @@
+"""How a run is doing, judged from its files alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from fedtier.common.errors import InputError
+from fedtier.common.status import FILE, FORMAT, Node, Status
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+SILENT_AFTER = 15  # seconds without a new status.json
+SLOW_AFTER, SLOW_FACTOR = 10 * MINUTE, 10  # a round is stuck beyond both: seconds, and times the mean
+EXPIRY_NOTICE = 30 * DAY
+DOUBLED_NOTICE = 10 * MINUTE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Health:
+    """What `status --json` prints."""
+
+    state: str  # a server's, or for a simulation: finished or unfinished
+    reason: str
+    round: int  # rounds done
+    rounds: int | None  # an unfinished simulation does not record it
+    written: float  # the last sign of life, in seconds since 1970
+    stalled: str | None  # why
+    warnings: list[str]
+    nodes: list[Node]
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Round(msgspec.Struct):
+    seconds: float
+
+
+class _Summary(msgspec.Struct):
+    rounds: int
+
+
+def examine(run: Path, now: float) -> Health:
+    try:
+        if (run / FILE).exists():
+            return _deployed(_read_status(run / FILE), now)
+        if (run / "run.json").exists():
+            return _simulated(run, now)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}. Ask its owner for access.") from None
+    raise InputError(f"{run} is no RUN: it has neither {FILE} nor run.json. Give the --out of a server or simulation.")
+
+
+def _decode(file: Path, content: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is damaged: {_printable(str(error))}. Restore it, or start the run again.") from None
+
+
+def _read_status(file: Path) -> Status:
+    content = file.read_bytes()
+    if (version := _decode(file, content, _Versioned).format) != FORMAT:
+        raise InputError(f"{file} has format {version}, and this release reads {FORMAT}. Use the server's release.")
+    return _decode(file, content, Status)
+
+
+def _deployed(status: Status, now: float) -> Health:
+    nodes = sorted(status.nodes, key=lambda node: (node.role == "client", node.name, node.parent))
+    warnings = [*_expiries(status, now), *_doubles(status)]
+    stalled = _stall(status, now)
+    return Health(status.state, status.reason, status.round, status.rounds, status.written, stalled, warnings, nodes)
+
+
+def _stall(status: Status, now: float) -> str | None:
+    if status.state == "finished":
+        return None
+    if status.state == "stopped":
+        return "the server stopped before the last round. Start it again." if status.round < status.rounds else None
+    if now - status.written > SILENT_AFTER:
+        return f"the server has not written {FILE} for {_span(now - status.written)}. If it is down, start it again."
+    if status.state == "paused":
+        return "the run is paused until enough nodes answer."
+    return _stuck(status.round, now - status.since, status.round_seconds) if status.state == "training" else None
+
+
+def _stuck(done: int, taken: float, mean: float) -> str | None:
+    if taken <= max(SLOW_AFTER, SLOW_FACTOR * mean):
+        return None
+    return f"round {done + 1} has taken {_span(taken)}" + (f", against a mean of {_span(mean)}." if done else ".")
+
+
+def _expiries(status: Status, now: float) -> Iterator[str]:
+    # Of a name under two parents, the latest contact shows the certificate in use.
+    latest = {node.name: node for node in sorted(status.nodes, key=lambda node: node.last_contact)}
+    holders = [("the server", status.expires, "--renew-server")]
+    holders += [(name, n.expires, f"{name} --role {n.role} --out DIR --renew") for name, n in sorted(latest.items())]
+    for name, expires, options in holders:
+        if expires is not None and expires - now <= EXPIRY_NOTICE:
+            when = f"expired {_span(now - expires)} ago" if expires < now else f"expires in {_span(expires - now)}"
+            yield f"the certificate of {name} {when}. Renew it with `fedtier enrol FLEET {options}`."
+
+
+def _doubles(status: Status) -> Iterator[str]:
+    parents, doubled = defaultdict(set), set()
+    for node in status.nodes:
+        if node.connected:
+            parents[node.name].add(node.parent or "server")
+        if node.doubled is not None and status.written - node.doubled <= DOUBLED_NOTICE:
+            doubled.add(node.name)
+    for name in sorted(doubled | {name for name, under in parents.items() if len(under) > 1}):
+        where = f", under {' and '.join(sorted(parents[name]))}" if len(parents[name]) > 1 else ""
+        yield (
+            f"{name} has two live holders{where}. Enrol each machine under its own name; "
+            f"if one is not yours, run `fedtier revoke FLEET {name}`."
+        )
+
+
+def _simulated(run: Path, now: float) -> Health:
+    history, summary = run / "history.jsonl", run / "summary.json"
+    # What follows the last newline is still being written.
+    lines = history.read_bytes().split(b"\n")[:-1] if history.exists() else []
+    seconds = [_decode(history, line, _Round).seconds for line in lines]
+    written, done = (history if lines else run / "run.json").stat().st_mtime, len(lines)
+    # A run that is being extended still has the summary of its earlier end.
+    if summary.exists() and (rounds := _decode(summary, summary.read_bytes(), _Summary).rounds) >= done:
+        return Health("finished", "", rounds, rounds, written, None, [], [])
+    stuck = _stuck(done, now - written, sum(seconds) / max(done, 1))
+    stalled = stuck and f"{stuck} If the simulation was stopped, the same command resumes it."
+    return Health("unfinished", "", done, None, written, stalled, [], [])
+
+
+def _span(seconds: float) -> str:
+    for size, unit in ((DAY, "days"), (HOUR, "h"), (MINUTE, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _printable(text: str) -> str:
+    """Text from a node can neither steer the terminal nor start a line of its own."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _table(nodes: list[Node], now: float) -> list[str]:
+    rows = [("node", "role", "parent", "connected", "last contact", "problem")]
+    for node in nodes:
+        role, contact = node.role.replace("client", "device"), f"{_span(now - node.last_contact)} ago"
+        parent = _printable(node.parent) or "server"
+        rows.append((node.name, role, parent, "yes" if node.connected else "no", contact, node.problem))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip(" ") for row in rows]
+
+
+def describe(health: Health, now: float) -> str:
+    facts = [
+        ("state", f"{health.state}: {health.reason}" if health.reason else health.state),
+        ("rounds", f"{health.round} done" if health.rounds is None else f"{health.round} of {health.rounds} done"),
+        ("updated", f"{_span(now - health.written)} ago"),
+        ("stalled", health.stalled),
+        *(("warning", warning) for warning in health.warnings),
+    ]
+    lines = [f"{label:<9}{text}" for label, text in facts if text]
+    if health.nodes:
+        lines += ["", *_table(health.nodes, now)]
+    return "\n".join(map(_printable, lines))

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+
+from fedtier.link.credentials import load_credentials
+from fedtier.link.fleet import Fleet
+
+NORTH = ("enrol", "fleet", "north", "--role", "edge", "--out", "out")
+
+
+def test_an_edge_is_enrolled_revoked_and_let_back_in(cli):
+    assert "north: enrolled in out/north" in cli(*NORTH).stdout
+    assert "nothing changed; it was not enrolled for gate" in cli(*NORTH, "--host", "gate").stdout
+    typo = cli("revoke", "fleet", "nroth")
+    assert (typo.returncode, "Did you mean north?" in typo.stderr) == (2, True)
+    assert cli("revoke", "fleet", "server").returncode == 2
+    assert cli("revoke", "fleet", "north").stdout == "north: revoked\n"
+    assert "it is revoked" in cli(*NORTH).stdout
+    assert cli(*NORTH, "--renew").stdout == "north: renewed in out/north\n"
+
+
+def test_the_server_is_renewed_without_names_and_only_when_asked(cli, tmp_path):
+    serials = []
+    for options in (["--server-host", "a"], ["--server-host", "a"], ["--server-host", "b"], ["--renew-server"]):
+        assert cli("enrol", "fleet", *options).returncode == 0
+        serials.append(Fleet(tmp_path / "fleet").server_credentials().identity.serial)
+    assert [serials.index(serial) for serial in serials] == [0, 0, 2, 3]
+
+
+def test_flags_come_from_the_environment(cli, tmp_path, monkeypatch):
+    for flag, value in {"ROLE": "client", "OUT": "out", "DAYS": "2"}.items():
+        monkeypatch.setenv(f"FEDTIER_{flag}", value)
+    cli("enrol", "fleet", "pi")
+    identity = load_credentials(tmp_path / "out" / "pi", "client").identity
+    assert identity.expires - identity.not_before == 3 * 86400
+
+
+@pytest.mark.parametrize(
+    ("command", "parts"),
+    [("enrol fleet pi", ["--role", "--out"]), ("enrol fleet", ["no NAME"]), ("revoke fleet pi", ["no FLEET"])],
+)
+def test_bad_input_is_named_and_leaves_nothing(cli, tmp_path, command, parts):
+    done = cli(*command.split())
+    assert done.returncode == 2
+    assert all(part in done.stderr for part in parts)
+    assert not list(tmp_path.iterdir())
+
+
+def test_managing_a_fleet_needs_no_pytorch():
+    code = "import sys, fedtier.cli.main, fedtier.link.fleet, fedtier.report.status; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

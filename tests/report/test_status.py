@@ -1,0 +1,88 @@
+import os
+
+import msgspec
+import pytest
+
+from fedtier.common.errors import InputError
+from fedtier.report.status import describe, examine
+
+NOW, DAY = 2e9, 86400
+
+
+def node(name, **more):
+    return {"name": name, "role": "client", "connected": True, "last_contact": NOW - 3} | more
+
+
+@pytest.fixture
+def health(tmp_path):
+    def of(**changes):
+        status = {"format": 1, "written": NOW, "state": "training", "reason": "", "round": 4, "rounds": 9}
+        status |= {"since": NOW - 1, "round_seconds": 2, "expires": None, "nodes": []}
+        (tmp_path / "status.json").write_bytes(msgspec.json.encode(status | changes))
+        return examine(tmp_path, NOW)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("changes", "stalled"),
+    [
+        ({"written": NOW - 15}, False),
+        ({"written": NOW - 16}, True),
+        ({"state": "paused"}, True),
+        ({"state": "stopped"}, True),
+        ({"state": "stopped", "round": 9, "written": 0}, False),
+        ({"state": "finished", "round": 9, "written": 0}, False),
+        ({"state": "finishing", "round": 9, "written": 0}, True),
+        ({"state": "waiting", "since": 0}, False),
+        ({"since": NOW - 600}, False),
+        ({"since": NOW - 601}, True),
+        ({"since": NOW - 1000, "round_seconds": 100}, False),
+        ({"since": NOW - 1001, "round_seconds": 100}, True),
+    ],
+    ids=str,
+)
+def test_when_a_run_is_stalled(health, changes, stalled):
+    assert bool(health(**changes).stalled) == stalled
+
+
+def test_certificates_within_30_days_of_their_end_are_named(health):
+    nodes = [node("old", expires=NOW - 3 * DAY), node("fine", expires=NOW + 31 * DAY), node("plain")]
+    nodes.append(node("fine", parent="left", connected=False, last_contact=0, expires=0))
+    server, old = health(expires=NOW + 29 * DAY, nodes=nodes).warnings
+    assert "the server expires in 29 days" in server
+    assert "old expired 3 days ago" in old
+
+
+def test_two_live_holders_are_named_and_a_move_is_not(health):
+    nodes = [node("copied", doubled=NOW - 5), node("mended", doubled=NOW - DAY)]
+    nodes += [node("split", parent="a"), node("split", parent="b")]
+    nodes += [node("moved", parent="a", connected=False), node("moved", parent="b")]
+    copied, split = health(nodes=nodes).warnings
+    assert copied.startswith("copied has two live holders")
+    assert split.startswith("split has two live holders, under a and b")
+
+
+def test_text_from_nodes_stays_text(health):
+    text = describe(health(reason="a\x9bb", nodes=[node("pi", parent="e\r", problem="\x1b[2J\nstate é")]), NOW)
+    assert r"training: a\x9bb" in text
+    assert text.splitlines()[-1].split() == ["pi", "device", r"e\r", "yes", "3", "s", "ago", r"\x1b[2J\nstate", "é"]
+
+
+@pytest.mark.parametrize(("changes", "message"), [({"format": 2, "nodes": 0}, "format 2"), ({"nodes": 0}, "damaged")])
+def test_a_status_that_cannot_be_read_is_refused(health, changes, message):
+    with pytest.raises(InputError, match=message):
+        health(**changes)
+
+
+def test_a_simulation_is_judged_by_its_history(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    (tmp_path / "history.jsonl").write_text('{"seconds": 1}\n{"seconds": 2}\n{"sec')
+    os.utime(tmp_path / "history.jsonl", (NOW, NOW))
+    (tmp_path / "summary.json").write_text('{"rounds": 1}')
+    extended = examine(tmp_path, NOW + 5)
+    assert (extended.state, extended.round, extended.stalled) == ("unfinished", 2, None)
+    assert "round 3" in examine(tmp_path, NOW + 601).stalled
+    (tmp_path / "summary.json").write_text('{"rounds": 2}')
+    finished = examine(tmp_path, NOW + DAY)
+    assert (finished.state, finished.rounds, finished.stalled) == ("finished", 2, None)
