@@ -5,11 +5,15 @@ import sys
 
 import typer
 
+from fedtier.cli.fleet import enrol, revoke
+from fedtier.cli.services import client, edge, server
 from fedtier.cli.simulate import simulate
+from fedtier.cli.status import status
 from fedtier.common.errors import InputError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(simulate)
+for command in (simulate, enrol, revoke, server, edge, client, status):
+    app.command()(command)
 
 
 class _ToStandardError(logging.Handler):

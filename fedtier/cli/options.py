@@ -5,8 +5,16 @@ from typing import Annotated
 
 import typer
 
-Config = Annotated[Path | None, typer.Argument(help="A TOML file of settings.", show_default=False)]
+Config = Annotated[
+    Path | None, typer.Argument(envvar="FEDTIER_CONFIG", help="A TOML file of settings.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A setting that beats the file's. Repeatable.", show_default=False),
+    typer.Option(
+        "--set",
+        envvar="FEDTIER_SET",
+        metavar="KEY=VALUE",
+        help="A setting that beats the file's. Repeatable.",
+        show_default=False,
+    ),
 ]

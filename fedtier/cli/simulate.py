@@ -18,9 +18,12 @@ def simulate(
     config: Config = None,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run's folder.", show_default="under runs/")
+        Path | None,
+        typer.Option(envvar="FEDTIER_OUT", metavar="RUN", help="The run's folder.", show_default="under runs/"),
     ] = None,
-    engine: Annotated[Engine, typer.Option(help="In this process, or on Flower's Simulation Engine.")] = Engine.LOCAL,
+    engine: Annotated[
+        Engine, typer.Option(envvar="FEDTIER_ENGINE", help="In this process, or on Flower's Simulation Engine.")
+    ] = Engine.LOCAL,
 ) -> None:
     """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
     from fedtier.common.config import load_settings

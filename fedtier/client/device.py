@@ -1,5 +1,6 @@
 """The device as a Flower `NumPyClient`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedtier.client.local import job_for, reply_for, sample_for
-from fedtier.common.briefing import Briefings
+from fedtier.common.briefing import Briefing, Briefings
 from fedtier.common.examples import Examples
 from fedtier.common.inbox import Inbox, Order
 from fedtier.common.protocol import Reply, Request, pack, unpack
@@ -19,6 +20,7 @@ from fedtier.common.update import Weights
 @dataclass(frozen=True)
 class Prepared:
     order: Order
+    rows: int
     sample: Examples
     job: Job
 
@@ -26,29 +28,45 @@ class Prepared:
 class Device(NumPyClient):
     """`fit` is `prepare`, `train` and `finish`. A simulation calls the same three, with many jobs in the middle."""
 
-    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings) -> None:
-        self.name, self._rows = name, rows
+    def __init__(
+        self,
+        name: str,
+        rows: Examples | Callable[[Briefing], Examples],
+        store: Store,
+        briefings: Briefings,
+        install: Callable[[Order], None] = lambda order: None,
+    ) -> None:
+        """A function for `rows` is called once, when the run is known. `install` is given the run's final model."""
+        self.name, self._rows, self._install = name, rows, install
         self._inbox = Inbox(store, briefings)
 
     def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """The one array in, and the one out, are the bytes of a request and of its reply."""
-        step = self.prepare(parameters[0].data)
-        reply = step if isinstance(step, Reply) else self.finish(step, train([step.job])[0])
+        reply = self.reply(unpack(parameters[0].data, Request))
         return [np.frombuffer(pack(reply), np.uint8)], reply.examples, {}
+
+    def reply(self, request: Request) -> Reply:
+        step = self.prepare(request)
+        return step if isinstance(step, Reply) else self.finish(step, train([step.job])[0])
 
     def respond(self, request: bytes) -> bytes:
         """`fit`, for carriers that deal in bytes."""
         return self.fit([np.frombuffer(request, np.uint8)], {})[0][0].tobytes()
 
-    def prepare(self, request: bytes | memoryview) -> Prepared | Reply:
+    def prepare(self, request: Request) -> Prepared | Reply:
         """A job, or the reply if there is nothing to train."""
-        order = self._inbox.open(unpack(request, Request))
+        order = self._inbox.open(request)
         if isinstance(order, Reply):
             return order
+        if order.final:
+            self._install(order)
+            return Reply(order.turn, "stored")
+        if callable(self._rows):
+            self._rows = self._rows(order.briefing)
         if not len(self._rows):
             return Reply(order.turn, "abstained", reason="no rows")
         sample = sample_for(order)
-        return Prepared(order, sample, job_for(order, self.name, self._rows, sample))
+        return Prepared(order, len(self._rows), sample, job_for(order, self.name, self._rows, sample))
 
     def finish(self, prepared: Prepared, trained: Weights) -> Reply:
-        return reply_for(prepared.order, trained, len(self._rows), prepared.sample)
+        return reply_for(prepared.order, trained, prepared.rows, prepared.sample)

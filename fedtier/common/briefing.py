@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,12 +17,17 @@ from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
 from fedtier.common.protocol import RunId, Wire, pack, squeeze, unpack, unsqueeze
-from fedtier.common.settings import Settings
+from fedtier.common.settings import FREE_KEYS, SECTIONS, Settings
+
+# What may change while the run goes on cannot be in what travels once.
+_UNBRIEFED: dict[str, Any] = {
+    section: {key.partition(".")[2] for key in FREE_KEYS if key.startswith(section)} for section in SECTIONS
+}
 
 
 class Brief(Wire, frozen=True):
     run: RunId
-    settings: str  # JSON, without [data]
+    settings: str  # JSON
     task: Task
     signature: int  # of the model's layout
     frozen: bytes  # SHA-256 of the frozen weights
@@ -48,8 +54,7 @@ class Briefing:
 
     def _brief(self, shared: Examples, held: Examples) -> bytes:
         rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
-        # Paths are no child's business, and the number of rounds may grow while the brief stays.
-        settings = self.settings.model_dump_json(exclude={"data": True, "server": {"rounds"}}, exclude_defaults=True)
+        settings = self.settings.model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
         model = self.model
         return squeeze(pack(Brief(self.run, settings, model.task, model.layout.signature, self.frozen_digest, rows)))
 
@@ -92,11 +97,9 @@ class Briefings:
         with self._lock:
             briefing = self._open(data)
             if briefing is not self._complete and frozen_digest(briefing.model) != briefing.frozen_digest:
-                if frozen is None:
-                    return None
-                tensors = load_tensors(frozen)
+                tensors = load_tensors(frozen) if frozen else {}
                 if digest_of(tensors) != briefing.frozen_digest:
-                    raise MalformedError("the frozen weights are not those that the brief names")
+                    return None
                 briefing.model.load_frozen(tensors)
             self._complete = briefing
             return briefing

@@ -56,6 +56,11 @@ def well_formed(update: Update, layout: Layout) -> Update:
     return update
 
 
+def dense_size(layout: Layout) -> int:
+    """The bytes of a dense update, which no other exceeds."""
+    return _HEADER.size + 4 * layout.size + sum(slot.shape.numel() * slot.dtype.itemsize for slot in layout.buffers)
+
+
 def encode_weights(weights: Weights, layout: Layout) -> bytes:
     """A whole model is a dense update to nothing."""
     return encode(Update(weights.parameters, None, weights.buffers), layout)

@@ -17,7 +17,8 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write {path}: {error.strerror}. Put that right and start again to resume.") from error
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
+    """Unless `durable`, a power cut may lose the file."""
     draft = path.with_name(f".{path.name}.part")
     with writing(path):
         try:
@@ -25,10 +26,13 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        if not durable:
+            return
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

@@ -17,6 +17,7 @@ class Order:
     briefing: Briefing
     turn: Turn
     weights: Weights
+    final: bool
 
 
 class Inbox:
@@ -34,13 +35,14 @@ class Inbox:
             )
             if brief is None:
                 return Reply(request.turn, "lacks", reason="brief")
-            frozen = (
-                bytes(request.frozen) if request.frozen else self._store.get("frozen") if not request.brief else None
-            )
-            self._briefing = self._briefings.open(brief, frozen)
+            frozen = bytes(request.frozen) if request.frozen else None
+            self._briefing = self._briefings.open(brief, frozen or self._store.get("frozen"))
             self._store.put("run", request.run.encode())
             self._store.put("brief", brief)
-            self._store.put("frozen", frozen)
+            if frozen and self._briefing:
+                self._store.put("frozen", frozen)
             if self._briefing is None:
                 return Reply(request.turn, "lacks", reason="frozen")
-        return Order(self._briefing, request.turn, decode_weights(request.model, self._briefing.model.layout))
+        return Order(
+            self._briefing, request.turn, decode_weights(request.model, self._briefing.model.layout), request.final
+        )

@@ -23,6 +23,7 @@ class Request(Wire, frozen=True):
     run: RunId
     turn: tuple[Natural, Natural]  # (server round, edge round)
     model: memoryview
+    final: bool = False  # the run is over: keep this model
     brief: bytes | None = None  # sent once
     frozen: memoryview | None = None  # sent only to a child that lacks them
 
@@ -30,7 +31,7 @@ class Request(Wire, frozen=True):
 class Reply(Wire, frozen=True):
     turn: tuple[Natural, Natural]
     # `lacks` asks for the request again, with what `reason` names: the brief or the frozen weights.
-    kind: Literal["update", "abstained", "failed", "lacks"]
+    kind: Literal["update", "abstained", "failed", "lacks", "stored"]
     update: memoryview | None = None
     examples: Natural = 0
     reason: Reason = ""

@@ -57,6 +57,10 @@ class Aggregation(Section):
     """One of Flower's own strategies in place of ours, such as `FedMedian`."""
     options: dict[str, int | float] = Field(default_factory=dict)
     """Arguments of that strategy, as a table such as { beta = 0.3 }."""
+    deadline: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """Seconds that a deployed round may last. Unset: it follows the time that the faster half of the nodes takes."""
+    quorum: Share = 0.3
+    """Share of those asked that must answer. Below it a deployed run pauses, and spends no rounds."""
 
 
 class Server(Aggregation):
@@ -68,6 +72,8 @@ class Server(Aggregation):
     """Rows of the second sample, on which candidates are scored."""
     momentum: Momentum = 0.0
     """Momentum on the server's step, from 0 to below 1."""
+    wait: Annotated[float, Field(ge=0, le=1e9)] = 60.0
+    """Seconds after the last node has joined at which a deployed run starts with only a quorum of its fleet."""
 
 
 class Edge(Aggregation):
@@ -124,6 +130,8 @@ class Settings(Section):
         return dotted(self.model_dump())
 
 
+# These may differ when a run is started again.
+FREE_KEYS = {"server.rounds", "server.wait", "server.deadline", "server.quorum", "edge.deadline", "edge.quorum"}
 SECTIONS = [name for name, field in Settings.model_fields.items() if isinstance(field.default, Section)]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -142,6 +142,12 @@ class Checkpoint:
             db.execute("COMMIT")
             self._digests.clear()
             self._values.clear()
+
+    def clear(self, keep: Collection[str]) -> None:
+        """Remove every other key, with the next commit."""
+        with self._explained():
+            keys = {key for (key,) in self._db.execute("SELECT key FROM entries")} | self._digests.keys()
+            self._digests |= dict.fromkeys(keys.difference(keep))
 
     def close(self) -> None:
         """What was put since the last commit is dropped."""

@@ -1,5 +1,6 @@
 """An edge as its server sees it: one request in, one update out, and edge rounds in between."""
 
+import hashlib
 from collections.abc import Mapping
 
 import msgspec
@@ -10,11 +11,21 @@ from fedtier.common.codec import encode
 from fedtier.common.inbox import Inbox, Order
 from fedtier.common.protocol import Reply, Request, pack, pack_verdicts, unpack
 from fedtier.common.store import Store
-from fedtier.common.update import difference, sparse
+from fedtier.common.update import Weights, difference, sparse
 from fedtier.common.verdicts import Verdict
 from fedtier.edge.strategy import EdgeStrategy
-from fedtier.link.children import OurChildren
-from fedtier.link.messages import Exchange
+from fedtier.link.children import Children, OurChildren
+from fedtier.link.poll import Exchange
+
+
+class Progress(msgspec.Struct):
+    """How far an edge has come with one request."""
+
+    server_round: int
+    model: bytes  # digest of the one received
+    edge_rounds: int = 0
+    examples: int = 0
+    verdicts: list[Verdict] = []
 
 
 class Edge:
@@ -23,27 +34,47 @@ class Edge:
         self._inbox = Inbox(store, briefings)
         self._current: tuple[Briefing, EdgeStrategy] | None = None
 
-    def respond(self, request: bytes) -> Exchange[bytes]:
-        order = self._inbox.open(unpack(request, Request))
-        return pack(order if isinstance(order, Reply) else (yield from self._rounds(order)))
+    def reply(self, request: Request) -> Exchange[Reply]:
+        order = self._inbox.open(request)
+        if isinstance(order, Reply):
+            return order
+        if order.final:
+            self._store.put("final", pack(msgspec.structs.replace(request, brief=None, frozen=None)))
+            return Reply(order.turn, "stored")
+        return (yield from self._rounds(order, hashlib.sha256(request.model).digest()))
 
-    def _rounds(self, order: Order) -> Exchange[Reply]:
-        strategy, settings = self._strategy(order.briefing), order.briefing.settings
-        strategy.state = State(order.weights)
-        verdicts: list[Verdict] = []
-        examples = 0
-        for edge_round in range(1, settings.edge.rounds + 1):
+    def final(self) -> tuple[Children, Weights]:
+        """The final model that it has stored, and those to hand it to."""
+        order = self._inbox.open(unpack(self._store.get("final") or b"", Request))
+        assert isinstance(order, Order), "it was understood when it was stored"
+        return self._strategy(order.briefing).children, order.weights
+
+    def _rounds(self, order: Order, model: bytes) -> Exchange[Reply]:
+        strategy, settings, store = self._strategy(order.briefing), order.briefing.settings, self._store
+        saved = store.get("progress")
+        progress = unpack(saved, Progress) if saved else None
+        if progress is None or (progress.server_round, progress.model) != (order.turn[0], model):
+            progress, strategy.state = Progress(order.turn[0], model), State(order.weights)
+        else:
+            strategy.restore(store)
+        for edge_round in range(progress.edge_rounds + 1, settings.edge.rounds + 1):
             outcome = yield from strategy.round((order.turn[0], edge_round), self._roster)
-            verdicts += [msgspec.structs.replace(verdict, edge_round=edge_round) for verdict in outcome.verdicts]
-            examples += outcome.examples
-        strategy.save(self._store, weights=False)
+            progress.edge_rounds, progress.examples = edge_round, min(progress.examples + outcome.examples, 2**53)
+            progress.verdicts += [msgspec.structs.replace(v, edge_round=edge_round) for v in outcome.verdicts]
+            # Devices remember one reply, so a round must last before the next is asked. The last lasts with ours.
+            last = edge_round == settings.edge.rounds
+            strategy.save(store, weights=not last)
+            store.put("progress", None if last else pack(progress))
+            if not last:
+                store.commit()
 
+        verdicts = progress.verdicts
         report = pack_verdicts(verdicts)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
             return Reply(order.turn, "abstained", reason="no usable update", verdicts=report)
         update = difference(strategy.state.weights, order.weights)
         encoded = encode(sparse(update) if settings.client.l1 else update, order.briefing.model.layout)
-        return Reply(order.turn, "update", memoryview(encoded), min(examples, 2**53), verdicts=report)
+        return Reply(order.turn, "update", memoryview(encoded), progress.examples, verdicts=report)
 
     def _strategy(self, briefing: Briefing) -> EdgeStrategy:
         if self._current is None or self._current[0] is not briefing:

@@ -22,9 +22,9 @@ from fedtier.common.store import Store
 from fedtier.common.update import Weights
 from fedtier.common.verdicts import Verdict
 from fedtier.link.children import Children
-from fedtier.link.messages import Exchange, wait_for_nodes
+from fedtier.link.messages import wait_for_nodes
 from fedtier.link.ordinary import OrdinaryChildren, arrays_of, tensors_of
-from fedtier.link.poll import Poll
+from fedtier.link.poll import Exchange, Poll
 from fedtier.link.stock import Stock, stock_strategy
 
 
@@ -47,20 +47,19 @@ class Aggregator(Strategy):
         self.tier = dataclasses.replace(tier, combine=self._stock)
         self.state = State(tier.model.initial)
         self.outcome = Outcome([], [], 0)  # of the last round
-        self._children, self._fraction = children, fraction
+        self.children, self._fraction = children, fraction
         self._evaluation: Strategy | None = None
 
     def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
         """`roster` gives each child's node id by its name."""
         self._open(turn, roster)
-        while self._poll.to_ask:
-            self._poll.receive((yield self._poll.requests()))
+        yield self._poll
         return self._close()
 
     def _open(self, turn: Turn, roster: Mapping[str, int]) -> None:
         names = asked(roster, self._fraction, generator(self.tier.settings.seed, "asked", *turn, self.tier.name))
-        self._children.begin(turn, self.state.weights)
-        self._turn, self._poll = turn, Poll(self._children, {name: roster[name] for name in names})
+        self.children.begin(turn, self.state.weights)
+        self._turn, self._poll = turn, Poll(self.children, {name: roster[name] for name in names})
 
     def _close(self) -> Outcome:
         answers = dict(sorted(self._poll.answers.items()))
@@ -79,7 +78,7 @@ class Aggregator(Strategy):
         if self.state.velocity is not None:
             tensors["velocity"] = self.state.velocity
         store.put("state", safetensors.torch.save(tensors) if weights else None)
-        self._children.save(store)
+        self.children.save(store)
         if self._stock:
             self._stock.save(store)
 
@@ -87,7 +86,7 @@ class Aggregator(Strategy):
         if saved := store.get("state"):
             tensors = safetensors.torch.load(saved)
             self.state = State(Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"))
-        self._children.restore(store)
+        self.children.restore(store)
         if self._stock:
             self._stock.restore(store)
 
@@ -103,8 +102,8 @@ class Aggregator(Strategy):
         tensors = tensors_of(arrays, model)
         model.load_frozen({name: tensors[name] for name in model.frozen()})
         self.state = State(model.layout.weights(tensors), self.state.velocity if server_round > 1 else None)
-        if isinstance(self._children, OrdinaryChildren):
-            self._children.config = config
+        if isinstance(self.children, OrdinaryChildren):
+            self.children.config = config
         self._open(
             (server_round, 0),
             {str(node): node for node in wait_for_nodes(grid, self.tier.settings.topology.devices or 1)},

@@ -2,9 +2,8 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TypeVar
 
 from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -16,9 +15,6 @@ from fedtier.common.errors import MalformedError, RunError
 from fedtier.common.seeds import derive
 
 KEY = "fedtier"
-T = TypeVar("T")
-# Work that stops whenever it has messages to send, and goes on with the replies. Many edges can so share one Grid.
-Exchange = Generator[list[Message], list[Message], T]
 
 
 def node_id(name: str) -> int:
@@ -48,17 +44,6 @@ def instruction(content: RecordDict, node: int, kind: str = MessageType.TRAIN) -
 
 def answer(message: Message, body: bytes) -> Message:
     return Message(record(body), reply_to=message)
-
-
-def drive(exchange: Exchange[T], grid: Grid) -> T:
-    """Run an exchange to its end over one Grid."""
-    try:
-        messages = next(exchange)
-        while True:
-            messages = exchange.send(list(grid.send_and_receive(messages)))
-    except StopIteration as end:
-        result: T = end.value
-        return result
 
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = 300) -> list[int]:

@@ -1,6 +1,7 @@
 """Ordinary Flower clients as children: dense weights by name, both ways."""
 
 import math
+import sys
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -33,11 +34,13 @@ def arrays_of(weights: Weights, model: Model) -> ArrayRecord:
 class OrdinaryChildren:
     """They are sent `arrays` and `config`, and reply with one ArrayRecord and the metric `num-examples`."""
 
+    reply_limit = sys.maxsize  # Flower's transport has its own
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.config = ConfigRecord()
 
-    def begin(self, turn: Turn, weights: Weights) -> None:
+    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
         self._weights = weights
         config = ConfigRecord({**self.config, "server-round": turn[0]})
         self._request = RecordDict({"arrays": arrays_of(weights, self._model), "config": config})

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-import safetensors.torch
-from torch import Tensor
 
 from fedtier.common.errors import InputError
 from fedtier.common.files import write_atomically, writing
 from fedtier.common.metrics import Metrics
+from fedtier.common.saved import MODEL_FILE
+from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
 from fedtier.common.verdicts import Verdict
 from fedtier.server.plan import Plan
@@ -20,8 +20,6 @@ from fedtier.server.plan import Plan
 FORMAT = 1
 CHECKPOINT = "checkpoint.sqlite"
 LINKS = ("device_up", "device_down", "edge_up", "edge_down")
-# These may differ when a run is started again.
-FREE_KEYS = {"server.rounds"}
 
 
 class Totals(msgspec.Struct):
@@ -32,6 +30,23 @@ class Totals(msgspec.Struct):
     bytes: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(LINKS, 0))
     verdicts: dict[str, int] = msgspec.field(default_factory=dict)  # on devices
     history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
+    absent: set[str] = msgspec.field(default_factory=set)  # did not answer when last asked
+    edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
+
+    def count(self, edges: list[Verdict], devices: list[Verdict]) -> None:
+        for verdict in devices:
+            self.verdicts[verdict.verdict] = self.verdicts.get(verdict.verdict, 0) + 1
+        # A device that has moved may be missed by one edge in the round in which it answers another.
+        for verdict in sorted(edges + devices, key=lambda v: (v.edge_round, v.verdict not in ("missing", "failed"))):
+            if verdict.verdict not in ("missing", "failed"):
+                self.absent.discard(verdict.node)
+                self.edges[verdict.node] = verdict.edge
+            elif self.edges.get(verdict.node, verdict.edge) == verdict.edge:
+                self.absent.add(verdict.node)
+
+    def missing(self) -> list[str]:
+        """The nodes that were absent at the end, and the devices cut off with them."""
+        return sorted(self.absent | {device for device, edge in self.edges.items() if edge in self.absent})
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -125,18 +140,17 @@ class RunFolder:
             totals.history_length = os.fstat(file.fileno()).st_size
         totals.rounds, totals.seconds = totals.rounds + 1, totals.seconds + seconds
         totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}
-        for verdict in devices:
-            totals.verdicts[verdict.verdict] = totals.verdicts.get(verdict.verdict, 0) + 1
+        totals.count(edges, devices)
         self.store.put("totals", msgspec.json.encode(totals))
         self.store.commit()
 
-    def finish(self, state_dict: dict[str, Tensor], summary: dict[str, Any]) -> None:
+    def finish(self, model: bytes, summary: dict[str, Any]) -> None:
         """Write the results, unless they are there already."""
         history = self.path / "history.jsonl"
         if history.exists() and history.stat().st_size > self.totals.history_length:
             os.truncate(history, self.totals.history_length)
         for name, content in (
-            ("model.safetensors", safetensors.torch.save(state_dict)),
+            (MODEL_FILE, model),
             ("summary.json", _json(summary)),
         ):
             if not (self.path / name).exists() or (self.path / name).read_bytes() != content:

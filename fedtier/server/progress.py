@@ -57,6 +57,7 @@ def describe(summary: Summary, out: Path) -> str:
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",
         "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
         "updates": ", ".join(f"{count:,} {kind}" for kind, count in sorted(summary["verdicts"].items())),
+        "missing": ", ".join(summary["missing"]),
         "saved in": str(out),
     }
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items() if text)

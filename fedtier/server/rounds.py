@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flwr.serverapp import Grid
-
 from fedtier.common.metrics import Metrics, evaluate
+from fedtier.common.saved import saved_model
 from fedtier.common.store import Scope
-from fedtier.link.messages import drive
+from fedtier.link.poll import Poll, drive
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.strategy import ServerStrategy
@@ -17,25 +16,34 @@ Summary = dict[str, Any]
 Watcher = Callable[[Totals, Metrics], None]
 
 
-def run_rounds(plan: Plan, folder: RunFolder, grid: Grid, roster: Mapping[str, int], watch: Watcher) -> Summary:
-    """Go on from the folder's checkpoint to the last round, and write the results."""
-    strategy, store = (
-        ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools),
-        Scope(folder.store, "server"),
-    )
-    strategy.restore(store)
+def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
+    """The strategy as the folder's checkpoint left it."""
+    strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools)
+    strategy.restore(Scope(folder.store, "server"))
+    return strategy
+
+
+def run_rounds(
+    strategy: ServerStrategy,
+    plan: Plan,
+    folder: RunFolder,
+    roster: Mapping[str, int],
+    complete: Callable[[Poll], None],
+    watch: Watcher,
+) -> Summary:
+    """Go on to the last round, and write the results. `complete` is the carrier's way to get a poll answered."""
     metrics = None
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
-        outcome = drive(strategy.round((number, 0), roster), grid)
+        outcome = drive(strategy.round((number, 0), roster), complete)
         metrics = evaluate(plan.model, strategy.state.weights, plan.test)
-        strategy.save(store)
+        strategy.save(Scope(folder.store, "server"))
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
         folder.commit(metrics, time.perf_counter() - began, edges, devices)
         watch(folder.totals, metrics)
 
     summary = _summary(plan, folder.totals, metrics or evaluate(plan.model, strategy.state.weights, plan.test))
-    folder.finish(plan.model.state_dict(strategy.state.weights), summary)
+    folder.finish(saved_model(plan.model, strategy.state.weights, plan.settings.model), summary)
     return summary
 
 
@@ -49,4 +57,5 @@ def _summary(plan: Plan, totals: Totals, metrics: Metrics) -> Summary:
         "bytes": totals.bytes,
         "seconds": totals.seconds,
         "verdicts": totals.verdicts,
+        "missing": totals.missing(),
     }

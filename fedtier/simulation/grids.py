@@ -7,11 +7,12 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device, Prepared
-from fedtier.common.protocol import Reply, pack
+from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.threads import each
 from fedtier.common.training import train
 from fedtier.edge.node import Edge
-from fedtier.link.messages import Exchange, ThinGrid, answer, body_of, node_id
+from fedtier.link.messages import ThinGrid, answer, body_of, node_id
+from fedtier.link.poll import Exchange, Poll, ask_everyone
 
 GROUP_BYTES = 1 << 25  # of weights in training at once
 GROUP_DEVICES = 1024
@@ -35,7 +36,9 @@ class DeviceGrid(ThinGrid):
 
     def _fit(self, messages: list[Message]) -> list[Message]:
         devices = [self._devices[message.metadata.dst_node_id] for message in messages]
-        steps = [device.prepare(body_of(message)) for device, message in zip(devices, messages, strict=True)]
+        steps = [
+            device.prepare(unpack(body_of(message), Request)) for device, message in zip(devices, messages, strict=True)
+        ]
         jobs = {i: step.job for i, step in enumerate(steps) if isinstance(step, Prepared)}
         trained = dict(zip(jobs, train(list(jobs.values())), strict=True))
 
@@ -58,28 +61,18 @@ class EdgeGrid(ThinGrid):
         return list(self._edges)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        running = {self._edges[m.metadata.dst_node_id].respond(body_of(m)): m for m in messages}
-        inboxes: dict[Exchange[bytes], list[Message] | None] = dict.fromkeys(running)
+        running = {self._edges[m.metadata.dst_node_id].reply(unpack(body_of(m), Request)): m for m in messages}
         replies = []
-        while inboxes:
-            results = dict(zip(inboxes, each(_advance, list(inboxes.items()), in_turn=self._in_turn), strict=True))
-            replies += [answer(running[edge], result) for edge, result in results.items() if isinstance(result, bytes)]
-            asking = {edge: result for edge, result in results.items() if isinstance(result, list)}
-            received = self._devices.send_and_receive(itertools.chain(*asking.values()), timeout=timeout)
-            by_device = {reply.metadata.src_node_id: reply for reply in received}
-            inboxes = {
-                edge: [by_device.pop(m.metadata.dst_node_id) for m in sent if m.metadata.dst_node_id in by_device]
-                for edge, sent in asking.items()
-            }
-            del received
+        while running:
+            steps = dict(zip(running, each(_advance, list(running), in_turn=self._in_turn), strict=True))
+            replies += [answer(running.pop(edge), step) for edge, step in steps.items() if isinstance(step, bytes)]
+            ask_everyone([step for step in steps.values() if isinstance(step, Poll)], self._devices)
         return replies
 
 
-def _advance(item: tuple[Exchange[bytes], list[Message] | None]) -> list[Message] | bytes:
-    """An edge's next messages to its devices, or at last its reply."""
-    exchange, replies = item
+def _advance(exchange: Exchange[Reply]) -> Poll | bytes:
+    """An edge's next poll of its devices, or at last its reply."""
     try:
-        return next(exchange) if replies is None else exchange.send(replies)
+        return next(exchange)
     except StopIteration as end:
-        reply: bytes = end.value
-        return reply
+        return pack(end.value)

@@ -9,18 +9,18 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
-from fedtier.common.architectures import Factory, build, own_factory
+from fedtier.common.architectures import Factory, own_factory
 from fedtier.common.briefing import Briefings
-from fedtier.common.model import Model
 from fedtier.common.settings import Settings
 from fedtier.common.store import Scope
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.data.trial import Trial, load_trial
 from fedtier.edge.node import Edge
 from fedtier.link.messages import node_id
+from fedtier.link.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
-from fedtier.server.plan import Plan, fingerprint, plan_for
-from fedtier.server.rounds import Summary, Watcher, run_rounds
+from fedtier.server.plan import Plan, plan_for
+from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid
 
 
@@ -38,12 +38,7 @@ def load(settings: Settings, folder: Path) -> Simulation:
 
 
 def prepare(settings: Settings, trial: Trial, own: Factory | None) -> Simulation:
-    settings = settings.with_topology(len(trial.edges), len(trial.devices))
-    model = Model(
-        build(settings.model, trial.task, settings.seed, own), trial.task, settings.client.train, settings.seed
-    )
-    plan = plan_for(settings, model, trial.pools, trial.test, {"devices' rows": fingerprint(*trial.devices.values())})
-    return Simulation(plan, trial, own)
+    return Simulation(plan_for(settings, trial, own), trial, own)
 
 
 def default_out(plan: Plan, name: str) -> Path:
@@ -70,4 +65,5 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
     ]
     grid = EdgeGrid(edges, devices, in_turn=plan.model.random) if edges else devices
     with one_thread_per_operation():
-        return run_rounds(plan, folder, grid, {name: node_id(name) for name in trial.edges or trial.devices}, watch)
+        roster = {name: node_id(name) for name in trial.edges or trial.devices}
+        return run_rounds(resume(plan, folder), plan, folder, roster, lambda poll: ask_everyone([poll], grid), watch)

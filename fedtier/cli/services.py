@@ -1,0 +1,174 @@
+"""`fedtier server`, `edge` and `client`."""
+
+import logging
+import os
+import re
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedtier.cli.options import Config, Overrides
+from fedtier.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fedtier.common.status import Role
+    from fedtier.link.credentials import Credentials
+
+log = logging.getLogger(__name__)
+
+Listen = Annotated[str, typer.Option(envvar="FEDTIER_LISTEN", metavar="HOST:PORT", help="Where children dial in.")]
+State = Annotated[Path, typer.Option(envvar="FEDTIER_STATE", metavar="DIR", help="This node's folder, from `enrol`.")]
+Stay = Annotated[bool, typer.Option("--stay", envvar="FEDTIER_STAY", help="When the run is over, wait for the next.")]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", envvar="FEDTIER_INSECURE", help="No TLS: anyone can read, and pose as anyone.")
+]
+Name = Annotated[str | None, typer.Option(envvar="FEDTIER_NAME", help="This node's name, with --insecure.")]
+
+
+def server(
+    config: Annotated[Path, typer.Argument(envvar="FEDTIER_CONFIG", help="A TOML file of settings.")],
+    out: Annotated[Path, typer.Option(envvar="FEDTIER_OUT", metavar="RUN", help="The run's folder.")],
+    listen: Listen,
+    fleet: Annotated[
+        Path | None, typer.Option(envvar="FEDTIER_FLEET", metavar="FLEET", help="The folder that `enrol` made.")
+    ] = None,
+    overrides: Overrides = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run the central server. The same command again resumes."""
+    _as_service()
+    from fedtier.common.config import load_settings
+    from fedtier.link.fleet import Fleet
+
+    problems = _address_problems("--listen", [listen])
+    if fleet is None and not insecure:
+        problems.append("--fleet is missing. Give the folder that `fedtier enrol` made, or --insecure for no TLS.")
+    try:
+        settings = load_settings(config, overrides or [])
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
+    if problems:
+        raise InputError(*problems)
+    members = None if insecure or fleet is None else Fleet(fleet)
+
+    from fedtier.server.plan import load_plan
+    from fedtier.server.progress import describe
+    from fedtier.server.service import serve_run
+
+    print(describe(serve_run(load_plan(settings, config.parent), out, listen, members), out))
+
+
+def edge(
+    state: State,
+    listen: Listen,
+    server: Annotated[str, typer.Option(envvar="FEDTIER_SERVER", metavar="HOST:PORT", help="The server's address.")],
+    config: Config = None,
+    stay: Stay = False,
+    insecure: Insecure = False,
+    name: Name = None,
+) -> None:
+    """Run an edge. It needs a CONFIG only for a model of your own."""
+    _as_service()
+    from fedtier.common.config import load_settings
+
+    problems = _address_problems("--listen", [listen]) + _address_problems("--server", [server])
+    name, credentials = _identity(state, "edge", insecure, name, problems)
+    settings = load_settings(config)
+
+    from fedtier.common.architectures import own_factory
+    from fedtier.edge.service import serve_edge
+    from fedtier.link.child import Place
+
+    own = own_factory(settings.model, config.parent if config else Path())
+    serve_edge(Place(name, "edge", state, [server], credentials, stay), listen, own)
+
+
+def client(
+    state: State,
+    edge: Annotated[
+        list[str],
+        typer.Option(
+            envvar="FEDTIER_EDGE",
+            metavar="HOST:PORT",
+            help="Its edge, or a flat topology's server. Repeat it for others to move to.",
+        ),
+    ],
+    config: Config = None,
+    partition: Annotated[
+        int | None,
+        typer.Option(envvar="FEDTIER_PARTITION", min=0, metavar="N", help="Train on device N's share of [data]."),
+    ] = None,
+    stay: Stay = False,
+    insecure: Insecure = False,
+    name: Name = None,
+) -> None:
+    """Run a device. Its --state folder ends up with the final model."""
+    _as_service()
+    from fedtier.common.config import load_settings
+
+    parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
+    problems = _address_problems("--edge", parents)
+    if partition is None:
+        problems.append("the device has no rows. Give --partition N.")
+    name, credentials = _identity(state, "client", insecure, name, problems)
+    settings = load_settings(config)
+
+    from fedtier.client.rows import partition_rows
+    from fedtier.client.service import serve_device
+    from fedtier.common.architectures import own_factory
+    from fedtier.data.trial import device_name
+    from fedtier.link.child import Place
+
+    own = own_factory(settings.model, config.parent if config else Path())
+    assert partition is not None
+    serve_device(
+        Place(name, "client", state, parents, credentials, stay), own, partition_rows(partition), device_name(partition)
+    )
+
+
+def _as_service() -> None:
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)
+        log.info("stopping; start again to resume")
+        raise SystemExit(0)
+
+    signal.signal(signal.SIGTERM, stop)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin, and starve the node next door
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # which also knows names such as pi.local
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+def _address_problems(flag: str, addresses: list[str]) -> list[str]:
+    forms = {address: re.fullmatch(r"(?:\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", address) for address in addresses}
+    wrong = [address for address, form in forms.items() if not form or not 0 < int(form[1]) < 65536]
+    return [f"{flag} {address!r} is no address. Write HOST:PORT, such as 127.0.0.1:9000." for address in wrong]
+
+
+def _identity(
+    state: Path, role: "Role", insecure: bool, name: str | None, problems: list[str]
+) -> "tuple[str, Credentials | None]":
+    """The node's name and credentials. Raises for `problems` too, so that one message has them all."""
+    from fedtier.common.status import NAME_PATTERN
+    from fedtier.link.credentials import load_credentials
+
+    credentials = None
+    if insecure:
+        name = name or state.resolve().name
+        if not re.match(NAME_PATTERN, name):
+            problems.append(
+                f"{name!r} cannot name a node. Give --name with up to 63 letters, digits, '.', '_' and '-'."
+            )
+    else:
+        try:
+            credentials = load_credentials(state, role)
+        except InputError as error:
+            problems += error.problems
+        if credentials and name not in (None, credentials.identity.name):
+            problems.append(
+                f"--name {name}: under TLS a node has its certificate's name, {credentials.identity.name}. Remove it."
+            )
+    if problems:
+        raise InputError(*problems)
+    return credentials.identity.name if credentials else str(name), credentials

@@ -1,0 +1,88 @@
+"""What travels on the gRPC stream between a child and its parent: small MessagePack frames, and messages in chunks."""
+
+from typing import Annotated
+
+import msgspec
+
+from fedtier.common.protocol import VERSION, RunId, Wire
+from fedtier.common.status import NodeName, Role
+from fedtier.common.verdicts import Natural, Reason
+
+SERVICE = "/fedtier.Link/"
+METHOD = f"{SERVICE}V{VERSION}"
+CHUNK = 1 << 15  # small enough to arrive between two heartbeats at 32 kbit/s
+MAX_FRAME = 1 << 20  # gRPC refuses more from its length prefix; only an edge's report and a notice come near it
+MAX_MESSAGE = 1 << 33
+SLOWEST_BEAT = 240.0  # seconds; NAT gateways forget a silent connection after five minutes or more
+
+Token = Annotated[bytes, msgspec.Meta(max_length=16)]
+Final = tuple[RunId, Natural]  # a run's final model, by the run's id and its number of rounds
+
+
+class Part(Wire, frozen=True):
+    """How much of a message has arrived, so that a new connection can go on from there."""
+
+    digest: Token
+    size: Natural
+
+
+class Hello(Wire, frozen=True, tag=0):
+    """A child's first frame."""
+
+    name: NodeName
+    role: Role
+    instance: Token  # drawn by each process, to tell a return from a second holder of the name
+    holds: Final | None = None
+    has: Part | None = None
+
+
+class Welcome(Wire, frozen=True, tag=1):
+    """A parent's first frame."""
+
+    has: Part | None = None
+
+
+class Beat(Wire, frozen=True, tag=2):
+    next: Annotated[float, msgspec.Meta(ge=0, le=SLOWEST_BEAT)]  # seconds until the sender's next frame, at most
+    echo: bool = False  # answer at once
+
+
+class Start(Wire, frozen=True, tag=3):
+    """Chunks of a request or a reply follow, from `offset`. A message in progress is given up."""
+
+    digest: Token
+    size: Natural
+    offset: Natural = 0
+    answers: Token = b""  # a reply names its request
+
+
+class Chunk(Wire, frozen=True, tag=4):
+    data: memoryview
+
+
+class Notice(Wire, frozen=True, tag=5):
+    """From the server down, on connecting and whenever it changes."""
+
+    run: RunId
+    ended: Natural  # after so many rounds; 0 while it goes on
+    deadline: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None  # of the devices' rounds
+    quorum: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    revoked: tuple[str, ...] = ()  # serial numbers; for edges
+
+
+class Holds(Wire, frozen=True, tag=6):
+    """The child has stored a final model."""
+
+    final: Final
+
+
+class Report(Wire, frozen=True, tag=7):
+    """From an edge, of its devices."""
+
+    run: RunId
+    roster: Natural  # how many it has checkpointed
+    paused: Reason
+    nodes: bytes  # list[Node], compressed, with `last_contact` as an age: clocks may differ
+
+
+Frame = Hello | Welcome | Beat | Start | Chunk | Notice | Holds | Report

@@ -1,0 +1,171 @@
+"""`fedtier server`: gather the fleet, run the rounds over it, and hand out the final model."""
+
+import dataclasses
+import logging
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fedtier.common import status
+from fedtier.common.errors import InputError, RunError
+from fedtier.common.files import write_atomically
+from fedtier.link.farewell import Farewell
+from fedtier.link.fleet import Fleet
+from fedtier.link.frames import Notice
+from fedtier.link.hub import Hub
+from fedtier.link.muster import Muster, Rules
+from fedtier.link.poll import Poll
+from fedtier.link.uplink import PATIENCE
+from fedtier.server.folder import RunFolder
+from fedtier.server.plan import Plan
+from fedtier.server.progress import progress_bar
+from fedtier.server.rounds import Summary, resume, run_rounds
+
+log = logging.getLogger(__name__)
+LAST_CALL = 3.0  # seconds that a server started on a finished run stays, to tell nodes started with it
+
+
+class ServerService:
+    def __init__(self, plan: Plan, folder: RunFolder, hub: Hub, fleet: Fleet | None) -> None:
+        self._plan, self._folder, self._hub, self._fleet = plan, folder, hub, fleet
+        self._expires = fleet.server_credentials().identity.expires if fleet else None
+        self._muster = Muster(hub, folder.store, lambda: None)
+        self._state: Any = "waiting"
+        self._reason, self._since = "", time.time()
+        self._lock = threading.Lock()
+        own, edge = plan.settings.server, plan.settings.edge
+        self._rules = self._devices_rules = Rules(own.deadline, own.quorum)
+        if plan.settings.topology.edges:
+            self._devices_rules = Rules(edge.deadline, edge.quorum)
+            # An edge may have to wait for a device in each of its rounds, and must not be given up for that.
+            self._rules = dataclasses.replace(self._rules, least=(edge.rounds + 1) * (edge.deadline or PATIENCE))
+
+    def serve(self) -> Summary:
+        stopped = threading.Event()
+        keeper = threading.Thread(target=self._keep_house, args=(stopped,), daemon=True)
+        self._house()
+        keeper.start()
+        try:
+            summary = self._run()
+        except BaseException as error:
+            self._enter("finished" if self._ended() else "stopped", str(error) or "it was told to stop")
+            raise
+        else:
+            self._enter("finished")
+        finally:
+            stopped.set()
+            keeper.join()
+            with suppress(RunError):  # a full disk may be why it stops
+                self._house()
+        return summary
+
+    def _run(self) -> Summary:
+        plan, folder, store = self._plan, self._folder, self._folder.store
+        linger = time.monotonic() + (LAST_CALL if self._ended() else 0)
+        if not self._ended() and not store.get("started"):
+            self._gather()
+            store.put("started", b"yes")
+            store.commit()
+        strategy = resume(plan, folder)
+        with progress_bar(folder, plan) as watch:
+            summary = run_rounds(strategy, plan, folder, self._muster.roster, self._complete, watch)
+        store.put("started", None)  # more rounds wait for the fleet again
+        store.commit()
+
+        self._enter("finishing")
+        self._house()
+        final = (folder.run, folder.totals.rounds)
+        farewell = Farewell(self._muster, strategy.children, store, final, strategy.state.weights)
+        while True:
+            farewell.serve()
+            if time.monotonic() >= linger and farewell.done(self._rules.deadline or PATIENCE):
+                return summary
+            self._muster.wait()
+
+    def _gather(self) -> None:
+        """Wait for the whole fleet; once nobody new has come for a while, for enough of it."""
+        topology, muster = self._plan.settings.topology, self._muster
+        edges, devices = topology.edges or 0, topology.devices or 1
+        most, grew = 0, time.monotonic()
+        while True:
+            reports = [peer.report for name in muster.roster if (peer := self._hub.peers[name]).line]
+            rosters = [report.roster for report in reports if report and report.run == self._folder.run]
+            have_edges, have_devices = (len(rosters), sum(rosters)) if edges else (0, len(reports))
+            if have_edges + have_devices > most:
+                most, grew = have_edges + have_devices, time.monotonic()
+            counts = [f"{have_edges} of {edges} edges"] * bool(edges) + [f"{have_devices} of {devices} devices"]
+            self._reason = f"{' and '.join(counts)} have joined"
+            if have_edges >= edges and have_devices >= devices:
+                return
+            enough = have_devices >= self._devices_rules.needed(devices) and (
+                not edges or have_edges >= self._rules.needed(edges)
+            )
+            if enough and time.monotonic() - grew > self._plan.settings.server.wait:
+                log.warning("starting although only %s; the others can join late", self._reason)
+                return
+            muster.wait()
+
+    def _complete(self, poll: Poll) -> None:
+        self._enter("training")
+        self._muster.complete(poll, self._rules)
+
+    def _enter(self, state: str, reason: str = "") -> None:
+        self._state, self._reason, self._since = state, reason, time.time()
+
+    def _ended(self) -> bool:
+        return self._folder.totals.rounds == self._plan.settings.server.rounds
+
+    def _keep_house(self, stopped: threading.Event) -> None:
+        """On a thread of its own, so that a long evaluation does not look like a dead server."""
+        while not stopped.wait(status.WRITTEN_EVERY):
+            with suppress(RunError):  # the main thread meets a full disk at its next checkpoint
+                self._house()
+
+    def _house(self) -> None:
+        """Pass on revocations and the run's end, and write the status."""
+        with self._lock:
+            totals, rules = self._folder.totals, self._devices_rules
+            if self._fleet:
+                with suppress(InputError):  # a damaged list lets nobody back in
+                    self._hub.revoke(self._fleet.revoked())
+            for_edges = tuple(sorted(self._hub.revoked)) if self._plan.settings.topology.edges else ()
+            self._hub.announce(
+                Notice(self._folder.run, totals.rounds if self._ended() else 0, rules.deadline, rules.quorum, for_edges)
+            )
+
+            nodes = self._muster.nodes()
+            for peer in self._hub.peers.copy().values():
+                nodes += [
+                    node if peer.line else msgspec.structs.replace(node, connected=False) for node in peer.devices
+                ]
+            paused = self._muster.paused
+            now = status.Status(
+                status.FORMAT,
+                time.time(),
+                "paused" if paused else self._state,
+                paused or self._reason,
+                totals.rounds,
+                self._plan.settings.server.rounds,
+                self._since,
+                totals.seconds / max(1, totals.rounds),
+                self._expires,
+                nodes,
+            )
+            write_atomically(self._folder.path / status.FILE, msgspec.json.encode(now), durable=False)
+
+
+def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None) -> Summary:
+    """`fleet` is None without TLS."""
+    credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
+    role: status.Role = "edge" if plan.settings.topology.edges else "client"
+    with Hub(listen, credentials, role, threading.Event(), revoked) as hub, RunFolder(out, plan) as folder:
+        log.info(
+            "listening on %s for %d %s",
+            listen,
+            *((n, "edges") if (n := plan.settings.topology.edges) else (plan.settings.topology.devices, "devices")),
+        )
+        return ServerService(plan, folder, hub, fleet).serve()
