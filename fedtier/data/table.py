@@ -1,0 +1,52 @@
+"""A user's file once it is read: columns of numbers and text, whatever its format and spelling were."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+
+Floats = npt.NDArray[np.float64]
+Codes = npt.NDArray[np.int32]
+
+
+def key(name: str) -> str:
+    """What a column's name, or a text in it, is matched by: case and padding make no difference."""
+    return " ".join(name.split()).casefold()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the settings, or a trained model, say about reading a file."""
+
+    missing: tuple[str, ...] = ()  # spellings of a missing value, beside the usual ones
+    dates: Literal["dmy", "mdy"] | None = None  # needed only where 01/02/2024 could be either
+    decimal: Literal[".", ","] | None = None  # needed only where 1,234 could be either
+    spelt: frozenset[str] = frozenset()  # keys of the columns whose numbers keep their spelling too
+    skipped: frozenset[str] = frozenset()  # keys of the columns that need not be read
+    image: tuple[int, int, int] | None = None  # (channels, height, width); None: what the images suggest
+    label: str | None = None  # names the class folders' column in a folder of images
+    growing: bool = False  # another program may be writing: a last line with no line end is left out
+
+
+@dataclass(frozen=True)
+class Column:
+    """A cell is a number, a text, both (in a `spelt` column) or neither, which is missing."""
+
+    name: str  # as the file spells it, without padding
+    numbers: Floats  # NaN where the cell is no finite number
+    codes: Codes  # into `texts`; −1 where the cell is no text
+    texts: list[str]  # without padding
+    time: Literal["", "date", "clock"] = ""  # `numbers` are then seconds since 1970, or since midnight
+    doubt: str = ""  # the message for whoever uses a column that can be read in two ways
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    rows: int
+    columns: dict[str, Column]  # by `key`, in the file's order; without those `skipped`
+    place: Callable[[int], str]  # a row as the user can find it, such as "ward.csv, line 12"
+    tensor: npt.NDArray[np.uint8] | npt.NDArray[np.float32] | None = None  # (rows, ...): images, or an n-d array
