@@ -74,6 +74,9 @@ class EdgeService:
         self._child.store.commit()
 
     def _respond(self, request: Request) -> Reply:
+        if request.run != self._child.run:  # left in hand by the last run's server; nothing of it may enter this one
+            return Reply(request.turn, "failed", reason="that run is over")
+
         def complete(poll: Poll) -> None:
             assert self._notice, "a parent's notice comes before its requests"
             self._muster.complete(poll, Rules(self._notice.deadline, self._notice.quorum))

@@ -14,7 +14,7 @@ from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol import VERSION
 from fedtier.common.status import Role
 from fedtier.link.credentials import Credentials, Identity, identify
-from fedtier.link.frames import METHOD, SERVICE, Frame, Hello, Notice, Welcome
+from fedtier.link.frames import MAX_FRAME, METHOD, SERVICE, Frame, Hello, Notice, Welcome
 from fedtier.link.line import GRACE, OPTIONS, QUICKEST_BEAT, Line, Parcel, network_loop, on_network_loop, parse
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.peer import Peer, RefusedError
@@ -179,7 +179,10 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
                 call.set_code(code)
                 call.set_details(str(error))
             except TimeoutError as error:
-                log.warning("lost %s: %s", who, error)
+                log.warning("lost %s: %s", who, str(error) or "it sent no greeting")
+            except asyncio.CancelledError:  # gRPC does not say which it was
+                log.warning("lost %s: the connection broke, or was cut for a frame above %d bytes", who, MAX_FRAME)
+                raise
 
         return grpc.stream_stream_rpc_method_handler(serve)
 
@@ -211,14 +214,8 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         peer.connections.spend()
         await self._make_way(peer, hello)
         line = Line(call.read, call.write, hello.has)
-        peer.identity, peer.instance, peer.holds, peer.busy, peer.report = (
-            identity,
-            hello.instance,
-            hello.holds,
-            False,
-            None,
-        )
-        peer.line = line
+        peer.identity, peer.instance, peer.holds = identity, hello.instance, hello.holds
+        peer.line, peer.busy, peer.report = line, False, None
         line.post(Welcome(peer.assembly.has))
         if self._notice:
             line.post(self._notice)

@@ -36,7 +36,7 @@ class Rules:
 
 class _Record(msgspec.Struct):
     roster: list[str] = []
-    known: list[str] = []
+    known: dict[str, float] = {}  # each with its last contact when this was saved
 
 
 class Muster:
@@ -47,7 +47,10 @@ class Muster:
         self.hub, self._store, self._pulse = hub, store, pulse
         saved = unpack(store.get("muster") or pack(_Record()), _Record)
         self.roster = {name: node_id(name) for name in saved.roster}
-        self.known = {hub.expect(name).name for name in saved.known}  # all that have been on it in this run
+        self.known = set(saved.known)  # all that have been on it in this run
+        for name, last_contact in saved.known.items():
+            peer = hub.expect(name)
+            peer.heard = max(peer.heard, last_contact - time.time() + time.monotonic())
         self.paused = ""  # why, while a round is below its quorum
         self._problems: dict[str, str] = {}
         self._misses: Counter[str] = Counter()  # in a row
@@ -86,12 +89,13 @@ class Muster:
         return bool(peer.line and not peer.busy and rested and not self.hub.is_revoked(peer))
 
     def _save(self) -> None:
-        self._store.put("muster", pack(_Record(sorted(self.roster), sorted(self.known))))
+        known = {name: self.hub.peers[name].last_contact for name in self.known}
+        self._store.put("muster", pack(_Record(sorted(self.roster), known)))
         self._store.commit()
 
     def complete(self, poll: Poll, rules: Rules) -> None:
         """Return when all have answered or at the deadline, but never below the quorum."""
-        needed, began, half = rules.needed(len(poll.nodes)), time.monotonic(), None
+        asked, began, half = [self.hub.peers[name] for name in poll.nodes], time.monotonic(), None
         self.hub.reply_limit = poll.reply_limit
         unpaused = looked = 0.0
         try:
@@ -101,16 +105,13 @@ class Muster:
                 if poll.waiting and now - looked < TICK / 4:
                     self.wait()
                     continue
+                needed = rules.needed(sum(not self.hub.is_revoked(peer) for peer in asked))
                 looked, enough = now, poll.answered >= needed
                 if self.paused and enough:
-                    self.paused, began, unpaused, half = (
-                        "",
-                        now,
-                        now,
-                        None,
-                    )  # those returning with it get their time too
+                    # Those returning with it get their time too.
+                    self.paused, began, unpaused, half = "", now, now, None
                     log.info("going on: %d have answered", poll.answered)
-                peers = [self.hub.peers[name] for name in poll.waiting]
+                peers = [peer for name in poll.waiting if not self.hub.is_revoked(peer := self.hub.peers[name])]
                 live = [peer for peer in peers if not self._gone(peer, now, unpaused)]
                 if half is None and poll.answered >= max(1, len(live)):
                     half = now - began
@@ -131,7 +132,7 @@ class Muster:
     def _gone(self, peer: Peer, now: float, since: float) -> bool:
         if peer.line:
             return bool(peer.report and peer.report.paused)
-        return self.hub.is_revoked(peer) or now - max(peer.left, since) > PATIENCE
+        return now - max(peer.left, since) > PATIENCE
 
     def _pause(self, poll: Poll, needed: int) -> None:
         """Go on waiting for those asked, and ask whoever else is there."""

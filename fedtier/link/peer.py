@@ -1,6 +1,7 @@
 """A child as its parent knows it, across connections: what it is owed, what it owes, and what it may send."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -50,7 +51,7 @@ class Peer:
     instance: bytes = b""
     line: Line | None = None
     left: float = field(default_factory=time.monotonic)  # when its last connection ended
-    heard: float = 0.0  # on that connection, by the same clock
+    heard: float = -math.inf  # on that connection, by the same clock
     doubled: float | None = None
     holds: Final | None = None
     report: Report | None = None
@@ -108,18 +109,16 @@ class Peer:
             raise MalformedError(f"a {type(frame).__name__} frame has no place here")
         return None
 
+    @property
+    def last_contact(self) -> float:
+        """In seconds since 1970."""
+        line = self.line
+        return max(0, time.time() - time.monotonic() + (line.heard if line else self.heard))
+
     def node(self, problem: str) -> Node:
         line = self.line
-        age = time.monotonic() - (line.heard if line else self.heard)
         paused = self.report.paused if line and self.report else ""
         expires = self.identity.expires if self.identity else None
         return Node(
-            self.name,
-            self.role,
-            line is not None,
-            max(0, time.time() - age),
-            "",
-            expires,
-            self.doubled,
-            paused or problem,
+            self.name, self.role, line is not None, self.last_contact, "", expires, self.doubled, paused or problem
         )

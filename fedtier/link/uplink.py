@@ -44,13 +44,8 @@ class Uplink:
     def __init__(
         self, name: str, role: Role, parents: Sequence[str], credentials: Credentials | None, changed: threading.Event
     ) -> None:
-        self._name, self._role, self._parents, self._credentials, self._changed = (
-            name,
-            role,
-            parents,
-            credentials,
-            changed,
-        )
+        self._name, self._role, self._parents = name, role, parents
+        self._credentials, self._changed = credentials, changed
         self.parent = parents[0]
         self.notice: Notice | None = None  # the last, also when the parent has gone since
         self.request: Parcel | None = None  # until it is replied to
@@ -60,7 +55,7 @@ class Uplink:
         self._left = time.monotonic()
         self._report: Report | None = None
         self._asked_here = False  # whether `request` came on the present connection
-        self._said = ""
+        self._said, self._leaving = "", False
 
     def __enter__(self) -> Self:
         self._dialling = asyncio.run_coroutine_threadsafe(self._keep_dialling(), network_loop())
@@ -104,6 +99,7 @@ class Uplink:
                 self._line.engaged = False
 
     async def _hang_up(self, gracefully: bool) -> None:
+        self._leaving = True
         if gracefully and (line := self._line):
             await line.drained()
             with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
@@ -146,7 +142,7 @@ class Uplink:
             )
         else:
             kind = problem[:160]
-        if kind != self._said and not (self.notice and self.notice.ended):
+        if kind != self._said and not self._leaving and not (self.notice and self.notice.ended):
             self._said = kind
             log.warning("no connection to %s, trying again: %s", self.parent, problem)
 
@@ -195,7 +191,7 @@ class Uplink:
                 if request := self._assembly.add(frame):
                     if self.request is None or self.request.digest != request.digest:
                         self.request = request
-                    self._asked_here = True
+                    self._asked_here = line.engaged = True  # the reply to an earlier one may have left meanwhile
                     self._changed.set()
             elif isinstance(frame, Notice):
                 self.notice = frame

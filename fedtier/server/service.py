@@ -52,7 +52,8 @@ class ServerService:
         try:
             summary = self._run()
         except BaseException as error:
-            self._enter("finished" if self._ended() else "stopped", str(error) or "it was told to stop")
+            reason = str(error) if isinstance(error, Exception) else "it was told to stop"
+            self._enter("finished" if self._state == "finishing" else "stopped", reason)
             raise
         else:
             self._enter("finished")

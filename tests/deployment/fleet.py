@@ -19,6 +19,7 @@ _FORKS.set_forkserver_preload(
     [f"fedtier.{name}" for name in ("cli.main", "server.service", "edge.service", "client.service", "client.rows")]
     + ["sklearn.datasets", "sklearn.metrics"]
 )
+_FEDTIER = Path(sys.executable).with_name("fedtier")
 _ports = set()
 
 
@@ -120,11 +121,12 @@ class Deployment:
         """Any `fedtier` command, to be known as `name`."""
         assert not self.running(name), f"{name} runs already"
         arguments, log = [str(argument) for argument in arguments], self.folder / f"{name}.log"
+        environment = {key: value for key, value in os.environ.items() if key != "GRPC_VERBOSITY"}  # Flower set it
         with log.open("ab") as file:
             self.processes[name] = (
                 _Forked(arguments, log, self._constants)
                 if self._forked
-                else subprocess.Popen([Path(sys.executable).with_name("fedtier"), *arguments], stdout=file, stderr=file)
+                else subprocess.Popen([_FEDTIER, *arguments], stdout=file, stderr=file, env=environment)
             )
 
     def running(self, name):

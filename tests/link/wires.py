@@ -1,0 +1,143 @@
+"""Parents and children of one fleet in this process, over real TLS on loopback."""
+
+import queue
+import socket
+import threading
+from contextlib import ExitStack, suppress
+
+import grpc
+
+from fedtier.common.protocol import pack
+from fedtier.link.credentials import load_credentials
+from fedtier.link.fleet import Enrolment, Fleet, enrol
+from fedtier.link.frames import METHOD, Hello
+from fedtier.link.hub import Hub
+from fedtier.link.line import Parcel, parse
+from fedtier.link.messages import body_of, instruction, node_id, record
+from fedtier.link.uplink import Uplink
+from tests.deployment.fleet import until
+
+
+class Wires(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        enrol(folder / "fleet", Enrolment(names=["edge"], role="edge", out=folder))
+        self.fleet = Fleet(folder / "fleet")
+
+    def credentials(self, name):
+        if not (self.folder / name).exists():
+            enrol(self.folder / "fleet", Enrolment(names=[name], role="client", out=self.folder))
+        return load_credentials(self.folder / name, "edge" if name == "edge" else "client")
+
+    def hub(self, role="client", port=0):
+        hub = Hub(f"127.0.0.1:{port}", self.fleet.server_credentials(), role, threading.Event())
+        hub.reply_limit = 1 << 22
+        return self.enter_context(hub)
+
+    def uplink(self, name, *ports, credentials=None):
+        parents = [f"127.0.0.1:{port}" for port in ports]
+        own = credentials or self.credentials(name)
+        return self.enter_context(Uplink(name, "client", parents, own, threading.Event()))
+
+    def child(self, hub, name, port=None):
+        """An uplink that has connected."""
+        uplink = self.uplink(name, port or hub.port)
+        until(lambda: not uplink.away and node_id(name) in hub.get_node_ids())
+        return uplink
+
+    def raw(self, hub, name, *, greeting=None, method=METHOD):
+        """A child that sends what it is given, after its greeting."""
+        own = self.credentials(name)
+        tls = grpc.ssl_channel_credentials(own.parents, own.key, own.certificate)
+        channel = self.enter_context(grpc.secure_channel(f"127.0.0.1:{hub.port}", tls))
+        raw = Raw(channel.stream_stream(method))
+        self.callback(raw.hang_up)
+        raw.send(greeting or Hello(name, own.identity.role, b"raw"))
+        return raw
+
+
+class Raw:
+    def __init__(self, method):
+        self._out = queue.SimpleQueue()
+        self._call = method(iter(self._out.get, None), timeout=30)
+
+    def send(self, *frames):
+        for frame in frames:
+            self._out.put(frame if isinstance(frame, bytes) else pack(frame))
+
+    def reply(self, body, answers):
+        self.send(*Parcel.of(body, answers).frames(0))
+
+    def hang_up(self):
+        self._out.put(None)
+
+    def next(self, kind):
+        return next(frame for frame in map(parse, self._call) if isinstance(frame, kind))
+
+    def refusal(self):
+        with suppress(grpc.RpcError):
+            list(self._call)
+        return self._call.code().name, self._call.details()
+
+
+class Relay:
+    """Passes connections on to `target`. It cuts one when `cut_after` bytes have passed, and none passes if `mute`."""
+
+    def __init__(self, target):
+        self._target, self._listener = target, socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.passed, self.connections, self.cut_after, self.mute = 0, 0, None, False
+        self._sockets = [self._listener]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cut(self._sockets)
+        for end in self._sockets:
+            end.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._target))
+                self._sockets += ends
+                self.connections += 1
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=self._pass, args=pair, daemon=True).start()
+
+    def _pass(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 14):
+                if self.cut_after is not None and self.passed > self.cut_after:
+                    self.cut_after = None
+                    break
+                if not self.mute:
+                    sink.sendall(data)
+                    self.passed += len(data)
+        if not self.mute:
+            self._cut((source, sink))
+
+    def _cut(self, ends):
+        for end in ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+def ask(hub, name, body=b"request"):
+    hub.expect(name)
+    hub.push_messages([instruction(record(body), node_id(name))])
+
+
+def reply_of(hub, name):
+    (reply,) = until(lambda: hub.pull_messages([name]))
+    return body_of(reply)
+
+
+def served(hub, uplink, name):
+    """Whether a request and its reply get through."""
+    ask(hub, name, b"ping")
+    uplink.reply(until(lambda: uplink.request), b"pong")
+    return reply_of(hub, name) == b"pong"
