@@ -1,0 +1,151 @@
+import json
+import os
+import shutil
+import subprocess
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+CHECKOUT = Path(__file__).parent.parent
+COMPOSE = yaml.safe_load((CHECKOUT / "docker-compose.yml").read_text())
+SERVICES = COMPOSE["services"]
+EDGES, DEVICES = ["edge-0", "edge-1"], [f"device-{i}" for i in range(6)]
+NODES = ["server", *EDGES, *DEVICES]
+
+
+def flag(service, name):
+    words = SERVICES[service]["command"].split()
+    return words[words.index(name) + 1]
+
+
+def mounting(volume):
+    return {name for name, service in SERVICES.items() if any(m.startswith(f"{volume}:") for m in service["volumes"])}
+
+
+def neighbours(one, other):
+    return bool(set(SERVICES[one]["networks"]) & set(SERVICES[other]["networks"]))
+
+
+def test_the_services_are_the_fleet_that_the_server_waits_for():
+    assert set(SERVICES) == {"prepare", "enrol", *NODES}
+    assert tomllib.loads((CHECKOUT / "docker/demo.toml").read_text())["topology"] == {"edges": 2, "devices": 6}
+    assert [flag(device, "--partition") for device in DEVICES] == list("012345")
+
+
+def test_a_node_shares_a_network_with_its_parent_and_a_device_none_with_the_server():
+    assert all(network["internal"] for network in COMPOSE["networks"].values())
+    assert all(neighbours(edge, flag(edge, "--server").split(":")[0]) for edge in EDGES)
+    assert all(neighbours(device, flag(device, "--edge").split(":")[0]) for device in DEVICES)
+    assert not any(neighbours(device, "server") for device in DEVICES)
+    assert not any("ports" in service for service in SERVICES.values())
+
+
+def test_a_key_is_mounted_by_no_other_node():
+    assert mounting("fleet") == {"enrol", "server"}
+    for node in EDGES + DEVICES:
+        assert mounting(node) == {"prepare", "enrol", node}
+        assert SERVICES[node]["volumes"] == [f"{node}:{flag(node, '--state')}"]
+
+
+def test_only_the_step_that_hands_over_folders_is_root():
+    assert [name for name, service in SERVICES.items() if {"user", "cap_add"} & service.keys()] == ["prepare"]
+    assert "\nUSER 10001:10001\n" in (CHECKOUT / "docker/Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_a_node_uses_tls_is_watched_and_restarts_only_after_a_failure(node):
+    service = SERVICES[node]
+    assert "insecure" not in str(service).lower()
+    assert service["depends_on"] == {"enrol": {"condition": "service_completed_successfully"}}
+    assert service["restart"].startswith("on-failure")
+    if node != "server":
+        port = int(flag(node, "--server" if node in EDGES else "--edge").split(":")[1])
+        assert f":{port:04X} 01 " in service["healthcheck"]["test"]
+
+
+class Project:
+    """A copy of the checkout, under a project name of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.name = folder, f"fedtier-test-{os.getpid()}"
+        for name in ("fedtier", "docker"):
+            shutil.copytree(CHECKOUT / name, folder / name)
+        for name in (
+            "docker-compose.yml",
+            ".dockerignore",
+            "pyproject.toml",
+            "constraints.txt",
+            "README.md",
+            "LICENSE",
+        ):
+            shutil.copy(CHECKOUT / name, folder)
+
+    def docker(self, *arguments, check=True):
+        env = os.environ | {"COMPOSE_PROJECT_NAME": self.name, "FEDTIER_SET": "server.rounds=60"}
+        done = subprocess.run(
+            ["docker", *arguments], cwd=self.folder, env=env, capture_output=True, text=True, timeout=1200
+        )
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    def container(self, service):
+        return f"{self.name}-{service}-1"
+
+    def inspect(self, services):
+        return json.loads(self.docker("inspect", *map(self.container, services)).stdout)
+
+    def exits(self):
+        return self.docker("wait", *map(self.container, SERVICES)).stdout.split()
+
+    def reaches(self, service, address):
+        dial = f"import socket; socket.create_connection(({address!r}, 9000), 3)"
+        return not self.docker("exec", self.container(service), "python", "-c", dial, check=False).returncode
+
+
+@pytest.fixture
+def project(tmp_path):
+    probes = (["docker", "info"], ["docker", "compose", "version"])
+    if not shutil.which("docker") or any(subprocess.run(probe, capture_output=True).returncode for probe in probes):
+        pytest.skip("needs a Docker engine with Compose")
+    project = Project(tmp_path)
+    yield project
+    project.docker("compose", "down", "--volumes")
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+@pytest.mark.docker
+def test_compose_trains_through_a_kill_and_a_second_up_changes_nothing(project):
+    run = project.folder / "runs/compose"
+    project.docker("compose", "up", "--detach")
+    until((run / "history.jsonl").exists)
+
+    # With a device frozen the round waits, so the run cannot end under the checks.
+    project.docker("pause", project.container("device-5"))
+    (server,) = project.inspect(["server"])
+    (address,) = (network["IPAddress"] for network in server["NetworkSettings"]["Networks"].values())
+    assert project.reaches("edge-0", address)
+    assert not project.reaches("device-0", address)
+    until(lambda: all(node["State"]["Health"]["Status"] == "healthy" for node in project.inspect(NODES[:-1])))
+
+    project.docker("kill", project.container("edge-1"))
+    assert not (run / "summary.json").exists()
+    project.docker("start", project.container("edge-1"))
+    project.docker("unpause", project.container("device-5"))
+    assert set(project.exits()) == {"0"}
+    summary, model = json.loads((run / "summary.json").read_text()), (run / "model.safetensors").read_bytes()
+    assert (summary["rounds"], summary["missing"]) == (60, [])
+    assert summary["metrics"]["accuracy"] > 0.9
+    assert run.stat().st_uid == run.parent.stat().st_uid == os.getuid()
+
+    project.docker("compose", "up")
+    assert set(project.exits()) == {"0"}
+    assert (run / "model.safetensors").read_bytes() == model
