@@ -13,12 +13,13 @@ from fedtier.common.examples import Examples
 from fedtier.common.model import Model
 from fedtier.common.sampling import batches_by_steps, second_sample
 from fedtier.common.seeds import derive, generator
-from fedtier.common.selection import candidate_losses, select
+from fedtier.common.selection import Loss, candidate_losses, select
 from fedtier.common.settings import Keep, Settings, Weighting
 from fedtier.common.training import Job, train
 from fedtier.common.update import Update, Weights, applied, finite, mean
 from fedtier.common.verdicts import Verdict
 
+OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
 Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
 # Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
 Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
@@ -55,6 +56,8 @@ def aggregate(
     step = _average(tier, base, [updates[name] for name in kept], [examples[name] for name in kept], turn)
     weights = fine_tune(tier, applied(base, step) if step else base, turn)
     after = with_momentum(state, weights, tier.momentum) if step else State(weights, state.velocity)
+    if step and tier.keep == "auto" and state.velocity is not None and overshoots(tier, after.weights, weights, turn):
+        after = with_momentum(State(base), weights, tier.momentum)
     if not finite(after.weights.parameters, after.weights.buffers):
         return state, [Verdict(name, "rejected", "the round's result is not finite") for name in sorted(updates)]
     return after, _verdicts(sorted(updates), set(kept) if step else set(), losses, examples)
@@ -67,10 +70,20 @@ def _choose(
         updates = {name: update for name, update in updates.items() if examples[name] > 0}
     if tier.keep == "all":
         return list(updates), {}
-    sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
-    loss = functools.partial(metrics.row_losses, tier.model, rows=sample)
+    loss = _held_loss(tier, turn)
     losses = candidate_losses(base, updates, loss)
     return select(base, updates, losses, tier.keep, loss, examples if tier.weighting == "examples" else None), losses
+
+
+def _held_loss(tier: Tier, turn: Turn) -> Loss:
+    sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
+    return functools.partial(metrics.row_losses, tier.model, rows=sample)
+
+
+def overshoots(tier: Tier, carried: Weights, plain: Weights, turn: Turn) -> bool:
+    """Whether momentum has carried the step so far that it had better start again from rest."""
+    loss = _held_loss(tier, turn)
+    return not float(loss(carried).mean()) <= OVERSHOOT * float(loss(plain).mean())
 
 
 def _average(tier: Tier, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:

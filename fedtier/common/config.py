@@ -58,6 +58,8 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
         # What is left can still be checked for conflicts, so that one attempt shows everything.
         settings = _validated({key: value for key, value in values.items() if key not in wrong})
     problems += conflicts(settings)
+    if given.get("edge.steps") and settings.server.strategy and settings.topology.edges == 0:
+        problems.append("edge.steps has no effect beside server.strategy in a flat topology. Remove one.")
     if problems:
         raise InputError(*problems)
     return settings

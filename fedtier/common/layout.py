@@ -47,7 +47,9 @@ class Layout:
         groups: tuple[list[Slot], list[Slot], list[Slot]] = ([], [], [])
         for names in ties.values():
             tensor = state[names[0]]
-            group = groups[0 if trained.intersection(names) else 2 if isinstance(tensor, nn.Parameter) else 1]
+            # A buffer that holds infinities is a constant, such as an attention mask, and no statistic.
+            constant = isinstance(tensor, nn.Parameter) or not tensor.isfinite().all()
+            group = groups[0 if trained.intersection(names) else 2 if constant else 1]
             start = length(group)
             group.append(Slot(tuple(names), tensor.shape, tensor.dtype, slice(start, start + tensor.numel())))
         described = [[(slot.names, tuple(slot.shape), str(slot.dtype)) for slot in group] for group in groups]

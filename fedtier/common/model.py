@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from fedtier.common.seeds import derive, torch_seeded
 from fedtier.common.update import Weights
 
 SCORING_VALUES = 1 << 19  # input values per forward pass when scoring, which bounds its memory
+_DRAWING = threading.Lock()
 
 
 class Model:
@@ -32,10 +35,24 @@ class Model:
             self.layout = Layout.of(self._module, train)
             self._module.requires_grad_(False)
             self.initial = self.layout.weights(self._module.state_dict())
-            before = torch.get_rng_state()
-            self.forward(self.layout.tensors(self.initial), self._probe, training=True)
             # Dropout and its kin draw from one generator for the whole process, so such jobs take turns.
-            self.random = not torch.equal(before, torch.get_rng_state())
+            self._random_when_scoring = self._draws(training=False)
+            self.random = self._draws(training=True) or self._random_when_scoring
+
+    def _draws(self, training: bool) -> bool:
+        before = torch.get_rng_state()
+        try:
+            self.forward(self.layout.tensors(self.initial), self._probe, training)
+        except Exception as error:
+            raise InputError(
+                f"the model cannot be copied and called with other weights{' in training mode' * training}: {error!r}. "
+                "Give a plain torch.nn.Module that returns one tensor."
+            ) from error
+        return not torch.equal(before, torch.get_rng_state())
+
+    def structure(self) -> str:
+        """The layers, as the module prints them."""
+        return re.sub(r"0x[0-9a-f]+", "", repr(self._module))
 
     def _check_outputs(self) -> None:
         try:
@@ -82,7 +99,11 @@ class Model:
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
         tensors = self.layout.tensors(weights)
         rows = max(1, SCORING_VALUES // self._probe[0].numel())
-        return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in torch.split(x, rows)])
+        with ExitStack() as stack:
+            if self._random_when_scoring:
+                stack.enter_context(_DRAWING)
+                stack.enter_context(torch_seeded(0))
+            return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in torch.split(x, rows)])
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The loss of each row: cross-entropy, or the squared error."""

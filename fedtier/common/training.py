@@ -133,5 +133,5 @@ def _gradients(
             named(slots, leaves), torch.unflatten(inputs, 0, shares.shape), training=True
         ).flatten(0, 1)
     loss = model.losses(outputs, batch.y) @ shares.flatten()
-    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    gradients = [gradient.to_dense() for gradient in torch.autograd.grad(loss, leaves, materialize_grads=True)]
     return [gradient[None] for gradient in gradients] if len(shares) == 1 else gradients

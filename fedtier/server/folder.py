@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections import Counter
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,13 +30,15 @@ class Totals(msgspec.Struct):
     seconds: float = 0.0
     bytes: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(LINKS, 0))
     verdicts: dict[str, int] = msgspec.field(default_factory=dict)  # on devices
+    edge_verdicts: dict[str, int] = msgspec.field(default_factory=dict)
+    metrics: Metrics = msgspec.field(default_factory=dict)  # after the last
     history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
     absent: set[str] = msgspec.field(default_factory=set)  # did not answer when last asked
     edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
 
     def count(self, edges: list[Verdict], devices: list[Verdict]) -> None:
-        for verdict in devices:
-            self.verdicts[verdict.verdict] = self.verdicts.get(verdict.verdict, 0) + 1
+        self.verdicts = dict(Counter(self.verdicts) + Counter(verdict.verdict for verdict in devices))
+        self.edge_verdicts = dict(Counter(self.edge_verdicts) + Counter(verdict.verdict for verdict in edges))
         # A device that has moved may be missed by one edge in the round in which it answers another.
         for verdict in sorted(edges + devices, key=lambda v: (v.edge_round, v.verdict not in ("missing", "failed"))):
             if verdict.verdict not in ("missing", "failed"):
@@ -140,6 +143,7 @@ class RunFolder:
             totals.history_length = os.fstat(file.fileno()).st_size
         totals.rounds, totals.seconds = totals.rounds + 1, totals.seconds + seconds
         totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}
+        totals.metrics = metrics
         totals.count(edges, devices)
         self.store.put("totals", msgspec.json.encode(totals))
         self.store.commit()

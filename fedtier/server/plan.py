@@ -1,5 +1,6 @@
 """Everything that the server needs for a run, checked before a file is written."""
 
+import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,14 +51,13 @@ def plan_for(settings: Settings, trial: Trial, own: Factory | None) -> Plan:
             stock_strategy(name, tier)
     if users := public_users(settings):
         if not all(map(len, vars(pools).values())):
-            raise InputError(
-                f"data.public: {', '.join(users)} need 4 public rows or more. Give them, or use preset fedavg."
-            )
+            raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
         _warn_of_scarce_classes(pools, model.task)
     fingerprints = {
         "public rows": fingerprint(*vars(pools).values()),
         "test rows": fingerprint(trial.test),
         "devices' rows": fingerprint(*trial.devices.values()),
+        "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
     return Plan(settings, model, pools, trial.test, fingerprints)

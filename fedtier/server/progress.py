@@ -18,7 +18,14 @@ log = logging.getLogger(__name__)
 
 
 def _headline(metrics: Metrics) -> str:
-    return f"accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else f"RMSE {metrics['rmse']:.4g}"
+    if "accuracy" in metrics:
+        return f"accuracy {metrics['accuracy']:.1%}, balanced {metrics['balanced_accuracy']:.1%}"
+    return f"RMSE {_figure(metrics['rmse'])}, R² {_figure(metrics['r2'])}"
+
+
+def _figure(value: float | None) -> str:
+    """JSON has no infinity, so a checkpoint gives None for it."""
+    return "not finite" if value is None else f"{value:.4g}"
 
 
 @contextmanager
@@ -48,16 +55,20 @@ def progress_bar(folder: RunFolder, plan: Plan, shown: bool = True) -> Iterator[
         yield watch
 
 
+def _counts(verdicts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in sorted(verdicts.items()))
+
+
 def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
-    more = f"balanced {metrics['balanced_accuracy']:.1%}" if "accuracy" in metrics else f"R² {metrics['r2']:.3f}"
     lines = {
-        "test": f"{_headline(metrics)}, {more}, loss {metrics['loss']:.3f}",
+        "test": f"{_headline(metrics)}, loss {_figure(metrics['loss'])}",
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",
         "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
-        "updates": ", ".join(f"{count:,} {kind}" for kind, count in sorted(summary["verdicts"].items())),
+        "updates": _counts(summary["verdicts"]),
+        "of edges": _counts(summary["edge_verdicts"]),
         "missing": ", ".join(summary["missing"]),
         "saved in": str(out),
     }
-    return "\n".join(f"{label:<9}{text}" for label, text in lines.items() if text)
+    return "\n".join(f"{label:<10}{text}" for label, text in lines.items() if text)

@@ -1,9 +1,12 @@
 """The server's loop: a round, its score on the test data, a checkpoint."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedtier.common.errors import InputError
 from fedtier.common.metrics import Metrics, evaluate
 from fedtier.common.saved import saved_model
 from fedtier.common.store import Scope
@@ -12,6 +15,7 @@ from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.strategy import ServerStrategy
 
+log = logging.getLogger(__name__)
 Summary = dict[str, Any]
 Watcher = Callable[[Totals, Metrics], None]
 
@@ -20,6 +24,14 @@ def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
     strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools)
     strategy.restore(Scope(folder.store, "server"))
+    # No fingerprint sees into a model's code, but its outputs do.
+    if was := folder.totals.metrics.get("loss"):
+        now = evaluate(plan.model, strategy.state.weights, plan.test)["loss"]
+        if not math.isclose(now, was, rel_tol=1e-3, abs_tol=1e-5):
+            raise InputError(
+                f"{folder.path} holds another run: the model's code differs, for its test loss was {was:.4g} and is "
+                f"now {now:.4g}. Undo that, or choose another --out."
+            )
     return strategy
 
 
@@ -32,7 +44,6 @@ def run_rounds(
     watch: Watcher,
 ) -> Summary:
     """Go on to the last round, and write the results. `complete` is the carrier's way to get a poll answered."""
-    metrics = None
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
         outcome = drive(strategy.round((number, 0), roster), complete)
@@ -42,20 +53,31 @@ def run_rounds(
         folder.commit(metrics, time.perf_counter() - began, edges, devices)
         watch(folder.totals, metrics)
 
-    summary = _summary(plan, folder.totals, metrics or evaluate(plan.model, strategy.state.weights, plan.test))
+    summary = _summary(plan, folder.totals)
+    _warn_if_futile(plan, folder.totals)
     folder.finish(saved_model(plan.model, strategy.state.weights, plan.settings.model), summary)
     return summary
 
 
-def _summary(plan: Plan, totals: Totals, metrics: Metrics) -> Summary:
+def _warn_if_futile(plan: Plan, totals: Totals) -> None:
+    if not totals.verdicts.get("kept") or (totals.edge_verdicts and not totals.edge_verdicts.get("kept")):
+        log.warning("no device's update reached the model. The verdicts in history.jsonl say why")
+    if (totals.metrics.get("r2", 1) or 0) <= 0 or totals.metrics.get(
+        "balanced_accuracy", 2
+    ) <= 1.1 / plan.model.task.outputs:
+        log.warning("the model is no better than guessing. Lower client.lr if its loss grew; else train for longer")
+
+
+def _summary(plan: Plan, totals: Totals) -> Summary:
     layout = plan.model.layout
     return {
-        "metrics": metrics,
+        "metrics": totals.metrics,
         "rounds": totals.rounds,
         "parameters": sum(slot.shape.numel() for slot in layout.parameters + layout.frozen),
         "trained_parameters": layout.size,
         "bytes": totals.bytes,
         "seconds": totals.seconds,
         "verdicts": totals.verdicts,
+        "edge_verdicts": totals.edge_verdicts,
         "missing": totals.missing(),
     }
