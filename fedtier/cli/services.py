@@ -75,7 +75,7 @@ def edge(
 
     problems = _address_problems("--listen", [listen]) + _address_problems("--server", [server])
     name, credentials = _identity(state, "edge", insecure, name, problems)
-    settings = load_settings(config)
+    settings = load_settings(config, check_paths=False)
 
     from fedtier.common.architectures import own_factory
     from fedtier.edge.service import serve_edge
@@ -96,6 +96,9 @@ def client(
         ),
     ],
     config: Config = None,
+    data: Annotated[
+        str | None, typer.Option(envvar="FEDTIER_DATA", metavar="PATH", help="This device's own file, folder or glob.")
+    ] = None,
     partition: Annotated[
         int | None,
         typer.Option(envvar="FEDTIER_PARTITION", min=0, metavar="N", help="Train on device N's share of [data]."),
@@ -110,22 +113,23 @@ def client(
 
     parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
     problems = _address_problems("--edge", parents)
-    if partition is None:
-        problems.append("the device has no rows. Give --partition N.")
+    if (data is None) == (partition is None):
+        problems.append("the device needs its rows from one place. Give either --data PATH or --partition N.")
+    elif data is not None and not Path(data).exists() and not re.search(r"[*?[]", data):
+        problems.append(f"--data: there is no {data}. Correct the path.")
     name, credentials = _identity(state, "client", insecure, name, problems)
-    settings = load_settings(config)
+    settings = load_settings(config, check_paths=False)
 
-    from fedtier.client.rows import partition_rows
+    from fedtier.client.rows import file_rows, partition_rows
     from fedtier.client.service import serve_device
     from fedtier.common.architectures import own_factory
-    from fedtier.data.trial import device_name
+    from fedtier.common.saved import code_of
     from fedtier.link.child import Place
 
-    own = own_factory(settings.model, config.parent if config else Path())
-    assert partition is not None
-    serve_device(
-        Place(name, "client", state, parents, credentials, stay), own, partition_rows(partition), device_name(partition)
-    )
+    folder = config.parent if config else Path()
+    rows = file_rows(str(data), name) if partition is None else partition_rows(partition, settings)
+    place = Place(name, "client", state, parents, credentials, stay)
+    serve_device(place, own_factory(settings.model, folder), rows, code_of(settings.model, folder))
 
 
 def _as_service() -> None:

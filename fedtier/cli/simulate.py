@@ -35,5 +35,5 @@ def simulate(
     from fedtier.simulation.run import load
 
     simulation = load(settings, config.parent if config else Path())
-    result = run(simulation, out, config.stem if config else settings.data.source, engine.value)
+    result = run(simulation, out, config.stem if config else str(settings.data.source), engine.value)
     print(describe(result.summary, result.out))

@@ -8,7 +8,8 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedtier.client.local import job_for, reply_for, sample_for
-from fedtier.common.briefing import Briefing, Briefings
+from fedtier.client.rows import Loader
+from fedtier.common.briefing import Briefings
 from fedtier.common.examples import Examples
 from fedtier.common.inbox import Inbox, Order
 from fedtier.common.protocol import Reply, Request, pack, unpack
@@ -31,7 +32,7 @@ class Device(NumPyClient):
     def __init__(
         self,
         name: str,
-        rows: Examples | Callable[[Briefing], Examples],
+        rows: Examples | Loader,
         store: Store,
         briefings: Briefings,
         install: Callable[[Order], None] = lambda order: None,
@@ -62,7 +63,7 @@ class Device(NumPyClient):
             self._install(order)
             return Reply(order.turn, "stored")
         if callable(self._rows):
-            self._rows = self._rows(order.briefing)
+            self.name, self._rows = self._rows(order.briefing)
         if not len(self._rows):
             return Reply(order.turn, "abstained", reason="no rows")
         sample = sample_for(order)

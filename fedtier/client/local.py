@@ -39,7 +39,17 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
     else:
         batches = batches_by_steps(len(rows), settings.batch, settings.steps or DEFAULT_STEPS, generator(*keys))
     l1 = strength(settings, len(own))
-    return Job(order.briefing.model, order.weights, rows, batches, settings.lr, settings.momentum, l1, derive(*keys))
+    return Job(
+        order.briefing.model,
+        order.weights,
+        rows,
+        batches,
+        settings.lr,
+        settings.momentum,
+        l1,
+        derive(*keys),
+        settings.decay or 0.0,
+    )
 
 
 def validates(model: Model, received: Weights, candidate: Weights, sample: Examples, tolerance: float) -> bool:

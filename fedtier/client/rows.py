@@ -1,20 +1,64 @@
-"""Where a deployed device's rows come from."""
+"""Where a deployed device's rows come from. They are read once per run, and a restart sees the same."""
 
+import logging
 from collections.abc import Callable
 
+import safetensors.torch
+
 from fedtier.common.briefing import Briefing
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.examples import Examples
-from fedtier.data.trial import load_trial
+from fedtier.common.settings import Settings
+from fedtier.common.store import Store
+from fedtier.data.trial import device_shares
+
+log = logging.getLogger(__name__)
+# Gives the rows, and the name that the device's random draws derive from.
+Loader = Callable[[Briefing], tuple[str, Examples]]
 
 
-def partition_rows(partition: int) -> Callable[[Briefing], Examples]:
-    """One device's share of the source, cut as the server's settings say."""
+def partition_rows(partition: int, local: Settings) -> Loader:
+    """One device's share of the source, cut as the server's settings say. Only the paths are this node's own."""
 
-    def load(briefing: Briefing) -> Examples:
-        shares = list(load_trial(briefing.settings).devices.values())
+    def load(briefing: Briefing) -> tuple[str, Examples]:
+        settings = briefing.settings
+        data = settings.data.with_paths_of(local.data)
+        shares = list(device_shares(settings.model_copy(update={"data": data}), briefing.model.task).items())
         if partition >= len(shares):
-            raise InputError(f"--partition {partition}: the run has {len(shares)} devices. Number them from 0.")
+            raise UnfitError(f"--partition {partition}: the run has {len(shares)} devices. Number them from 0.")
         return shares[partition]
 
     return load
+
+
+def file_rows(source: str, name: str) -> Loader:
+    def load(briefing: Briefing) -> tuple[str, Examples]:
+        from fedtier.data.own import file_examples  # DuckDB, which a built-in source has no need of
+
+        if not briefing.settings.data.has_own_files:
+            raise UnfitError(
+                "a device started with --data never gives up a row, so its server needs data.public and data.test "
+                "as paths of its own. `fedtier split` makes them."
+            )
+        rows = file_examples(source, briefing.model.task, growing=True)
+        if not len(rows):
+            raise InputError(f"--data {source}: no row has a label that the public data knows. Check the label column.")
+        log.info("read %d rows from %s", len(rows), source)
+        return name, rows
+
+    return load
+
+
+def remembered(load: Loader, store: Store) -> Loader:
+    """For a log that is still growing."""
+
+    def once(briefing: Briefing) -> tuple[str, Examples]:
+        if (saved := store.get("rows")) and (name := store.get("rows/name")):
+            return name.decode(), Examples(**safetensors.torch.load(saved))
+        found, rows = load(briefing)
+        store.put("rows", safetensors.torch.save(vars(rows)))
+        store.put("rows/name", found.encode())
+        store.commit()
+        return found, rows
+
+    return once

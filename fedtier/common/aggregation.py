@@ -104,7 +104,9 @@ def fine_tune(tier: Tier, weights: Weights, turn: Turn) -> Weights:
     keys = (settings.seed, "fine-tune", *turn, tier.name)
     batches = batches_by_steps(len(tier.shared), settings.client.batch, tier.steps, generator(*keys))
     lr = settings.edge.lr or settings.client.lr
-    return train([Job(tier.model, weights, tier.shared, batches, lr, seed=derive(*keys))])[0]
+    return train(
+        [Job(tier.model, weights, tier.shared, batches, lr, seed=derive(*keys), decay=settings.client.decay or 0.0)]
+    )[0]
 
 
 def with_momentum(state: State, target: Weights, momentum: float) -> State:

@@ -54,7 +54,7 @@ class Briefing:
 
     def _brief(self, shared: Examples, held: Examples) -> bytes:
         rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
-        settings = self.settings.model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
+        settings = self.settings.without_paths().model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
         model = self.model
         return squeeze(pack(Brief(self.run, settings, model.task, model.layout.signature, self.frozen_digest, rows)))
 

@@ -1,6 +1,8 @@
 """From a CONFIG file and `--set` arguments to checked settings, with every problem reported at once."""
 
 import difflib
+import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,28 +12,66 @@ from pydantic import ValidationError
 
 from fedtier.common.errors import InputError
 from fedtier.common.presets import DEMO, PRESETS, Layer
-from fedtier.common.settings import SECTIONS, Settings, dotted
+from fedtier.common.settings import BUILT_IN, SECTIONS, Settings, dotted
 
 MAX_CONFIG_BYTES = 1 << 20
 KEYS = list(Settings().flattened())
+PATH_KEYS = ("data.source", "data.public", "data.test", "model.start")
 # Of each pair only one can hold: a higher layer that sets one clears the other.
 EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels")]
 
 
 def load_settings(
-    config: Path | None = None, overrides: Sequence[str] | Mapping[str, object] = (), *, demo: bool = True
+    config: Path | None = None,
+    overrides: Sequence[str] | Mapping[str, object] = (),
+    *,
+    demo: bool = True,
+    check_paths: bool = True,
 ) -> Settings:
     """`overrides`, as KEY=VALUE strings or a mapping, beat the file, which beats the preset."""
     problems: list[str] = []
-    layers = {str(config): _read_file(config)} if config else {"defaults": DEMO if demo else {}}
+    layers = {str(config): _read_file(config)} if config else {}
     if isinstance(overrides, Mapping):
         layers["settings"] = dotted(dict(overrides))
     else:
         layers["--set"] = _read_assignments(overrides, problems)
-    return resolve(layers, problems)
+    if demo and not config and not any({"data.source", "data.label"} & layer.keys() for layer in layers.values()):
+        layers = {"defaults": DEMO, **layers}
+    folders = {str(config): config.parent} if config else {}
+    return resolve(
+        {place: _anchored(layer, folders.get(place, Path())) for place, layer in layers.items()},
+        problems,
+        check_paths=check_paths,
+    )
 
 
-def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    """A file's paths are relative to it, and those on the command line to the working folder."""
+    given = {key: value for key, value in layer.items() if key in PATH_KEYS and isinstance(value, str | os.PathLike)}
+    paths = {
+        key: Path(value).expanduser() for key, value in given.items() if key != "data.source" or value not in BUILT_IN
+    }
+    return layer | {key: os.path.normpath(folder.absolute() / path) for key, path in paths.items()}
+
+
+def _absent_paths(settings: Settings, places: Mapping[str, str]) -> Iterator[str]:
+    paths = {f"data.{name}": path for name, path in settings.data.paths().items()} | {
+        "model.start": settings.model.start
+    }
+    if settings.data.has_own_files:
+        paths.pop("data.source", None)  # it may be on the devices alone
+    for key, path in paths.items():
+        if path and not Path(path).exists() and not re.search(r"[*?[]", path):
+            built_in = difflib.get_close_matches(Path(path).name, BUILT_IN) if key == "data.source" else []
+            remedy = f"Did you mean {built_in[0]}?" if built_in else "Correct the path."
+            if key in ("data.source", "data.public") and not built_in:
+                remedy = (
+                    "Correct the path. A server without the devices' rows needs data.public and data.test as paths."
+                )
+            yield f"{places[key]}: {key}: there is no {path}. {remedy}"
+
+
+def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_paths: bool = False) -> Settings:
     """Stack layers, lowest first and keyed by the place that a message should name, on their preset."""
     problems = list(found)
     given: Layer = {}
@@ -50,6 +90,8 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
     if preset not in PRESETS:
         problems.append(f"{places['preset']}: preset = {preset!r} is unknown. Use one of {', '.join(PRESETS)}.")
     values = PRESETS.get(preset, {}) | _displaced_by_stock(given) | given
+    if not any(key in given for key in ("data.source", "data.label")) and not isinstance(given.get("data.test"), str):
+        values["data.source"] = "digits"
     try:
         settings = _validated(values)
     except ValidationError as error:
@@ -58,6 +100,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = ()) -> Settings:
         # What is left can still be checked for conflicts, so that one attempt shows everything.
         settings = _validated({key: value for key, value in values.items() if key not in wrong})
     problems += conflicts(settings)
+    problems += _absent_paths(settings, places) if check_paths else ()
     if given.get("edge.steps") and settings.server.strategy and settings.topology.edges == 0:
         problems.append("edge.steps has no effect beside server.strategy in a flat topology. Remove one.")
     if problems:
@@ -154,6 +197,15 @@ def conflicts(settings: Settings) -> Iterator[str]:
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.options and not tier.strategy:
             yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
+    data = settings.data
+    if data.source in BUILT_IN:
+        idle = [
+            f"data.{key}" for key in ("label", "device", "site", "drop", "categories", "image") if getattr(data, key)
+        ]
+        if idle := idle + ["data.test"] * isinstance(data.test, float) + ["data.task"] * (data.task == "regression"):
+            yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
+    if data.image and data.image[0] not in (1, 3):
+        yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."
     if settings.model.hidden is not None and ":" in settings.model.source:
         yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
 

@@ -14,6 +14,10 @@ class InputError(ValueError):
         return "\n  - ".join([f"{len(self.problems)} problems:", *self.problems])
 
 
+class UnfitError(InputError):
+    """Why a node cannot take part, in words that quote none of its rows and so may go to its parent."""
+
+
 class RunError(RuntimeError):
     """The run cannot go on for a reason outside its input, such as a full disk. Its checkpoint is whole."""
 

@@ -10,6 +10,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from fedtier.common.schema import Schema
+
 Rows = npt.NDArray[np.int64]
 
 
@@ -42,11 +44,15 @@ class Pools:
     server_held: Examples
 
 
-class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     shape: tuple[int, ...]  # of one input
     classes: tuple[str, ...]  # empty for regression
     white: int | None = None  # for pixels, which are kept as bytes: the value that the model sees as 1
     integers: bool = False  # the model takes whole numbers, such as tokens
+    schema: Schema = Schema()
+    shares: tuple[float, ...] = ()  # of each class in the fleet. Given, the classes are weighted to count the same
+    centre: float = 0.0  # for regression: label = centre + scale · output
+    scale: float = 1.0
 
     @property
     def outputs(self) -> int:
@@ -56,6 +62,14 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def dtype(self) -> torch.dtype:
         """Of `Examples.x`."""
         return torch.uint8 if self.white else torch.int64 if self.integers else torch.float32
+
+    def row_weights(self, y: Tensor) -> Tensor:
+        """With a mean of 1, and the same sum for every class among these rows."""
+        if not self.shares:
+            return torch.ones(len(y))
+        counts = torch.bincount(y)
+        weights: Tensor = (len(y) / (counts.count_nonzero() * counts))[y]
+        return weights
 
     def inputs(self, x: Tensor) -> Tensor:
         """Rows as the model sees them."""

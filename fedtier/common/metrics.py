@@ -14,24 +14,28 @@ Metrics = dict[str, Any]
 
 
 def row_losses(model: Model, weights: Weights, rows: Examples) -> Tensor:
-    return model.losses(model.outputs(weights, rows.x), rows.y)
+    return model.losses(model.outputs(weights, rows.x), rows.y) * model.task.row_weights(rows.y)
 
 
 def quality(model: Model, weights: Weights, rows: Examples) -> float:
-    """Accuracy, or R² for regression: 1 is perfect. A model with outputs that are not finite has none (NaN)."""
+    """Accuracy, weighted as the loss is, or R²: 1 is perfect. NaN if an output is not finite."""
     outputs = model.outputs(weights, rows.x)
     if not outputs.isfinite().all():
         return math.nan
     if model.task.classes:
-        return int((outputs.argmax(1) == rows.y).sum()) / len(rows)
-    return _regression(outputs[:, 0], rows.y)["r2"]
+        return float(model.task.row_weights(rows.y)[outputs.argmax(1) == rows.y].double().sum()) / len(rows)
+    return _regression(outputs[:, 0], rows.y, 1.0)["r2"]
 
 
 def evaluate(model: Model, weights: Weights, rows: Examples) -> Metrics:
     """The `metrics` of a run's summary and history."""
     outputs = model.outputs(weights, rows.x)
     classes = model.task.classes
-    scores = _classification(outputs.argmax(1), rows.y, classes) if classes else _regression(outputs[:, 0], rows.y)
+    scores = (
+        _classification(outputs.argmax(1), rows.y, classes)
+        if classes
+        else _regression(outputs[:, 0], rows.y, model.task.scale)
+    )
     return {"loss": float(model.losses(outputs, rows.y).mean()), **scores}
 
 
@@ -48,7 +52,11 @@ def _classification(predicted: Tensor, y: Tensor, classes: tuple[str, ...]) -> M
     }
 
 
-def _regression(predicted: Tensor, y: Tensor) -> dict[str, float]:
+def _regression(predicted: Tensor, y: Tensor, scale: float) -> dict[str, float]:
     errors = predicted.double() - y.double()
     squared, variance = float(errors.square().mean()), float(y.double().var(correction=0))
-    return {"rmse": math.sqrt(squared), "mae": float(errors.abs().mean()), "r2": 1 - squared / (variance or 1.0)}
+    return {
+        "rmse": scale * math.sqrt(squared),
+        "mae": scale * float(errors.abs().mean()),
+        "r2": 1 - squared / (variance or 1.0),
+    }

@@ -23,6 +23,8 @@ def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
     """The rows of each class present, shuffled. Regression has quantiles in place of classes."""
     order = rng.permutation(len(y))
     labels = y.numpy()[order]
+    if len(labels) and not y.is_floating_point():
+        labels = labels.astype(np.min_scalar_type(labels.max()))  # small types sort in linear time
     ranked = np.argsort(labels, kind="stable")
     if y.is_floating_point():
         return np.array_split(order[ranked], QUANTILES)

@@ -4,11 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+BUILT_IN = ("digits", "fashion-mnist")
+
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
 Rate = Annotated[float, Field(gt=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[list[str], Field(max_length=100_000)]
 Keep = Positive | Literal["auto", "half", "all"]
 Weighting = Literal["examples", "equal"]
 StockName = Literal[
@@ -24,14 +27,58 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    source: Literal["digits", "fashion-mnist"] = "digits"
-    """`digits` or `fashion-mnist`."""
-    public: Count | None = None
-    """Rows taken class-wise out of the source as public data. Unset: a tenth of the rows, at most 1,000."""
+    source: str | None = None
+    """`digits`, `fashion-mnist`, or a file, folder or glob. Unset: `digits`, unless `public` and `test` are paths."""
+    label: str | None = None
+    """The column to predict. Unset: `label`."""
+    task: Literal["classification", "regression"] | None = None
+    """`classification` or `regression`. Unset: inferred, where that is clear."""
+    device: str | None = None
+    """The column that names a row's device. Unset: each of several files is a device."""
+    site: str | None = None
+    """The column that names a device's edge. Unset: the folders of several files are the sites."""
+    drop: Names = Field(default_factory=list)
+    """Columns to ignore, as a list."""
+    categories: Names = Field(default_factory=list)
+    """Numeric columns that are categories, as a list."""
+    missing: Annotated[list[str | int | float], Field(max_length=1000)] = Field(default_factory=list)
+    """Further spellings of a missing value, as a list such as [-9999, "unknown"]."""
+    dates: Literal["dmy", "mdy"] | None = None
+    """`dmy` or `mdy`, where 01/02/2024 could be either."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where 1,234 could be read in two ways."""
+    image: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=3, max_length=3)] | None = None
+    """[channels, height, width] to which images are brought. Unset: their commonest size, at most 64 a side."""
+    test: Annotated[float, Field(gt=0, lt=1)] | str | None = None
+    """A path, or the share to hold out, above 0 and below 1. Unset: 0.2; a built-in source has its own."""
+    split: Literal["rows", "devices", "last"] = "rows"
+    """How a share is held out: `rows` at random, whole `devices`, or each device's `last` rows."""
+    public: Count | str | None = None
+    """A path, or a number of rows taken class-wise out of the source. Unset: a tenth of the rows, at most 1,000."""
+    balance: bool = True
+    """Whether the classes in your files are weighted so that each counts the same."""
+    shares: dict[str, Rate] = Field(default_factory=dict)
+    """How common each class is in the fleet, for probabilities. Unset: as in the rows that the server sees."""
     dirichlet: Rate | None = None
     """Concentration of a made-up partition: the smaller, the more skewed."""
     labels: Positive | None = None
     """Classes per device in a made-up partition. With neither this nor `dirichlet` the partition is IID."""
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether the server can do without the devices' rows."""
+        return isinstance(self.public, str) and isinstance(self.test, str)
+
+    def missing_spellings(self) -> tuple[str, ...]:
+        return tuple(map(str, self.missing))
+
+    def paths(self) -> dict[str, str]:
+        values = {name: getattr(self, name) for name in ("source", "public", "test")}
+        return {n: v for n, v in values.items() if isinstance(v, str) and not (n == "source" and v in BUILT_IN)}
+
+    def with_paths_of(self, other: "Data") -> Self:
+        """With the paths of `other`, or empty ones where that has none."""
+        return self.model_copy(update={name: other.paths().get(name, "") for name in self.paths()})
 
 
 class Architecture(Section):
@@ -39,6 +86,8 @@ class Architecture(Section):
     """`mlp`, `cnn`, or `module:function`, called with the shape of one input and the number of outputs."""
     hidden: Annotated[list[Annotated[int, Field(ge=1, le=65536)]], Field(max_length=64)] | None = None
     """Widths of the fully connected hidden layers, as a list. Unset: [64, 64] for `mlp`, [120, 84] for `cnn`."""
+    start: str | None = None
+    """An earlier RUN, whose weights and schema this one takes over."""
 
 
 class Topology(Section):
@@ -96,6 +145,8 @@ class Client(Section):
     """Learning rate of SGD, above 0."""
     momentum: Momentum = 0.0
     """Momentum of SGD, from 0 to below 1. It starts from rest at every request."""
+    decay: Annotated[float, Field(ge=0, le=1e3)] | None = None
+    """Weight decay. Unset: none, but for the built-in model on a table, where it follows from the amount of data."""
     l1: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """λ, the pull towards the model received. Above 0, updates travel as sparse vectors."""
     l1_rule: Literal["uniform", "data"] = "uniform"
@@ -124,6 +175,11 @@ class Settings(Section):
         return self.model_copy(
             update={"topology": self.topology.model_copy(update={"edges": edges, "devices": devices})}
         )
+
+    def without_paths(self) -> Self:
+        """Paths are no other node's business, and a run stays the same when its files move."""
+        model = self.model.model_copy(update={"start": self.model.start and ""})
+        return self.model_copy(update={"data": self.data.with_paths_of(Data()), "model": model})
 
     def flattened(self) -> dict[str, object]:
         """Values by dotted key."""

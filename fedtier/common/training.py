@@ -31,6 +31,7 @@ class Job:
     momentum: float = 0.0
     l1: float = 0.0
     seed: int = 0  # for dropout
+    decay: float = 0.0
 
 
 def proximal_step(delta: Tensor, threshold: float) -> Tensor:
@@ -50,9 +51,9 @@ def train(jobs: Sequence[Job]) -> list[Weights]:
 
 def chunks(jobs: Sequence[Job]) -> list[list[int]]:
     """The numbers of jobs that can step together, the longest job first in each chunk."""
-    alike: dict[tuple[Model, float, float, float], list[int]] = {}
+    alike: dict[tuple[Model, float, float, float, float], list[int]] = {}
     for i in sorted(range(len(jobs)), key=lambda i: -len(jobs[i].batches)):
-        alike.setdefault((jobs[i].model, jobs[i].lr, jobs[i].momentum, jobs[i].l1), []).append(i)
+        alike.setdefault((jobs[i].model, jobs[i].lr, jobs[i].momentum, jobs[i].l1, jobs[i].decay), []).append(i)
     groups = []
     for (model, *_), members in alike.items():
         size = min(CHUNK_JOBS, CHUNK_PARAMETERS // model.layout.size) if len(members) > 1 and model.mappable else 1
@@ -73,12 +74,15 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
         if jobs[1:]
         else (first.rows.x, first.rows.y)
     )
+    importance = torch.cat([job.model.task.row_weights(job.rows.y) for job in jobs])
 
     with torch_seeded(first.seed) if first.model.random else nullcontext():
         for step, (rows, shares) in enumerate(_schedule(jobs)):
             active = len(rows)
             batch = Examples(x.index_select(0, rows.flatten()), y.index_select(0, rows.flatten()))
-            gradients = _gradients(first.model, [w[:active] for w in weights], buffers, batch, shares)
+            gradients = _gradients(
+                first.model, [w[:active] for w in weights], buffers, batch, shares * importance[rows]
+            )
             for i, gradient in enumerate(gradients):
                 if step == 0:
                     # Batched products give transposed gradients. Sums are several times faster in one memory order.
@@ -87,6 +91,8 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
                         received[i], deltas[i] = weights[i].clone(), torch.zeros_like(weights[i])
                     if first.momentum:
                         velocities[i] = torch.zeros_like(weights[i])
+                if first.decay:
+                    gradient = gradient.add(weights[i][:active], alpha=first.decay)
                 direction = velocities[i][:active].mul_(first.momentum).add_(gradient) if first.momentum else gradient
                 if first.l1:
                     delta = proximal_step(deltas[i][:active].sub_(direction, alpha=first.lr), first.lr * first.l1)

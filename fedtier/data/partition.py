@@ -7,7 +7,20 @@ from fedtier.common.errors import InputError
 from fedtier.common.examples import Rows
 from fedtier.common.sampling import strata
 from fedtier.common.seeds import generator
-from fedtier.common.settings import Data
+from fedtier.common.settings import Data, Settings
+from fedtier.data.cutting import groups
+
+DEVICES = 20  # unless the settings say otherwise
+
+
+def made_up(y: Tensor, settings: Settings) -> dict[str, Rows]:
+    """Each device's rows, by its name."""
+    count = settings.topology.devices or max(DEVICES, settings.topology.edges or 0)
+    return {device_name(number): rows for number, rows in enumerate(partition(y, count, settings.data, settings.seed))}
+
+
+def device_name(number: int) -> str:
+    return f"device-{number}"
 
 
 def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
@@ -21,7 +34,7 @@ def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
         owners = by_labels(y, devices, settings.labels, rng)
     else:
         owners = rng.permutation(len(y)) % devices
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=devices))[:-1])
+    return groups(owners, devices)
 
 
 def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Generator) -> Rows:
@@ -40,22 +53,22 @@ def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Gene
 
 def by_labels(y: Tensor, devices: int, labels: int, rng: np.random.Generator) -> Rows:
     """The owner of each row, with `labels` classes a device and each class divided evenly among its holders."""
-    groups = strata(y, rng)
-    if labels > len(groups):
-        raise InputError(f"data.labels = {labels}, but the data has {len(groups)} classes. Use fewer.")
-    if labels * devices < len(groups):
+    classes = strata(y, rng)
+    if labels > len(classes):
+        raise InputError(f"data.labels = {labels}, but the data has {len(classes)} classes. Use fewer.")
+    if labels * devices < len(classes):
         raise InputError(
-            f"data.labels = {labels} on {devices} devices cannot cover {len(groups)} classes. Raise either."
+            f"data.labels = {labels} on {devices} devices cannot cover {len(classes)} classes. Raise either."
         )
-    holders: list[list[int]] = [[] for _ in groups]
-    held = np.zeros(len(groups))
+    holders: list[list[int]] = [[] for _ in classes]
+    held = np.zeros(len(classes))
     for device in range(devices):
-        chosen = np.argsort(held + rng.random(len(groups)))[:labels]  # the least held so far; ties by lot
+        chosen = np.argsort(held + rng.random(len(classes)))[:labels]  # the least held so far; ties by lot
         held[chosen] += 1
         for label in chosen:
             holders[label].append(device)
     owners = np.empty(len(y), np.int64)
-    for rows, among in zip(groups, holders, strict=True):
+    for rows, among in zip(classes, holders, strict=True):
         if len(rows) < len(among):
             raise InputError(
                 f"data.labels = {labels}: a class has {len(rows)} rows for {len(among)} devices. Use fewer devices."

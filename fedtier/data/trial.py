@@ -1,20 +1,21 @@
-"""One source cut up for a trial: test rows, public rows, and the rows of each device."""
+"""The data of a run: its task, test rows and public rows and, in a trial, the rows of each device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.examples import Examples, Pools, Task
-from fedtier.common.sampling import class_wise, split_public
-from fedtier.common.seeds import generator
+from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import SOURCES, Source
-from fedtier.data.partition import partition
+from fedtier.data.cutting import public_rows
+from fedtier.data.encoding import examples
+from fedtier.data.partition import made_up
 
-DEVICES = 20  # in a made-up partition, unless the settings say otherwise
-DEVICES_PER_EDGE = 5
+DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
 
 
@@ -23,41 +24,101 @@ class Trial:
     task: Task
     test: Examples
     pools: Pools
-    devices: dict[str, Examples]  # by name, in the order of their partition numbers
+    devices: dict[str, Examples]  # by name, in the order of their partition numbers; none if they keep their files
     edges: dict[str, list[str]]  # the devices of each; empty in a flat topology
 
 
-def load_trial(settings: Settings) -> Trial:
-    return cut(SOURCES[settings.data.source](), settings)
+def load_trial(settings: Settings, start: Task | None = None, *, devices: bool = True) -> Trial:
+    """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
+    data = settings.data
+    if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):
+        source = SOURCES[data.source]()
+        if start and (start.shape, start.classes) != (source.task.shape, source.task.classes):
+            raise InputError(f"model.start was trained for other inputs or classes than {data.source}'s. Remove it.")
+        return cut(source, settings)
+    return _from_files(settings, start, devices or not data.has_own_files)
+
+
+def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
+    from fedtier.data import own  # DuckDB, which a built-in source has no need of
+
+    data, public, test = settings.data, None, None
+    source = SOURCES[data.source]() if data.source in SOURCES else None
+    task = source.task if source else task
+    if isinstance(data.public, str):
+        table = own.read_all(data.public, own.reading_of(data, task))
+        task = own.task_from(table, data, task)
+        public = examples(table, task)[0]
+    devices: dict[str, Examples] = {}
+    sites: list[str] | None = []
+    if source:
+        test = own.file_examples(data.test, source.task) if isinstance(data.test, str) else source.test
+        return cut(Source(source.task, source.train, test), settings, public)
+    if with_devices:
+        if data.source is None:
+            raise InputError(
+                "data.source is not set, so there are no rows to cut up. "
+                "Set it or, for a server, give data.public and data.test as paths of its own."
+            )
+        divided = own.cut_source(settings, task)
+        test, taken, devices = own.encode_cut(divided)
+        task, sites, public = divided.task, divided.sites, public or taken
+    assert task and public is not None, "either the source or data.public has been read"
+    if isinstance(data.test, str):
+        test = own.file_examples(data.test, task)
+    if not test:
+        raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
+    task = own.with_shares(task, torch.cat([rows.y for rows in (public, *devices.values())]), data)
+    return assemble(task, test, public, devices, settings, sites)
+
+
+def device_shares(settings: Settings, task: Task) -> dict[str, Examples]:
+    """The devices' rows alone, for a node that has the source but not the server's own files."""
+    data = settings.data
+    if data.source in SOURCES:
+        source = SOURCES[data.source]()
+        return cut(source, settings, source.test.none() if isinstance(data.public, str) else None).devices
+    if not data.source:
+        raise UnfitError("--partition needs a CONFIG whose data.source names the files that the server cuts up.")
+    from fedtier.data import own
+
+    return own.encode_cut(own.cut_source(settings, task))[2]
 
 
 def cut(source: Source, settings: Settings, public: Examples | None = None) -> Trial:
     """Take the public rows out of the source, unless they are given, and divide the rest."""
     rest = np.arange(len(source.train))
     if public is None:
-        size = min(1000, len(rest) // 10) if settings.data.public is None else settings.data.public
-        if size > len(rest) // 2:
-            raise InputError(f"data.public = {size} is above half of the source's {len(rest)} rows. Use fewer.")
-        # At least half of every class stays with the devices.
-        taken = class_wise(source.train.y, size, generator(settings.seed, "public"), most=0.5)
+        taken = public_rows(source.train.y, settings)
         public, rest = source.train.take(taken), np.delete(rest, taken)
-    count = settings.topology.devices or max(DEVICES, settings.topology.edges or 0)
-    shares = partition(source.train.y[rest], count, settings.data, settings.seed)
-    edges = min(MOST_EDGES, count // DEVICES_PER_EDGE) if settings.topology.edges is None else settings.topology.edges
-    return assemble(
-        source.task, source.test, public, [source.train.take(rest[rows]) for rows in shares], edges, settings.seed
-    )
+    devices = {name: source.train.take(rest[rows]) for name, rows in made_up(source.train.y[rest], settings).items()}
+    return assemble(source.task, source.test, public, devices, settings)
 
 
-def assemble(task: Task, test: Examples, public: Examples, devices: Sequence[Examples], edges: int, seed: int) -> Trial:
-    """Name the devices, and give each edge a run of neighbours."""
-    if edges > len(devices):
-        raise InputError(f"topology.edges = {edges} is above the {len(devices)} devices. Every edge needs a device.")
-    names = [device_name(number) for number in range(len(devices))]
-    groups = np.array_split(np.arange(len(names)), edges) if edges else []
-    tree = {f"edge-{number}": [names[i] for i in group] for number, group in enumerate(groups)}
-    return Trial(task, test, split_public(public, seed), dict(zip(names, devices, strict=True)), tree)
+def assemble(
+    task: Task,
+    test: Examples,
+    public: Examples,
+    devices: Mapping[str, Examples],
+    settings: Settings,
+    sites: Sequence[str] | None = None,
+) -> Trial:
+    """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges."""
+    tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
+    return Trial(task, test, split_public(public, settings.seed), dict(devices), tree)
 
 
-def device_name(partition: int) -> str:
-    return f"device-{partition}"
+def tree_of(names: Sequence[str], sites: Sequence[str] | None, edges: int | None) -> dict[str, list[str]]:
+    """An edge for each site or, if another number of edges is asked for, for each run of neighbours."""
+    by_site: dict[str, list[str]] = {}
+    for name, site in zip(names, sites or (), strict=False):
+        if site:
+            by_site.setdefault(site, []).append(name)
+    if edges is None:
+        edges = min(MOST_EDGES, len(names) // DEVICES_PER_EDGE) if sites is None else len(by_site)
+    if edges == len(by_site):
+        return by_site
+    if edges > len(names):
+        raise InputError(f"topology.edges = {edges} is above the {len(names)} devices. Every edge needs a device.")
+    runs = np.array_split(np.arange(len(names)), edges) if edges else []
+    return {f"edge-{number}": [names[i] for i in run] for number, run in enumerate(runs)}

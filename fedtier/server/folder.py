@@ -12,7 +12,7 @@ import msgspec
 from fedtier.common.errors import InputError
 from fedtier.common.files import write_atomically, writing
 from fedtier.common.metrics import Metrics
-from fedtier.common.saved import MODEL_FILE
+from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
 from fedtier.common.verdicts import Verdict
@@ -54,7 +54,7 @@ class Totals(msgspec.Struct):
 
 def identity(plan: Plan) -> dict[str, Any]:
     """What makes two starts the same run."""
-    settings = {key: value for key, value in plan.settings.flattened().items() if key not in FREE_KEYS}
+    settings = {key: value for key, value in plan.settings.without_paths().flattened().items() if key not in FREE_KEYS}
     return {"settings": settings, "fingerprints": plan.fingerprints}
 
 
@@ -74,7 +74,7 @@ class RunFolder:
         _claim(path)
         self.store = Checkpoint(path / CHECKPOINT)
         try:
-            self.run = self._identify(plan)
+            self.run, self._code = self._identify(plan), plan.code
             saved = self.store.get("totals")
             self.totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
             if self.totals.rounds > plan.settings.server.rounds:
@@ -150,6 +150,7 @@ class RunFolder:
 
     def finish(self, model: bytes, summary: dict[str, Any]) -> None:
         """Write the results, unless they are there already."""
+        note_code(self.path, self._code)
         history = self.path / "history.jsonl"
         if history.exists() and history.stat().st_size > self.totals.history_length:
             os.truncate(history, self.totals.history_length)

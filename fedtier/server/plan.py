@@ -13,7 +13,9 @@ from fedtier.common.config import conflicts, public_users
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Examples, Pools, Task
 from fedtier.common.model import Model
-from fedtier.common.settings import Settings
+from fedtier.common.saved import Code, Saved, code_of, load_saved
+from fedtier.common.settings import Architecture, Settings
+from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, load_trial
 from fedtier.link.stock import stock_strategy
 
@@ -27,22 +29,55 @@ class Plan:
     pools: Pools
     test: Examples
     fingerprints: dict[str, str]  # by what they are of: a resumed run must have the same
+    code: Code | None
 
 
 def fingerprint(*parts: Examples) -> str:
     return digest_of({f"{i}{k}": t for i, part in enumerate(parts) for k, t in vars(part).items()}).hex()[:16]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's model comes from."""
+
+    architecture: Architecture
+    own: Factory | None = None
+    code: Code | None = None
+    start: Saved | None = None
+
+    def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
+        return load_trial(settings, self.start.task if self.start else None, devices=devices)
+
+
+def origin_of(settings: Settings, folder: Path) -> Origin:
+    """`folder` is the CONFIG's, where the user's module is looked for."""
+    architecture, start = settings.model, None
+    if architecture.start:
+        start = load_saved(Path(architecture.start))
+        if not architecture.model_fields_set & {"source", "hidden"}:
+            code = start.code()
+            if ":" in start.architecture.source and not code:
+                raise InputError(f"model.start: {start.run} holds a model of your own. Set model.source to its code.")
+            source, folder = (code.source, Path(code.folder)) if code else (start.architecture.source, folder)
+            architecture = architecture.model_copy(update={"source": source, "hidden": start.architecture.hidden})
+    return Origin(architecture, own_factory(architecture, folder), code_of(architecture, folder), start)
+
+
 def load_plan(settings: Settings, folder: Path) -> Plan:
-    """`folder` is the CONFIG's, to which its paths are relative."""
-    own = own_factory(settings.model, folder)
-    return plan_for(settings, load_trial(settings), own)
+    """For a deployed server, which has no use for the devices' rows if it knows how many devices there are."""
+    origin = origin_of(settings, folder)
+    if settings.data.has_own_files and not settings.topology.devices and not settings.data.source:
+        raise InputError("topology.devices is not set, and the server's files do not tell. Set it, and topology.edges.")
+    return plan_for(settings, origin.trial(settings, devices=not settings.topology.devices), origin)
 
 
-def plan_for(settings: Settings, trial: Trial, own: Factory | None) -> Plan:
-    settings, pools = settings.with_topology(len(trial.edges), len(trial.devices)), trial.pools
+def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
+    topology, pools = settings.topology, trial.pools
+    size = (len(trial.edges), len(trial.devices)) if trial.devices else (topology.edges or 0, topology.devices or 1)
+    settings = suited(settings.with_topology(*size).model_copy(update={"model": origin.architecture}), trial)
+    module = build(settings.model, trial.task, settings.seed, origin.own)
     model = Model(
-        build(settings.model, trial.task, settings.seed, own), trial.task, settings.client.train, settings.seed
+        origin.start.fill(module) if origin.start else module, trial.task, settings.client.train, settings.seed
     )
     if problems := list(conflicts(settings)):  # again, now that the data has had its say on the topology
         raise InputError(*problems)
@@ -60,7 +95,7 @@ def plan_for(settings: Settings, trial: Trial, own: Factory | None) -> Plan:
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
-    return Plan(settings, model, pools, trial.test, fingerprints)
+    return Plan(settings, model, pools, trial.test, fingerprints, origin.code)
 
 
 def _warn_of_scarce_classes(pools: Pools, task: Task) -> None:

@@ -11,20 +11,22 @@ import safetensors.torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fedtier.common.architectures import Factory, own_factory
 from fedtier.common.config import load_settings
 from fedtier.common.datasets import examples_of, task_of
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Examples
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import Source
-from fedtier.data.trial import Trial, assemble, cut, load_trial
+from fedtier.data.partition import device_name
+from fedtier.data.trial import Trial, assemble, cut
 from fedtier.server.folder import RunFolder
+from fedtier.server.plan import Origin, origin_of
 from fedtier.server.progress import progress_bar
 from fedtier.server.rounds import Summary
 from fedtier.simulation.run import Simulation, default_out, prepare, run_locally
 
 Engine = Literal["local", "flower"]
+FROM_PYTHON = "__main__:model"  # stands for a module that was passed in
 
 
 @dataclass(frozen=True)
@@ -72,19 +74,23 @@ def simulate(
     """
     path = Path(config) if config else None
     checked = load_settings(path, settings or {}, demo=train is None)
-    own: Factory | None = own_factory(checked.model, path.parent if path else Path())
+    origin = origin_of(checked, path.parent if path else Path())
     if model is not None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model is a {type(model).__name__}. Give a torch.nn.Module, or a CONFIG as config=.")
-        own = lambda shape, outputs: copy.deepcopy(model)  # noqa: E731
+        origin = Origin(
+            checked.model.model_copy(update={"source": FROM_PYTHON}),
+            lambda *_: copy.deepcopy(model),
+            start=origin.start,
+        )
     if train is None and test is None and public is None:
-        trial = load_trial(checked)
+        trial = origin.trial(checked)
     elif model is None or train is None or test is None:
         raise InputError("with datasets, give model, train and test together.")
     else:
         trial = _trial(checked, model, train, test, public)
-    name = path.stem if path else checked.data.source if train is None else "python"
-    return run(prepare(checked, trial, own), Path(out) if out else None, name, engine, progress)
+    name = path.stem if path else str(checked.data.source) if train is None else "python"
+    return run(prepare(checked, trial, origin), Path(out) if out else None, name, engine, progress)
 
 
 def run(simulation: Simulation, out: Path | None, name: str, engine: Engine, progress: bool = True) -> Result:
@@ -127,7 +133,5 @@ def _trial(
         )
     if idle := [f"data.{key}" for key in ("dirichlet", "labels", "public") if getattr(settings.data, key)]:
         raise InputError(f"{', '.join(idle)} can only divide a single train dataset, not a list of them. Remove that.")
-    devices = [found.get(place, nothing) for place in given]
-    return assemble(
-        task, found["test"], found.get("public", nothing), devices, settings.topology.edges or 0, settings.seed
-    )
+    devices = {device_name(number): found.get(place, nothing) for number, place in enumerate(given)}
+    return assemble(task, found["test"], found.get("public", nothing), devices, settings, sites=[])

@@ -10,13 +10,12 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedtier.common.architectures import own_factory
 from fedtier.common.briefing import Briefings
 from fedtier.common.config import load_settings
 from fedtier.common.errors import InputError
 from fedtier.common.settings import Settings
-from fedtier.data.trial import load_trial
 from fedtier.server.folder import RunFolder
+from fedtier.server.plan import origin_of
 from fedtier.server.progress import describe, progress_bar
 from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
 from fedtier.simulation.offline import offline_ray
@@ -44,8 +43,8 @@ def _settings(config: Path | None, overrides: tuple[str, ...], devices: int) -> 
 @functools.lru_cache(maxsize=1)
 def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int) -> Fleet:
     settings = _settings(config, overrides, devices)
-    own = own_factory(settings.model, config.parent if config else Path())
-    return Fleet(load_trial(settings).devices, Briefings(own))
+    origin = origin_of(settings, config.parent if config else Path())
+    return Fleet(origin.trial(settings).devices, Briefings(origin.own))
 
 
 client = device_app(lambda context, devices: _fleet(*_arguments(context), devices))
@@ -58,8 +57,8 @@ def main(grid: Grid, context: Context) -> None:
     nodes = find_devices(grid, load_settings(config, overrides).topology.devices)
     settings = _settings(config, overrides, len(nodes))
     simulation = load(settings, config.parent if config else Path())
-    name = config.stem if config else settings.data.source
+    name = config.stem if config else str(settings.data.source)
     out = Path(str(context.run_config["out"]) or default_out(simulation.plan, name)).absolute()
     with RunFolder(out, simulation.plan) as folder, progress_bar(folder, simulation.plan) as watch:
-        summary = run_over(NodeGrid(grid, nodes), simulation, folder, watch)
+        summary = run_over(NodeGrid(grid, nodes, simulation.trial.devices), simulation, folder, watch)
     print(describe(summary, out))

@@ -53,7 +53,7 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
     devices = len(simulation.trial.devices)
     with _quiet_flower(), _ray(devices):
         shared = _share(simulation)
-        with _nodes(device_app(lambda context, count: _fleet(shared)), devices) as grid:
+        with _nodes(device_app(lambda context, count: _fleet(shared)), list(simulation.trial.devices)) as grid:
             return run_over(grid, simulation, folder, watch)
 
 
@@ -123,7 +123,7 @@ def _fleet(shared: Any) -> Fleet:
 
 
 @contextmanager
-def _nodes(client: ClientApp, devices: int) -> Iterator[Grid]:
+def _nodes(client: ClientApp, names: list[str]) -> Iterator[Grid]:
     """Flower runs in the background and its ServerApp lends us the Grid, so that Ctrl-C reaches the rounds."""
     server, done = ServerApp(), threading.Event()
     lent: Future[Grid] = Future()
@@ -144,7 +144,7 @@ def _nodes(client: ClientApp, devices: int) -> Iterator[Grid]:
         try:
             engine: Future[Any] = background.submit(
                 importlib.import_module(_RUNTIME)._run_simulation,
-                num_supernodes=devices,
+                num_supernodes=len(names),
                 exit_event=EventType.PYTHON_API_RUN_SIMULATION_LEAVE,
                 client_app=client,
                 server_app=server,
@@ -152,7 +152,7 @@ def _nodes(client: ClientApp, devices: int) -> Iterator[Grid]:
             )
             wait([lent, engine], return_when=FIRST_COMPLETED)
             check()
-            yield NodeGrid(lent.result(), find_devices(lent.result(), devices, check), check)
+            yield NodeGrid(lent.result(), find_devices(lent.result(), len(names), check), names, check)
         finally:
             try:
                 _end_actors()

@@ -14,7 +14,6 @@ from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
 from fedtier.common.threads import one_thread_per_operation
-from fedtier.data.trial import device_name
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
 
 Check = Callable[[], None]  # raises if there is no use in waiting any longer
@@ -59,10 +58,10 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        name = device_name(int(context.node_config[PARTITION_ID_KEY]))
         try:
             with one_thread_per_operation():
                 fleet = fleet_of(context, int(str(message.content.config_records["fleet"]["devices"])))
+                name = list(fleet.rows)[int(context.node_config[PARTITION_ID_KEY])]
                 device = Device(name, fleet.rows[name], ContextStore(context), fleet.briefings)
                 return answer(message, device.respond(body_of(message)))
         except Exception as error:  # Flower would bury the cause in Ray's traceback
@@ -127,10 +126,10 @@ def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -
 class NodeGrid(ThinGrid):
     """Flower's Grid with each device under `node_id(name)`: Flower's own ids are new in every run."""
 
-    def __init__(self, grid: Grid, nodes: Sequence[int], check: Check = lambda: None) -> None:
+    def __init__(self, grid: Grid, nodes: Sequence[int], names: Iterable[str], check: Check = lambda: None) -> None:
         super().__init__()
         self._grid, self._check = grid, check
-        self._names = {node_id(device_name(partition)): device_name(partition) for partition in range(len(nodes))}
+        self._names = {node_id(name): name for name in names}
         self._nodes = dict(zip(self._names, nodes, strict=True))
 
     def get_node_ids(self) -> list[int]:

@@ -9,17 +9,17 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
-from fedtier.common.architectures import Factory, own_factory
+from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
 from fedtier.common.settings import Settings
 from fedtier.common.store import Scope
 from fedtier.common.threads import one_thread_per_operation
-from fedtier.data.trial import Trial, load_trial
+from fedtier.data.trial import Trial
 from fedtier.edge.node import Edge
 from fedtier.link.messages import node_id
 from fedtier.link.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
-from fedtier.server.plan import Plan, plan_for
+from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid
 
@@ -33,18 +33,20 @@ class Simulation:
 
 def load(settings: Settings, folder: Path) -> Simulation:
     """`folder` is the CONFIG's, to which its paths are relative."""
-    own = own_factory(settings.model, folder)
-    return prepare(settings, load_trial(settings), own)
+    origin = origin_of(settings, folder)
+    return prepare(settings, origin.trial(settings), origin)
 
 
-def prepare(settings: Settings, trial: Trial, own: Factory | None) -> Simulation:
-    return Simulation(plan_for(settings, trial, own), trial, own)
+def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
+    return Simulation(plan_for(settings, trial, origin), trial, origin.own)
 
 
 def default_out(plan: Plan, name: str) -> Path:
     """A folder that the same settings and data lead to again, so that the same command resumes."""
     digest = hashlib.sha256(json.dumps(identity(plan)).encode()).hexdigest()[:8]
-    return Path("runs") / re.sub(r"[^\w.-]", "_", f"{name}-{plan.settings.preset}-{digest}")
+    return Path("runs") / re.sub(
+        r"[^\w.-]", "_", f"{Path(name).name.partition('.')[0]}-{plan.settings.preset}-{digest}"
+    )
 
 
 def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:

@@ -1,0 +1,42 @@
+"""How a fleet turns the columns of any file into the same inputs. It is made from the public rows alone."""
+
+from typing import Literal
+
+import msgspec
+
+CLIP = 10.0  # standard deviations: one wild reading must not wreck a step
+
+
+class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A column. Its inputs are, in this order: its scaled value or one per category; two per cycle; one for a gap."""
+
+    name: str
+    kind: Literal["number", "category", "date", "clock"]
+    centre: float = 0.0
+    scale: float = 1.0
+    low: float = 0.0  # the range of the public rows
+    high: float = 0.0
+    categories: tuple[str, ...] = ()  # in lower case; numbers in their shortest spelling
+    cycles: tuple[float, ...] = ()  # periods in seconds, each seen as a sine and a cosine
+    gaps: bool = False  # whether an input marks a missing value. The others are then 0 in any case
+
+    @property
+    def width(self) -> int:
+        return (len(self.categories) if self.kind == "category" else 1) + 2 * len(self.cycles) + self.gaps
+
+
+class Scaling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Of an array of floats, by channel."""
+
+    axis: int  # of one input
+    centre: tuple[float, ...]  # one for all, or one per channel
+    scale: tuple[float, ...]
+
+
+class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    label: str = "label"
+    features: tuple[Feature, ...] = ()  # none for images and arrays
+    scaling: Scaling | None = None
+    missing: tuple[str, ...] = ()
+    dates: Literal["dmy", "mdy"] | None = None
+    decimal: Literal[".", ","] | None = None

@@ -1,0 +1,87 @@
+"""Whose rows are whose: devices and sites, from columns or from files and folders."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedtier.common.errors import InputError
+from fedtier.common.settings import Data
+from fedtier.data.levels import Levels, levels_of
+from fedtier.data.table import Table, key
+
+LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class Owners:
+    names: list[str]  # by site, then by name; one empty name where the data says nothing of devices
+    sites: list[str]  # of each device; empty names where the data says nothing of sites
+    of_rows: np.ndarray  # into `names`
+
+    @property
+    def known(self) -> bool:
+        return self.names != [""]
+
+
+def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
+    """`whole` is `tables` end to end."""
+    in_folders = whole.tensor is not None  # the reader of images names the folders above the classes
+    devices = _named(whole, settings.device or ("device" if in_folders else None), "data.device")
+    sites = _named(whole, settings.site or ("site" if in_folders else None), "data.site")
+    if devices is None and len(tables) > 1:
+        root = Path(os.path.commonpath([table.path.parent for table in tables]))
+        paths = [table.path.relative_to(root) for table in tables]
+        devices = _by_file([_stem(path, paths) for path in paths], tables)
+        if sites is None and len({path.parent for path in paths}) > 1:
+            sites = _by_file([path.parent.as_posix() for path in paths], tables)
+    if devices is None and sites:
+        raise InputError(
+            "data.site groups devices, but nothing names them. Set data.device (instead, if each site is one)."
+        )
+    if devices is None:
+        return Owners([""], [""], np.zeros(whole.rows, np.int64))
+
+    pairs = devices.codes if sites is None else sites.codes.astype(np.int64) * len(devices.keys) + devices.codes
+    found = np.unique(pairs)
+    site_names = [sites.spellings[pair // len(devices.keys)] if sites else "" for pair in found]
+    names = [devices.spellings[pair % len(devices.keys)] for pair in found]
+    counts = Counter(names)
+    names = [f"{site}/{name}" if counts[name] > 1 else name for site, name in zip(site_names, names, strict=True)]
+    if long := [name for name in names + site_names if len(name) > LONGEST_NAME]:
+        raise InputError(
+            f"the name {long[0][:40]!r}… has more than {LONGEST_NAME} characters. Check data.device and data.site."
+        )
+    return Owners(names, site_names, np.searchsorted(found, pairs) if sites else pairs)
+
+
+def _named(table: Table, name: str | None, setting: str) -> Levels | None:
+    if name is None or key(name) not in table.columns:
+        return None
+    found = levels_of(table.columns[key(name)])
+    if (blank := np.flatnonzero(found.codes < 0)).size:
+        raise InputError(
+            f"{table.place(int(blank[0]))}, column {name!r}: "
+            f"{setting} is missing in {len(blank):,} rows. Fill them in, or remove them."
+        )
+    return found
+
+
+def _stem(path: Path, among: Sequence[Path]) -> str:
+    """Without endings such as .csv.gz, unless another file of its folder differs only in those."""
+    stem = Path(path.stem).stem if path.suffix.lower() in (".gz", ".zst", ".bz2", ".xz") else path.stem
+    twins = (
+        sum(other.name.startswith(f"{stem}.") and other.parent == path.parent for other in among)
+        if len(among) < 1000
+        else 1
+    )
+    return path.name if twins > 1 else stem
+
+
+def _by_file(names: list[str], tables: Sequence[Table]) -> Levels:
+    distinct = sorted({name for name, table in zip(names, tables, strict=True) if table.rows})
+    codes = np.searchsorted(distinct, names).astype(np.int32)
+    return Levels(distinct, distinct, np.repeat(codes, [table.rows for table in tables]))

@@ -1,0 +1,132 @@
+"""From the public rows and the settings to the task: what the label is, and what each other column is."""
+
+import logging
+import re
+from typing import Literal
+
+import numpy as np
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Task
+from fedtier.common.schema import Feature, Scaling, Schema
+from fedtier.common.settings import Data
+from fedtier.data.levels import levels_of
+from fedtier.data.table import Column, Table, key
+
+log = logging.getLogger(__name__)
+
+MOST_CATEGORIES = 100  # of a column; rarer ones count as unseen
+MOST_CLASSES = 10_000
+MOST_CHANNELS = 16
+DAY = 86_400.0
+YEAR = 365.2425 * DAY
+_ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
+
+
+def label_name(settings: Data) -> str:
+    return settings.label or "label"
+
+
+def task_kind(label: Column, settings: Data) -> Literal["classification", "regression"]:
+    if settings.task:
+        return settings.task
+    numeric = ~np.isnan(label.numbers)
+    values = np.unique(label.numbers[numeric][:100_000])
+    if 2 * numeric.sum() < (numeric | (label.codes >= 0)).sum() or len(values) <= 2:
+        return "classification"
+    whole = bool((values == values.round()).all())
+    if whole and len(values) <= 20:
+        return "classification"
+    # Up to a few hundred whole numbers counted from 0 or 1 may be either classes or amounts.
+    counted = whole and values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(values) <= 200
+    if counted or (not whole and len(values) <= 5):
+        raise InputError(
+            f"data.label: the {len(values)} values of {label.name!r} could be classes or amounts. "
+            'Set data.task to "classification" or "regression".'
+        )
+    return "regression"
+
+
+def is_identifier(column: Column) -> bool:
+    """Whether the column names rows. A model would learn them by heart, and nothing from them."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    if column.time:
+        return False
+    if (texts := column.codes[column.codes >= 0]).size > numbers.size:
+        return texts.size >= 10 and len(np.unique(texts)) > 0.8 * texts.size
+    spread = len(np.unique(numbers)) > max(5, 0.8 * numbers.size)
+    return bool(_ID.search(column.name)) and spread and bool((numbers == numbers.round()).all())
+
+
+def feature_of(column: Column, categorical: bool) -> Feature | str:
+    """The feature, or why the column is none."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    present = ~np.isnan(column.numbers) | (column.codes >= 0)
+    if not present.any():
+        return "it is missing in every public row"
+    if not categorical and is_identifier(column):
+        return "it looks like an id (list it in data.categories to use it)"
+    gaps = not present.all()
+    texts = np.unique(column.codes[np.isnan(column.numbers) & present])
+    if categorical or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
+        found = levels_of(column)
+        counts = np.bincount(found.codes[found.codes >= 0])
+        commonest = np.sort(np.argsort(-counts, kind="stable")[:MOST_CATEGORIES])
+        return Feature(column.name, "category", categories=tuple(found.keys[i] for i in commonest), gaps=gaps)
+    low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
+    # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
+    scale = max(float(numbers.std()), (high - low) / 8) if high > low else max(abs(centre), 1.0)
+    cycles = (
+        {DAY: (numbers % DAY).any(), 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if column.time else {}
+    )
+    periods = tuple(period for period, seen in cycles.items() if seen)
+    return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
+
+
+def infer_task(public: Table, settings: Data, regression: bool) -> Task:
+    """`public` has only rows with a label. The classes' shares are left to the caller, who may know better."""
+    label = public.columns[key(label_name(settings))]
+    classes: tuple[str, ...] = ()
+    centre, scale = 0.0, 1.0
+    if regression:
+        centre, scale = float(np.nanmean(label.numbers)), float(np.nanstd(label.numbers)) or 1.0
+    elif not 2 <= len(classes := tuple(levels_of(label).spellings)) <= MOST_CLASSES:
+        raise InputError(
+            f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
+            "Check the column and data.task, or give more public rows."
+        )
+    features = _features(public, settings) if public.tensor is None else ()
+    shape, white, scaling = (sum(feature.width for feature in features),), None, None
+    if (tensor := public.tensor) is not None:
+        tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
+        shape = tensor.shape[1:]
+        white, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
+    schema = Schema(label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal)
+    return Task(shape, classes, white, schema=schema, centre=centre, scale=scale)
+
+
+def _features(public: Table, settings: Data) -> tuple[Feature, ...]:
+    others = {
+        key(name) for name in (label_name(settings), settings.device, settings.site, *settings.drop) if name is not None
+    }
+    categories = {key(name) for name in settings.categories}
+    features = []
+    for name in sorted(public.columns.keys() - others):  # sorted: no file's order of columns matters
+        found = feature_of(public.columns[name], name in categories)
+        if isinstance(found, Feature):
+            features.append(found)
+        else:
+            log.warning("column %r is left out: %s", public.columns[name].name, found)
+    if not features:
+        raise InputError(f"{public.path}: no column is left to learn from. Check data.drop and the file.")
+    return tuple(features)
+
+
+def _scaling(tensor: np.ndarray) -> Scaling:
+    """The channels are the shortest axis, if that is short."""
+    sizes = [size if size > 1 else np.inf for size in tensor.shape[1:]]
+    axis = int(np.argmin(sizes))
+    over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or sizes[axis] > MOST_CHANNELS)
+    values = np.ma.masked_invalid(tensor).astype(np.float64)
+    centre, scale = (np.ma.filled(np.ma.atleast_1d(stat(axis=over)), 0) for stat in (values.mean, values.std))
+    return Scaling(axis, tuple(centre.tolist()), tuple(np.where(scale > 0, scale, 1.0).tolist()))

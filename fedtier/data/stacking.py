@@ -1,0 +1,59 @@
+"""Several tables as one, and some rows of one as a table."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Rows
+from fedtier.data.table import Column, Table
+
+
+def stack(tables: Sequence[Table]) -> Table:
+    """End to end, with the columns that all of them have."""
+    if len(tables) == 1:
+        return tables[0]
+    starts = np.cumsum([0] + [table.rows for table in tables])
+
+    def place(row: int) -> str:
+        number = int(np.searchsorted(starts, row, "right")) - 1
+        return tables[number].place(row - int(starts[number]))
+
+    kinds = [None if table.tensor is None else (table.tensor.shape[1:], str(table.tensor.dtype)) for table in tables]
+    if odd := [table.path for table, kind in zip(tables, kinds, strict=True) if kind != kinds[0]]:
+        raise InputError(f"{odd[0]} has inputs of another shape or type than {tables[0].path}. Save them alike.")
+    arrays: list[np.ndarray] = [table.tensor for table in tables if table.tensor is not None]
+    names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
+    columns = {name: _joined([table.columns[name] for table in tables]) for name in names}
+    return Table(tables[0].path.parent, int(starts[-1]), columns, place, np.concatenate(arrays) if arrays else None)
+
+
+def _joined(parts: Sequence[Column]) -> Column:
+    starts = np.cumsum([0] + [len(part.texts) for part in parts[:-1]], dtype=np.int32)
+    codes = [
+        np.where(part.codes < 0, part.codes, part.codes + start) for part, start in zip(parts, starts, strict=True)
+    ]
+    times = Counter(part.time for part in parts if not np.isnan(part.numbers).all())
+    return Column(
+        parts[0].name,
+        np.concatenate([part.numbers for part in parts]),
+        np.concatenate(codes),
+        [text for part in parts for text in part.texts],
+        times.most_common(1)[0][0] if times else "",
+    )
+
+
+def take(table: Table, rows: Rows) -> Table:
+    def some(column: Column) -> Column:
+        # Without the texts of other rows, of which a column of ids has millions.
+        used, codes = np.unique(np.append(column.codes[rows], -1), return_inverse=True)
+        texts = [column.texts[code] for code in used[1:]]
+        return dataclasses.replace(
+            column, numbers=column.numbers[rows], codes=(codes[:-1] - 1).astype(np.int32), texts=texts
+        )
+
+    columns = {name: some(column) for name, column in table.columns.items()}
+    tensor = None if table.tensor is None else table.tensor[rows]
+    return Table(table.path, len(rows), columns, lambda row: table.place(int(rows[row])), tensor)
