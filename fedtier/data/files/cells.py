@@ -30,7 +30,8 @@ class Cells:
     words: list[str]  # as in the file
 
 
-def _coded(cells: Any) -> tuple[Codes, list[str]]:
+def coded(cells: Any) -> tuple[Codes, list[str]]:
+    """An array of strings as codes into its distinct ones."""
     strings = cells.tolist()  # None where masked
     index = dict.fromkeys(strings, -1)
     index.pop(None, None)
@@ -66,7 +67,7 @@ def _stored_words(cursor: sql.Cursor, request: Request) -> tuple[Codes, list[str
     if not words:
         return None
     if len(words) == FEW or "\0" in "".join(words):
-        return _coded(cursor.execute(f"SELECT {word} AS w FROM cells").fetchnumpy()["w"])
+        return coded(cursor.execute(f"SELECT {word} AS w FROM cells").fetchnumpy()["w"])
     code = f"enum_code(({word})::ENUM({', '.join(map(sql.literal, words))}))::INTEGER"
     return np.asarray(cursor.execute(f"SELECT coalesce({code}, -1) AS w FROM cells").fetchnumpy()["w"]), words
 
@@ -82,10 +83,10 @@ def fetch(cursor: sql.Cursor, sheet: Sheet, requests: Sequence[Request]) -> tupl
     fetched = []
     for request in requests:
         i = request.column
-        numbers = np.require(arrays.pop(f"n{i}"), np.float64, "WE") if request.number else np.full(rows, np.nan)
+        numbers = np.require(arrays.pop(f"n{i}"), np.float64, ["W", "E"]) if request.number else np.full(rows, np.nan)
         numbers[np.isinf(numbers)] = np.nan
-        coded = None
+        words = None
         if request.spelt or i not in sheet.typed:
-            coded = _coded(arrays.pop(f"w{i}")) if sheet.small else _stored_words(cursor, request)
-        fetched.append(Cells(numbers, *(coded or (np.full(rows, -1, np.int32), []))))
+            words = coded(arrays.pop(f"w{i}")) if sheet.small else _stored_words(cursor, request)
+        fetched.append(Cells(numbers, *(words or (np.full(rows, -1, np.int32), []))))
     return rows, fetched

@@ -14,6 +14,8 @@ from fedtier.data.files.cells import Cells, Request, fetch
 from fedtier.data.files.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
 
+Place = Callable[[int], str]
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -106,7 +108,7 @@ def _sample(cursor: sql.Cursor, sheet: Sheet, column: int, reading: Reading) -> 
     return cells + [cell for (cell,) in cursor.execute(found).fetchall()]
 
 
-def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Callable[[int], str]) -> str:
+def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Place) -> str:
     if style.time:
         unclear = {text for text, parts in seen.moments.items() if not style.order and spelling.either_order(parts)}
         remedy = 'could have the day or the month first. Set data.dates to "dmy" or "mdy".'
@@ -119,7 +121,7 @@ def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Callabl
     return f"{place(row)}, column {name!r}: {cells.words[cells.codes[row]].strip()!r} {remedy}"
 
 
-def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Any) -> Column:
+def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Place) -> Column:
     numbers, codes, texts = cells.numbers, cells.codes, []
     if cells.words:
         if max(map(len, cells.words)) > limits.CELL:
@@ -159,7 +161,7 @@ def _absent_numbers(reading: Reading) -> list[float]:
     return [spelling.number(text.strip(), reading.decimal or ".") for text in reading.missing]
 
 
-def understood(name: str, cells: Cells, reading: Reading, place: Callable[[int], str], time: str = "") -> Column:
+def understood(name: str, cells: Cells, reading: Reading, place: Place, time: str = "") -> Column:
     """A column that comes with no sheet around it, such as an array or the names of folders."""
     seen = _evidence(cells.words, reading)
     (style,) = _styles([seen], reading, ".")

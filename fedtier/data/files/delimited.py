@@ -6,6 +6,7 @@ import gzip
 import logging
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,17 +16,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import zstandard
-
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits, sql
 from fedtier.data.files.header import Record, find_header, is_data, reach, split_header
 from fedtier.data.files.sheet import SAMPLE, Sheet
+from fedtier.data.files.spelling import is_value
+
+# Unlike `zstandard`, this reader notices a file that is cut short.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 log = logging.getLogger(__name__)
 
-SEPARATORS = "\t;|, "  # of two that fit equally, the first is less likely to be part of a cell
-UNPACK: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstandard.open, ".bz2": bz2.open, ".xz": lzma.open}
+SEPARATORS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
+UNPACK: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open, ".bz2": bz2.open, ".xz": lzma.open}
 SMALL = 2**20  # bytes
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _BLANKS = " \t\r\n\u00a0"
@@ -88,11 +94,12 @@ def _separator(path: Path, shown: Path) -> str:
         share = fitting / len(below) if below else 1
         return (not is_data(names, below), share, len(below)) if separator != " " or share == 1 else (False, 0, 0)
 
-    for group in (SEPARATORS[:-1], " "):
+    for group in (SEPARATORS, "" if ".csv" in map(str.lower, shown.suffixes) else " "):
         fits = {separator: fit(separator) for separator in group if any(separator in line for line in lines)}
         if fits and any(fits[best := max(fits, key=fits.__getitem__)]):
             return best
-    return ","
+    one_column_of_numbers = any("," in line and is_value(line.strip()) for line in lines) and "," not in lines[0]
+    return ";" if one_column_of_numbers else ","
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,7 @@ def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
                 copy.write(block)
                 if copy.tell() - whole > limits.LINE:  # `_lines` will say where
                     return Path(copy.name)
-        except (EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             if not (growing and isinstance(error, EOFError)):
                 raise InputError(f"{path}: cannot be unpacked ({error}). Compress or copy it again.") from None
         if packed and copy.tell() == room:

@@ -1,7 +1,7 @@
-"""Which files hold data, and which reader takes each."""
+"""Which reader takes a file, and what the user hears when it cannot."""
 
-import glob
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -9,40 +9,61 @@ from typing import TypeVar
 import duckdb
 
 from fedtier.common.errors import InputError
-from fedtier.data.files import delimited, sql
+from fedtier.data.files import arrays, delimited, images, parquet, search, sql, workbook
 from fedtier.data.files.columns import read_sheet
 from fedtier.data.files.sheet import Sheet
 from fedtier.data.table import Reading, Table
 
 T = TypeVar("T")
 
-TEXT = (".csv", ".tsv", ".tab", ".txt")
-TABLES = (*TEXT, ".parquet", ".pq", ".xlsx", ".xlsm", ".npz")
+
+def is_sheet(path: Path) -> bool:
+    return not (path.is_dir() or search.is_image(path) or path.suffix.lower() == ".npz")
 
 
-def find(source: str) -> list[Path]:
-    path = Path(source)
-    if path.is_file():
-        return [path]
-    found = (
-        sorted(p for p in path.rglob("*") if p.suffix in TABLES)
-        if path.is_dir()
-        else sorted(map(Path, glob.glob(source, recursive=True)))
-    )
-    if not found:
-        raise InputError(f"{source}: no such file.")
-    return found
+def _sheets(cursor: sql.Cursor, path: Path, scratch: Path, reading: Reading) -> Iterable[Sheet]:
+    """Ways to read the file, the quickest first."""
+    if path.suffix.lower() in search.PARQUET:
+        return [parquet.sheet(cursor, path)]
+    if path.suffix.lower() in search.WORKBOOK:
+        return [workbook.sheet(path, scratch, reading)]
+    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".zip", ".npy", ".json", ".jsonl"):
+        raise InputError(f"{path}: {path.suffix} files are not read. Save it as CSV, Parquet, xlsx or npz.")
+    return delimited.sheets(path, scratch, reading.growing)
 
 
-def with_sheet(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
+def _first_accepted(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
     with TemporaryDirectory(prefix="fedtier-") as scratch, sql.cursor() as cursor:
-        for sheet in delimited.sheets(path, Path(scratch), reading.growing):
+        for sheet in _sheets(cursor, path, Path(scratch), reading):
             try:
                 return work(cursor, sheet)
             except duckdb.InvalidInputException as error:
-                reason = str(error).splitlines()[0]
-    raise InputError(f"{path}: cannot be read ({reason}).")
+                refusal = error
+        raise refusal
+
+
+def with_sheet(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
+    """The result of `work` on the file. One that turns out to be growing is read again, up to its last whole line."""
+    try:
+        if not reading.growing:
+            size = path.stat().st_size
+            try:
+                result = _first_accepted(path, reading, work)
+                if path.stat().st_size == size:
+                    return result
+            except (InputError, duckdb.Error):
+                if path.stat().st_size == size:
+                    raise
+        return _first_accepted(path, replace(reading, growing=True), work)
+    except duckdb.OutOfMemoryException:
+        raise InputError(f"{path}: too large for this machine's memory. Use fewer rows, or set data.drop.") from None
+    except duckdb.Error as error:
+        raise InputError(f"{path}: cannot be read ({str(error).splitlines()[0]}). Save or copy it again.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror or error}). Check the file and its path.") from None
 
 
 def read(path: Path, reading: Reading) -> Table:
-    return with_sheet(path, reading, lambda cursor, sheet: read_sheet(cursor, sheet, reading))
+    if is_sheet(path):
+        return with_sheet(path, reading, lambda cursor, sheet: read_sheet(cursor, sheet, reading))
+    return arrays.read(path, reading) if path.suffix.lower() == ".npz" else images.read(path, reading)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
-FORMULA = r"'*[=+@-]"  # how a text starts if a spreadsheet would run it, or if it looks already escaped
+FORMULA = "[=+@-]"  # how a text starts if a spreadsheet would run it
 GAPS = " '’\u00a0\u202f"  # between thousands, whatever the decimal mark
 
 # Patterns that Python and DuckDB read alike, by decimal mark.
@@ -19,7 +19,7 @@ EITHER_MARK = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 
 _NUMBER = {mark: re.compile(f"{PLAIN[mark]}|{GROUPED[mark]}") for mark in ".,"}
 _TO_PLAIN = {mark: str.maketrans(mark, ".", other + GAPS) for mark, other in (".,", ",.")}
-_ESCAPED = re.compile("'" + FORMULA)
+_FORMULA = re.compile("'*" + FORMULA)
 
 _MONTHS = ("january", "february", "march", "april", "may", "june", "july", "august", "september", "october")
 _MONTH = {name[:n]: i for i, name in enumerate((*_MONTHS, "november", "december"), 1) for n in (3, 4, 9)}
@@ -37,9 +37,14 @@ _MOMENTS = [re.compile(pattern, re.IGNORECASE | re.ASCII) for pattern in (*(day 
 _MAY_BE_MOMENT = re.compile(r"\d{1,4}[-/.: ]|\d\d?[A-Za-z]{2}|[A-Za-z]{3,9}[.,]? ")
 
 
+def escaped(text: str) -> str:
+    """With an apostrophe in front if a spreadsheet would run it."""
+    return "'" + text.lstrip() if _FORMULA.match(text.lstrip()) and math.isnan(number(text.strip())) else text
+
+
 def unescaped(text: str) -> str:
     """Without the apostrophe that keeps a spreadsheet from running it."""
-    return text[1:] if text[:1] == "'" and _ESCAPED.match(text) else text
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
 def _number(text: str, mark: str) -> float:
@@ -54,6 +59,12 @@ def number(text: str, mark: str = ".") -> float:
     text = text.replace("−", "-")
     value = _number(text, mark)
     return _number(text, "," if mark == "." else ".") if math.isnan(value) else value
+
+
+def clear(value: float) -> str:
+    """A spelling that `number` reads alike with either mark: 1.234 becomes 1.2340."""
+    text = repr(value).removesuffix(".0")
+    return text + "0" if re.fullmatch(EITHER_MARK, text) else text
 
 
 def marks(texts: Iterable[str]) -> set[str]:

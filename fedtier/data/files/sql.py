@@ -20,7 +20,7 @@ def _database(process: int) -> Cursor:
 
 def cursor() -> Cursor:
     """A connection whose temporary tables end with it."""
-    return _database(os.getpid()).cursor().execute("SET enable_progress_bar = false")
+    return _database(os.getpid()).cursor().execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
 
 
 def literal(text: str) -> str:

@@ -1,0 +1,70 @@
+"""Which files a source names."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedtier.common.errors import InputError
+from fedtier.data.files.delimited import UNPACK
+
+TEXT = (".csv", ".tsv", ".tab", ".txt")
+PARQUET = (".parquet", ".pq")
+WORKBOOK = (".xlsx", ".xlsm")
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+# Dot files, Office's lock files, and what macOS adds to an archive.
+_HIDDEN = (".", "~$", "__MACOSX")
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGES
+
+
+def _is_table(path: Path) -> bool:
+    if path.name.lower().partition(".")[0] in ("readme", "license", "licence"):
+        return False
+    if path.suffix.lower() in UNPACK:
+        return Path(path.stem).suffix.lower() in TEXT
+    return path.suffix.lower() in (*TEXT, *PARQUET, *WORKBOOK, ".npz")
+
+
+def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """The files that are not hidden, sorted. Links are followed unless they lead in a circle."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Check the folder and its permissions.") from None
+    for entry in entries:
+        if not entry.name.startswith(_HIDDEN):
+            yield from walk(folder / entry.name, above | {real}) if entry.is_dir() else [folder / entry.name]
+
+
+def _inside(folder: Path) -> list[Path]:
+    files = list(walk(folder))
+    tables = list(filter(_is_table, files))
+    # Images may have a list beside them, and tables a plot or one each.
+    return [folder] if sum(map(is_image, files)) > len(tables) else tables
+
+
+def find(source: str) -> list[Path]:
+    """A file, a folder's tables, or what a pattern matches. A folder of images is one entry."""
+    path = Path(source)
+    if path.is_dir():
+        if found := _inside(path):
+            return found
+        raise InputError(f"{source}: this folder has no CSV, TSV, Parquet, xlsx, npz or image files. Check the path.")
+    if path.exists():
+        return [path]
+    # The part that exists is no pattern, whatever brackets it has.
+    base = next((parent for parent in path.parents if parent.is_dir()), Path())
+    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    matches = [base / name for name in names if not any(part.startswith(_HIDDEN) for part in Path(name).parts)]
+    files = [match for match in matches if not match.is_dir()]
+    found = list(filter(_is_table, files)) or list(filter(is_image, files))
+    if "**" not in source:
+        found += [inner for match in matches if match.is_dir() for inner in _inside(match)]
+    if not (found or files):
+        raise InputError(f"{source}: no such file or folder, and nothing matches it as a pattern. Check the path.")
+    return sorted(set(found or files))

@@ -1,0 +1,176 @@
+"""Tables written back, with predictions beside them or cut into parts. A Table keeps no spelling, so both reread."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from fedtier.common.errors import InputError
+from fedtier.data.files import arrays, images, spelling, sql
+from fedtier.data.files.arrays import Array
+from fedtier.data.files.formats import is_sheet, with_sheet
+from fedtier.data.files.sheet import Sheet
+from fedtier.data.table import Column, Reading, Table, key
+
+_NUMBER = "|".join([*spelling.PLAIN.values(), *spelling.GROUPED.values()])
+
+
+def _line(cells: Iterable[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(spelling.escaped, cells))
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _field(cell: str) -> str:
+    """SQL for a cell of a CSV file. An apostrophe that is there already stays the only one."""
+    number = f"regexp_full_match(trim({cell}), {sql.literal(_NUMBER)})"
+    runs = f"regexp_matches({cell}, '^\\s*{spelling.FORMULA}') AND NOT {number}"
+    safe = f"CASE WHEN {runs} THEN regexp_replace({cell}, '^\\s*', '''') ELSE {cell} END"
+    quoted = f"""'"' || replace({safe}, '"', '""') || '"' """
+    return f"""CASE WHEN regexp_matches({cell}, '[",\\r\\n]') THEN {quoted} ELSE {safe} END"""
+
+
+def _times(column: Column) -> Array:
+    """In ISO spelling, and empty where there is none."""
+    known = ~np.isnan(column.numbers)
+    moments = np.round(np.where(known, column.numbers, 0) * 1e6).astype(np.int64).astype("M8[us]")
+    texts = np.datetime_as_string(moments, "us" if (column.numbers[known] % 1).any() else "s")
+    if column.time == "clock" and len(texts):
+        texts = np.where(column.numbers == 86400, "24:00:00", np.char.partition(texts, "T")[:, 2])
+    return np.where(known, texts, "")
+
+
+def _texts(column: Column) -> Array:
+    """The cells of a column that has no spelling to go back to."""
+    if column.time:
+        values = _times(column).tolist()
+    else:
+        values = ["" if number != number else spelling.clear(number) for number in column.numbers.tolist()]
+    words = np.array([*column.texts, ""], object)
+    return np.where(column.codes >= 0, words[column.codes], np.array(values, object))
+
+
+def _whole(table: Table, reading: Reading) -> list[Column]:
+    """Arrays' or images' columns, the skipped ones too, with names such as 007 as they are spelt."""
+    reading = replace(reading, skipped=frozenset())
+    if table.path.suffix.lower() == ".npz":
+        again = arrays.read(table.path, reading, spell=True)
+    else:
+        _, again = images.listed(table.path, reading, spell=True)
+    _check_unchanged(table, again.rows)
+    return list(again.columns.values())
+
+
+def _check_unchanged(table: Table, rows: int) -> None:
+    if rows != table.rows:
+        raise InputError(f"{table.path}: the rows changed while they were in use. Work on a copy.")
+
+
+def _kept(sheet: Sheet, table: Table, reading: Reading) -> dict[str, int]:
+    """The position of each column by its key, without those that have neither name nor cells."""
+    keys = {key(sheet.name(i)): i for i in range(len(sheet.names))}
+    return {name: i for name, i in keys.items() if name in table.columns or name in reading.skipped or sheet.names[i]}
+
+
+def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool) -> Array:
+    """The rows as lines of CSV, with the columns of `header`, to which new ones are added."""
+
+    def work(cursor: sql.Cursor, sheet: Sheet) -> Array:
+        kept = _kept(sheet, table, reading)
+        header.update({name: sheet.name(i) for name, i in kept.items() if name not in header})
+        cells = {name: f"c{i}" for name, i in kept.items()}
+        source = f"({sheet.rows} LIMIT {table.rows})"
+        values = {f"x{i}": table.columns[name].numbers for name, i in kept.items() if name in table.columns}
+        if respell and values:
+            cursor.register("numbers", values)
+            source = f"(SELECT *, true AS present FROM {source}) POSITIONAL JOIN numbers WHERE present"
+            cells |= {name: _respelt(table.columns[name], i, reading) for name, i in kept.items() if f"x{i}" in values}
+        chosen = ", ".join(f"coalesce({cells.get(name, 'NULL')}, '') AS f{i}" for i, name in enumerate(header))
+        fields = ", ".join(_field(f"f{i}") for i in range(len(header))) or "''"
+        query = f"SELECT concat_ws(',', {fields}) AS line FROM (SELECT {chosen or 1} FROM {source})"
+        lines: Array = np.asarray(cursor.execute(query).fetchnumpy()["line"])
+        _check_unchanged(table, len(lines))
+        return lines
+
+    if is_sheet(table.path):
+        return with_sheet(table.path, reading, work)
+    columns = _whole(table, reading)
+    header.update({key(column.name): column.name for column in columns if key(column.name) not in header})
+    texts = {key(column.name): _texts(column).tolist() for column in columns}
+    rows = zip(*(texts.get(name, [""] * table.rows) for name in header), strict=True)
+    return np.array([_line(row) for row in rows] if header else [""] * table.rows, object)
+
+
+def _respelt(column: Column, i: int, reading: Reading) -> str:
+    """SQL for a cell whose meaning rests on no other cell: ISO times, and decimal points. Names stay as they are."""
+    cell, number, name = f"c{i}", f"x{i}", key(column.name)
+    if column.doubt or (name in reading.spelt and name != key(reading.label or "")):
+        return cell
+    known = f"isfinite(coalesce({number}, 'nan'::DOUBLE))"
+    if column.time:
+        moment = f"make_timestamp(round({number} * 1e6)::BIGINT)"
+        clock = f"CASE WHEN {number} = 86400 THEN '24:00:00' ELSE {moment}::TIME::VARCHAR END"
+        return f"CASE WHEN {known} THEN {clock if column.time == 'clock' else moment + '::VARCHAR'} ELSE {cell} END"
+    unclear = spelling.EITHER_MARK if name in reading.spelt else f".*,.*|{spelling.EITHER_MARK}"
+    clear = f"regexp_replace({number}::VARCHAR, '^({spelling.EITHER_MARK})$', '\\10')"
+    return f"CASE WHEN {known} AND regexp_full_match(trim({cell}), '{unclear}') THEN {clear} ELSE {cell} END"
+
+
+def _save(target: Path | TextIO, header: Iterable[str], lines: Iterable[str]) -> None:
+    with target.open("w", encoding="utf-8", newline="") if isinstance(target, Path) else nullcontext(target) as file:
+        file.write(_line(header) + "\n")
+        file.writelines(line + "\n" for line in lines)
+
+
+def _added(column: Iterable[Any]) -> list[str]:
+    values = np.asarray(column)
+    if values.dtype.kind in "iuf":
+        return [*np.where(np.isnan(values), "", values.astype(str)).tolist()]
+    fields = {text: _line([text]) if text else "" for text in set(values.tolist())}
+    return [fields[text] for text in values.tolist()]
+
+
+def write_csv(target: Path | TextIO, table: Table, reading: Reading, extra: Mapping[str, Iterable[Any]]) -> None:
+    """The input's columns and rows as they are spelt, and `extra`: for each name a text or a number for every row."""
+    header: dict[str, str] = {}
+    lines = _lines(table, reading, header, respell=False)
+    if taken := [header[key(name)] for name in extra if key(name) in header]:
+        raise InputError(*(f"{table.path}: there is a column {name!r} already. Rename or remove it." for name in taken))
+    columns = [*([lines] if header else []), *map(_added, extra.values())]
+    _save(target, [*header.values(), *extra], map(",".join, zip(*columns, strict=True)))
+
+
+def _joined(tables: Sequence[Table], reading: Reading) -> dict[str, Array]:
+    tensors = [table.tensor for table in tables if table.tensor is not None]
+    if len(tensors) < len(tables) or len({(tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1:
+        raise InputError(f"{tables[0].path}: the files with it hold inputs of other shapes or types. Make them alike.")
+    each = [{key(column.name): column for column in _whole(table, reading)} for table in tables]
+    joined = {}
+    for name, column in {name: column for columns in each for name, column in columns.items()}.items():
+        pieces = [_texts(c[name]) if name in c else np.full(t.rows, "") for t, c in zip(tables, each, strict=True)]
+        joined[column.name] = np.array([*map(spelling.escaped, np.concatenate(pieces).tolist())], str)
+    # No column's name is padded, so this one is always free.
+    return joined | {"tensor " if "tensor" in joined else "tensor": np.concatenate(tensors)}
+
+
+def write_parts(tables: Sequence[Table], reading: Reading, parts: Mapping[Path, Array | Sequence[int]]) -> None:
+    """Each part's rows, counted through all the tables, as a file that `read` gives the same values for."""
+    chosen = {path: np.asarray(rows, np.int64) for path, rows in parts.items()}
+    for path in chosen:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if any(table.tensor is not None for table in tables):
+        joined = _joined(tables, reading)
+        for path, rows in chosen.items():
+            arrays.write(path, {name: array[rows] for name, array in joined.items()})
+        return
+    header: dict[str, str] = {}
+    pieces = [(_lines(table, reading, header, respell=True), len(header)) for table in tables]
+    lines = np.concatenate([piece + "," * (len(header) - width) for piece, width in pieces])
+    for path, rows in chosen.items():
+        # A row with nothing in it would not be read as a row.
+        _save(path, header.values(), (line if line.strip(", \t") else "NA" + line for line in lines[rows]))
