@@ -3,14 +3,17 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+import duckdb
 import numpy as np
 
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits, spelling, sql
 from fedtier.data.files.cells import Cells, Request, fetch
+from fedtier.data.files.margins import total_row, units_row
 from fedtier.data.files.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
 
@@ -37,9 +40,6 @@ class Style:
     order: str
 
 
-_NUMERIC = re.compile(r"[-+−.,]*[0-9][-+−.,eE0-9" + spelling.GAPS + "]*").fullmatch
-
-
 def _absent(reading: Reading) -> frozenset[str]:
     return spelling.MISSING | {text.strip().casefold() for text in reading.missing}
 
@@ -47,7 +47,7 @@ def _absent(reading: Reading) -> frozenset[str]:
 def _evidence(words: Iterable[str], reading: Reading) -> Evidence:
     absent = _absent(reading)
     texts = [text for text in dict.fromkeys(map(str.strip, words)) if text.casefold() not in absent]
-    numbers = [text for text in filter(_NUMERIC, texts) if not math.isnan(spelling.number(text))]
+    numbers = [text for text in filter(spelling.MAY_BE_NUMBER, texts) if not math.isnan(spelling.number(text))]
     moments = {text: parts for text in texts if (parts := spelling.moment(text))}
     times = [spelling.time_of(parts) for parts in moments.values()]
     time = next((time for time in ("date", "clock") if 2 * times.count(time) > len(texts)), "")
@@ -113,7 +113,7 @@ def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Place) 
         unclear = {text for text, parts in seen.moments.items() if not style.order and spelling.either_order(parts)}
         remedy = 'could have the day or the month first. Set data.dates to "dmy" or "mdy".'
     else:
-        unclear = set() if style.mark else set(filter(re.compile(spelling.EITHER_MARK).fullmatch, seen.numbers))
+        unclear = set() if style.mark else set(filter(spelling.either_mark, seen.numbers))
         remedy = 'could have a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
     if not unclear:
         return ""
@@ -168,6 +168,27 @@ def understood(name: str, cells: Cells, reading: Reading, place: Place, time: st
     return _column(name, cells, seen, Style(time or style.time, style.mark, style.order), reading, place)
 
 
+def _fetch_quickly(
+    cursor: sql.Cursor, sheet: Sheet, requests: Sequence[Request], styles: Sequence[Style]
+) -> tuple[int, list[Cells]]:
+    """Columns that start as plain numbers are parsed while scanning. That saves a third, but bears no stray text."""
+    mark = next((style.mark for style in styles if style.mark), "")
+    if sheet.parsed and not sheet.small and mark:
+        is_plain = re.compile(spelling.PLAIN[mark]).fullmatch
+        plain = {
+            request.column: (f"c{request.column}", "")
+            for request in requests
+            if not request.spelt
+            and styles[request.column].mark == mark
+            and (cells := set(filter(None, sheet.sample[request.column])))
+            and all(map(is_plain, cells))
+        }
+        direct = [Request(r.column, plain[r.column][0]) if r.column in plain else r for r in requests]
+        with suppress(duckdb.ConversionException):
+            return fetch(cursor, replace(sheet, rows=sheet.parsed(plain, mark), typed=plain), direct)
+    return fetch(cursor, sheet, requests)
+
+
 def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     every = range(len(sheet.names))
     wanted = [i for i in every if key(sheet.name(i)) not in reading.skipped]
@@ -182,7 +203,7 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
         name = key(sheet.name(i))
         spelt = name in reading.spelt
         requests.append(Request(i, number, spelt, label=spelt and name == key(reading.label or "")))
-    rows, fetched = fetch(cursor, sheet, requests)
+    rows, fetched = _fetch_quickly(cursor, sheet, requests, guessed)
 
     seen = list(first)
     for i, cells in zip(wanted, fetched, strict=True):
@@ -200,7 +221,10 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
         column = _column(sheet.name(i), cells, seen[i], style, reading, sheet.place)
         if sheet.names[i] or column.texts or not np.isnan(column.numbers).all():
             columns[key(column.name)] = column
-    return Table(sheet.path, rows, columns, sheet.place)
+    table = Table(sheet.path, rows, columns, sheet.place)
+    if problems := [*units_row(table), *total_row(table)]:
+        raise InputError(*problems)
+    return table
 
 
 def _has_words(cells: Iterable[str], reading: Reading) -> bool:

@@ -8,7 +8,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -47,7 +47,8 @@ def _lines(path: Path, shown: Path) -> Iterator[str]:
             if len(line) > limits.LINE:
                 raise InputError(f"{shown}, line {number}: longer than the limit of {limits.LINE:,} bytes. Shorten it.")
             if _UNDECODED.search(line):
-                raise InputError(f"{shown}, line {number}: this is not UTF-8 text. Save the file as CSV UTF-8.")
+                zeros = " (it has zero bytes)" if "\0" in line else ""
+                raise InputError(f"{shown}, line {number}: this is not UTF-8 text{zeros}. Save the file as CSV UTF-8.")
             yield line
 
 
@@ -153,15 +154,17 @@ def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
     return Path(copy.name)
 
 
-def query(path: Path, width: int, separator: str = ",", skip: int = 0) -> str:
-    columns = ", ".join(f"c{i}: 'VARCHAR'" for i in range(width))
+def query(path: Path, width: int, separator: str, skip: int, numbers: Collection[int] = (), mark: str = ".") -> str:
+    columns = ", ".join(f"c{i}: '{'DOUBLE' if i in numbers else 'VARCHAR'}'" for i in range(width))
     # A first character above the space settles nearly every row, and costs far less than joining its cells.
+    surely_filled = "c0 IS NOT NULL" if 0 in numbers else "c0 >= '!' AND c0 < '~'"
     joined = ", ".join(f"c{i}" for i in range(width))
     return (
         f"SELECT * FROM read_csv({sql.file(path)}, columns = {{{columns}}}, delim = {sql.literal(separator)}, "
         f"skip = {skip}, quote = '\"', escape = '\"', header = false, auto_detect = false, compression = 'none', "
+        f"decimal_separator = '{mark}', "
         f"hive_partitioning = false, max_line_size = {limits.LINE}, buffer_size = {2 * limits.LINE}) "
-        f"WHERE CASE WHEN c0 >= '!' AND c0 < '~' THEN true ELSE trim(concat({joined}), '{_BLANKS}') <> '' END"
+        f"WHERE CASE WHEN {surely_filled} THEN true ELSE trim(concat({joined}), '{_BLANKS}') <> '' END"
     )
 
 
@@ -169,7 +172,7 @@ def rewritten(rows: Iterable[list[str]], width: int, scratch: Path) -> str:
     """A query for rows that DuckDB cannot take from where they are."""
     with (scratch / "regular").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, quoting=csv.QUOTE_ALL).writerows(rows)
-    return query(Path(file.name), width)
+    return query(Path(file.name), width, ",", 0)
 
 
 def sheets(path: Path, scratch: Path, growing: bool) -> Iterator[Sheet]:
@@ -196,5 +199,6 @@ def sheets(path: Path, scratch: Path, growing: bool) -> Iterator[Sheet]:
     # DuckDB counts lines in its own way around quotes, and takes a quote after several spaces for text.
     unusual = any('"' in text for text in head[: line - 1]) or any('  "' in text for text in head)
     if separator != " " and not unusual and not re.search("[\r\n]", "".join(header)):
-        yield sheet(query(plain, len(names), separator, skip=line))
+        rows = partial(query, plain, len(names), separator, line)
+        yield sheet(rows(), parsed=rows)
     yield sheet(rewritten((cells for _, cells in layout.rows(plain)), len(names), scratch))

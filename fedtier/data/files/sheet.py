@@ -1,6 +1,6 @@
 """A table as DuckDB sees it, before its cells are understood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ class Sheet:
     small: bool  # quicker to fetch as it is than to prepare
     mark: str = "."  # the decimal mark where nothing shows it; empty if it could be either
     typed: dict[int, tuple[str, str]] = field(default_factory=dict)  # stored as numbers: their SQL, and `Column.time`
+    parsed: Callable[[Collection[int], str], str] | None = None  # `rows` with some columns as numbers, given the mark
 
     def name(self, column: int) -> str:
         return self.names[column] or f"column {column + 1}"

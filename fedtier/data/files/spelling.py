@@ -2,10 +2,11 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
+MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"})
 FORMULA = "[=+@-]"  # how a text starts if a spreadsheet would run it
 GAPS = " '’\u00a0\u202f"  # between thousands, whatever the decimal mark
 
@@ -17,7 +18,10 @@ GROUPED = {
 }
 EITHER_MARK = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 
+MAY_BE_NUMBER = re.compile(rf"[-+−.,($€£¥ ．]*\d[-+−.,eE\d{GAPS})$€£¥%．]*").fullmatch
+
 _NUMBER = {mark: re.compile(f"{PLAIN[mark]}|{GROUPED[mark]}") for mark in ".,"}
+_SIGNS = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥%]$")
 _TO_PLAIN = {mark: str.maketrans(mark, ".", other + GAPS) for mark, other in (".,", ",.")}
 _FORMULA = re.compile("'*" + FORMULA)
 
@@ -39,7 +43,11 @@ _MAY_BE_MOMENT = re.compile(r"\d{1,4}[-/.: ]|\d\d?[A-Za-z]{2}|[A-Za-z]{3,9}[.,]?
 
 def escaped(text: str) -> str:
     """With an apostrophe in front if a spreadsheet would run it."""
-    return "'" + text.lstrip() if _FORMULA.match(text.lstrip()) and math.isnan(number(text.strip())) else text
+    return "'" + text.lstrip() if _FORMULA.match(text.lstrip()) and not _is_plain(text.strip()) else text
+
+
+def _is_plain(text: str) -> bool:
+    return any(pattern.fullmatch(text) for pattern in _NUMBER.values())
 
 
 def unescaped(text: str) -> str:
@@ -54,11 +62,28 @@ def _number(text: str, mark: str) -> float:
     return value if math.isfinite(value) else math.nan
 
 
+def _bare(text: str) -> str:
+    """Without what accounts add: a currency or per cent sign, and brackets or a last minus for a negative."""
+    if not text.isascii():
+        text = "".join(unicodedata.normalize("NFKC", c) if c > "\uff00" else c for c in text).replace("−", "-")
+    if text[:1] + text[-1:] == "()":
+        text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
+    return _SIGNS.sub(r"\1", text)
+
+
 def number(text: str, mark: str = ".") -> float:
     """NaN if it is none. `mark` decides only what could be either, such as 1,234."""
-    text = text.replace("−", "-")
-    value = _number(text, mark)
-    return _number(text, "," if mark == "." else ".") if math.isnan(value) else value
+    bare = text if text[:1].isdigit() and text[-1].isdigit() and text.isascii() else _bare(text)
+    value = _number(bare, mark)
+    if math.isnan(value):
+        value = _number(bare, "," if mark == "." else ".")
+    return value / 100 if text.endswith("%") else value
+
+
+def either_mark(text: str) -> bool:
+    return re.fullmatch(EITHER_MARK, _bare(text)) is not None
 
 
 def clear(value: float) -> str:
@@ -69,7 +94,8 @@ def clear(value: float) -> str:
 
 def marks(texts: Iterable[str]) -> set[str]:
     """The decimal marks that these texts prove."""
-    fitting = ([mark for mark in ".," if _NUMBER[mark].fullmatch(text)] for text in texts if "." in text or "," in text)
+    marked = (_bare(text) for text in texts if "." in text or "," in text)
+    fitting = ([mark for mark in ".," if _NUMBER[mark].fullmatch(text)] for text in marked)
     return {found[0] for found in fitting if len(found) == 1}
 
 

@@ -43,9 +43,10 @@ def _check_size(path: Path) -> None:
 def _grid(path: Path) -> tuple[str, list[list[object]]]:
     try:
         _check_size(path)
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with CalamineWorkbook.from_path(path) as book:
             visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-            used = [page for page in map(book.get_sheet_by_name, visible) if page.height]
+            pages = (book.get_sheet_by_name(name, load_merged_cells=False) for name in visible)
+            used = [page for page in pages if page.height]
             if len(used) > 1:
                 others = ", ".join(repr(page.name) for page in used[1:])
                 log.warning("%s: only the sheet %r is read, not %s", path, used[0].name, others)

@@ -116,12 +116,14 @@ def _respelt(column: Column, i: int, reading: Reading) -> str:
         moment = f"make_timestamp(round({number} * 1e6)::BIGINT)"
         clock = f"CASE WHEN {number} = 86400 THEN '24:00:00' ELSE {moment}::TIME::VARCHAR END"
         return f"CASE WHEN {known} THEN {clock if column.time == 'clock' else moment + '::VARCHAR'} ELSE {cell} END"
-    unclear = spelling.EITHER_MARK if name in reading.spelt else f".*,.*|{spelling.EITHER_MARK}"
+    unclear = rf"\D*{spelling.EITHER_MARK}\D*" + ("" if name in reading.spelt else "|.*,.*")
     clear = f"regexp_replace({number}::VARCHAR, '^({spelling.EITHER_MARK})$', '\\10')"
     return f"CASE WHEN {known} AND regexp_full_match(trim({cell}), '{unclear}') THEN {clear} ELSE {cell} END"
 
 
 def _save(target: Path | TextIO, header: Iterable[str], lines: Iterable[str]) -> None:
+    if isinstance(target, io.TextIOWrapper):
+        target.reconfigure(encoding="utf-8")  # standard output follows the locale, and `read` does not
     with target.open("w", encoding="utf-8", newline="") if isinstance(target, Path) else nullcontext(target) as file:
         file.write(_line(header) + "\n")
         file.writelines(line + "\n" for line in lines)

@@ -80,3 +80,15 @@ def test_thousands_of_ids_keep_their_spelling(tmp_path):
 
 def test_a_row_counts_even_if_only_a_skipped_column_fills_it(tmp_path):
     assert cells(load(tmp_path, "id,a\n1,\n2,5\n", skipped=frozenset({"id"}))) == {"a": [None, 5]}
+
+
+def test_numbers_may_be_spelt_as_in_accounts(tmp_path):
+    texts = ["$1,200.50", "(0.25)", "0.25-", "-€3", "12.5 %", "１．５", "−2", "#DIV/0!"]
+    assert column(tmp_path, texts)[1] == [1200.5, -0.25, -0.25, -3, 0.125, 1.5, -2, None]
+
+
+@pytest.mark.parametrize(
+    ("first", "late", "value"), [("0.5", "?", None), ("0.5", "err", "err"), ("0,5", "1.200", 1200), ("0.5", "2,5", 2.5)]
+)
+def test_a_column_of_plain_numbers_may_end_otherwise(tmp_path, first, late, value):
+    assert column(tmp_path, [first] * 250 + [late])[1] == [0.5] * 250 + [value]

@@ -69,6 +69,8 @@ def test_compressed_files_are_read_and_cut_ones_refused(tmp_path, suffix, coder)
         ("Title\n\na,b, A\n1,2,3\n", "line 3: columns 1 and 3 are both called"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: there are values where the header should be"),
         (LONG.encode() + b"1,caf\xe9\n", "line 302: this is not UTF-8"),
+        ("a,b\nkg,s\n1,2\n3,4\n", "line 2: this looks like a row of units"),
+        ("a,b\nx,2\ny,3\nTotal,5\n", "line 4: this row is the total"),
         (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
         (LONG + "1," + "x" * 140_000 + "\n", "limit of 131,072 characters"),
         ("a," * 1_100_000, "line 1: longer than the limit"),

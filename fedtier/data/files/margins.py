@@ -1,0 +1,38 @@
+"""Rows that a spreadsheet puts around its data. Left in, they would be trained on; no row is dropped unasked."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedtier.data.table import Column, Table, key
+
+TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale"}
+
+
+def _text(column: Column, row: int) -> str:
+    return column.texts[column.codes[row]] if column.codes[row] >= 0 else ""
+
+
+def units_row(table: Table) -> Iterator[str]:
+    """A first row with no number, and a text in two or more columns that hold nothing but numbers below it."""
+    columns = table.columns.values()
+    if table.rows < 3 or any(np.isfinite(column.numbers[0]) for column in columns):
+        return
+    units = [
+        repr(_text(column, 0))
+        for column in columns
+        if _text(column, 0)
+        and np.isfinite(column.numbers).any()
+        and not (np.isnan(column.numbers) & (column.codes >= 0))[1:].any()
+    ]
+    if len(units) >= 2:
+        yield f"{table.place(0)}: this looks like a row of units ({', '.join(units[:3])}) and not data. Remove it."
+
+
+def total_row(table: Table) -> Iterator[str]:
+    """A last row that calls itself a total, and is the sum of a column."""
+    columns = table.columns.values()
+    if table.rows < 3 or not any(key(_text(column, -1)).rstrip(":") in TOTALS for column in columns):
+        return
+    if any(c.numbers[-1] and np.isclose(np.nansum(c.numbers[:-1]), c.numbers[-1], rtol=1e-3) for c in columns):
+        yield f"{table.place(table.rows - 1)}: this row is the total of those above it, and not data. Remove it."
