@@ -32,6 +32,8 @@ class Examples:
 
 
 def joined(parts: Sequence[Examples]) -> Examples:
+    if len(parts) == 1:
+        return parts[0]
     return Examples(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
 
 
@@ -67,10 +69,9 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         """With a mean of 1, and the same sum for every class among these rows."""
         if not self.shares:
             return torch.ones(len(y))
-        counts = torch.bincount(y)
-        weights: Tensor = (len(y) / (counts.count_nonzero() * counts))[y]
-        return weights
+        counts = np.bincount(y.numpy())
+        return torch.from_numpy((len(y) / (np.count_nonzero(counts) * counts.clip(1))).astype(np.float32)[y.numpy()])
 
     def inputs(self, x: Tensor) -> Tensor:
         """Rows as the model sees them."""
-        return x.float().div_(self.white) if self.white else x
+        return x.div(self.white) if self.white else x

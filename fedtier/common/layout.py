@@ -62,8 +62,9 @@ class Layout:
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """By name: views of the parameters, and copies of the buffers in their own types."""
-        return named(self.parameters, split(self.parameters, weights.parameters)) | named(
-            self.buffers, split(self.buffers, weights.buffers)
+        return named(
+            self.parameters + self.buffers,
+            split(self.parameters, weights.parameters) + split(self.buffers, weights.buffers.clone()),
         )
 
     def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
@@ -83,7 +84,9 @@ def split(slots: Sequence[Slot], vector: Tensor) -> list[Tensor]:
     tensors = []
     for slot in slots:
         part = vector[..., slot.span].reshape((*vector.shape[:-1], *slot.shape))
-        tensors.append((part if slot.dtype.is_floating_point else part.round()).to(slot.dtype))
+        if slot.dtype != vector.dtype:
+            part = (part if slot.dtype.is_floating_point else part.round()).to(slot.dtype)
+        tensors.append(part)
     return tensors
 
 

@@ -22,6 +22,19 @@ SCORING_VALUES = 1 << 19  # input values per forward pass when scoring, which bo
 _DRAWING = threading.Lock()
 
 
+def _is_perceptron(module: nn.Module, task: Task, layout: Layout) -> bool:
+    """Whether the module is exactly what `mlp` builds, with every parameter trained and none tied."""
+    layers = list(module) if type(module) is nn.Sequential else []
+    if layers and type(layers[0]) is nn.Flatten and (layers[0].start_dim, layers[0].end_dim) == (1, -1):
+        layers = layers[1:]
+    elif len(task.shape) != 1:
+        return False
+    hooked = any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in module.modules())
+    alternating = [type(layer) for layer in layers] == [nn.Linear, nn.ReLU] * (len(layers) // 2) + [nn.Linear]
+    plain = len(layout.parameters) == len(layers) + 1 == len(module.state_dict())
+    return alternating and plain and not hooked
+
+
 class Model:
     """Takes the module over. Safe to call from several threads, unless `random`."""
 
@@ -34,6 +47,7 @@ class Model:
             self._check_outputs()
             self.layout = Layout.of(self._module, train)
             self._module.requires_grad_(False)
+            self.perceptron = _is_perceptron(self._module, task, self.layout)
             self.initial = self.layout.weights(self._module.state_dict())
             # Dropout and its kin draw from one generator for the whole process, so such jobs take turns.
             self._random_when_scoring = self._draws(training=False)
@@ -70,6 +84,8 @@ class Model:
     @functools.cached_property
     def mappable(self) -> bool:
         """Whether many devices can step at once. Padded batches would spoil BatchNorm's statistics."""
+        if self.perceptron:
+            return True
         if self.random or self.layout.buffers or any("BatchNorm" in type(m).__name__ for m in self._module.modules()):
             return False
         stacked = {name: tensor[None] for name, tensor in self.layout.tensors(self.initial).items()}
@@ -81,6 +97,11 @@ class Model:
 
     def forward(self, tensors: dict[str, Tensor], inputs: Tensor, training: bool = False) -> Tensor:
         """Outputs of shape (rows, outputs). Training updates the buffers in `tensors`."""
+        if self.perceptron:  # swapping tensors into a module costs more than a small model's products
+            parts, hidden = list(tensors.values()), inputs.flatten(1)
+            for weight, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
+                hidden = functional.linear(hidden, weight, bias).relu_()
+            return functional.linear(hidden, *parts[-2:])
         module = self._own_copy()
         if module.training != training:
             module.train(training)
@@ -110,6 +131,12 @@ class Model:
         if self.task.classes:
             return functional.cross_entropy(outputs, y, reduction="none")
         return (outputs[:, 0] - y).square()
+
+    def slopes(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The derivative of `losses` by `outputs`, for any leading dimensions."""
+        if self.task.classes:
+            return outputs.softmax(-1).scatter_add_(-1, y[..., None], outputs.new_full((*y.shape, 1), -1.0))
+        return 2 * (outputs - y[..., None])
 
     def frozen(self) -> dict[str, Tensor]:
         state = self._module.state_dict()

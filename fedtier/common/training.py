@@ -1,16 +1,16 @@
 """SGD with a proximal L1 step, for many jobs at once. Devices train with it and edges fine-tune with it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import vmap
 
-from fedtier.common.examples import Examples, Rows
+from fedtier.common.examples import Examples, Rows, joined
+from fedtier.common.gradients import Gradient, gradients
 from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
 from fedtier.common.seeds import torch_seeded
@@ -62,82 +62,65 @@ def chunks(jobs: Sequence[Job]) -> list[list[int]]:
 
 
 def _train_together(jobs: Sequence[Job]) -> list[Weights]:
-    first, layout = jobs[0], jobs[0].model.layout
+    first, model, layout = jobs[0], jobs[0].model, jobs[0].model.layout
     # Every tensor below has one row per job. Jobs that are done drop off the end.
-    weights = [part.clone() for part in split(layout.parameters, torch.stack([job.start.parameters for job in jobs]))]
-    buffers = named(layout.buffers, split(layout.buffers, first.start.buffers))
-    received: dict[int, Tensor] = {}
-    deltas: dict[int, Tensor] = {}
-    velocities: dict[int, Tensor] = {}
-    x, y = (
-        (torch.cat([job.rows.x for job in jobs]), torch.cat([job.rows.y for job in jobs]))
-        if jobs[1:]
-        else (first.rows.x, first.rows.y)
-    )
-    importance = torch.cat([job.model.task.row_weights(job.rows.y) for job in jobs])
+    starts = zip(*(split(layout.parameters, job.start.parameters) for job in jobs), strict=True)
+    states = [_Moving(torch.stack(parts)) for parts in starts]
+    buffers = named(layout.buffers, split(layout.buffers, first.start.buffers.clone()))
+    rows = joined([job.rows for job in jobs])
+    importance = torch.cat([model.task.row_weights(job.rows.y) for job in jobs])
 
-    with torch_seeded(first.seed) if first.model.random else nullcontext():
-        for step, (rows, shares) in enumerate(_schedule(jobs)):
-            active = len(rows)
-            batch = Examples(x.index_select(0, rows.flatten()), y.index_select(0, rows.flatten()))
-            gradients = _gradients(
-                first.model, [w[:active] for w in weights], buffers, batch, shares * importance[rows]
-            )
-            for i, gradient in enumerate(gradients):
-                if step == 0:
-                    # Batched products give transposed gradients. Sums are several times faster in one memory order.
-                    weights[i] = torch.empty_like(gradient).copy_(weights[i])
-                    if first.l1:
-                        received[i], deltas[i] = weights[i].clone(), torch.zeros_like(weights[i])
-                    if first.momentum:
-                        velocities[i] = torch.zeros_like(weights[i])
-                if first.decay:
-                    gradient = gradient.add(weights[i][:active], alpha=first.decay)
-                direction = velocities[i][:active].mul_(first.momentum).add_(gradient) if first.momentum else gradient
-                if first.l1:
-                    delta = proximal_step(deltas[i][:active].sub_(direction, alpha=first.lr), first.lr * first.l1)
-                    torch.add(received[i][:active], delta, out=weights[i][:active])
-                else:
-                    weights[i][:active].sub_(direction, alpha=first.lr)
+    with torch_seeded(first.seed) if model.random else nullcontext():
+        for batch, shares in _schedule(jobs):
+            x = rows.x.index_select(0, batch.flatten()).view(*batch.shape, *model.task.shape)
+            weights = [state.weights[: len(batch)] for state in states]
+            found = gradients(model, weights, buffers, model.task.inputs(x), rows.y[batch], shares * importance[batch])
+            for state, gradient in zip(states, found, strict=True):
+                state.step(gradient, first, len(batch))
 
-    ended = join(layout.buffers, buffers, torch.float64)
-    return [
-        Weights(join(layout.parameters, named(layout.parameters, [w[i] for w in weights]), torch.float32), ended)
-        for i in range(len(jobs))
-    ]
+    ended, trained = join(layout.buffers, buffers, torch.float64), torch.empty(len(jobs), layout.size)
+    for view, state in zip(split(layout.parameters, trained), states, strict=True):
+        view.copy_(state.weights)
+    return [Weights(parameters, ended) for parameters in trained]
 
 
-def _schedule(jobs: Sequence[Job]) -> list[tuple[Tensor, Tensor]]:
+class _Moving:
+    """One parameter of several jobs, and the training rule."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.weights, self._begun = weights, False
+
+    def step(self, gradient: Gradient, job: Job, active: int) -> None:
+        if not self._begun:
+            self._begun, self.weights = True, gradient.arranged(self.weights)
+            if job.l1:
+                self._received, self._delta = self.weights.clone(), torch.zeros_like(self.weights)
+            if job.momentum:
+                self._velocity = torch.zeros_like(self.weights)
+        weights = self.weights[:active]
+        moved = self._delta[:active] if job.l1 else weights
+        if job.momentum:
+            velocity = gradient.add_to(self._velocity[:active].mul_(job.momentum))
+            moved.sub_(velocity.add_(weights, alpha=job.decay) if job.decay else velocity, alpha=job.lr)
+        else:
+            gradient.add_to(moved.sub_(weights, alpha=job.lr * job.decay) if job.decay else moved, -job.lr)
+        if job.l1:
+            torch.add(self._received[:active], proximal_step(moved, job.lr * job.l1), out=weights)
+
+
+def _schedule(jobs: Sequence[Job]) -> Iterator[tuple[Tensor, Tensor]]:
     """Per step, (active jobs, batch) row numbers into the joined rows, and each row's share of its job's loss."""
-    offsets = np.cumsum([0] + [len(job.rows) for job in jobs])
-    steps = []
-    for step in range(len(jobs[0].batches)):
-        batches = [job.batches[step] for job in jobs if step < len(job.batches)]
-        sizes = np.array([len(batch) for batch in batches])[:, None]
+    sizes = np.zeros((len(jobs), len(jobs[0].batches)), np.int64)
+    for i, job in enumerate(jobs):
+        sizes[i, : len(job.batches)] = [len(batch) for batch in job.batches]
+    offsets = np.cumsum([0] + [len(job.rows) for job in jobs[:-1]])
+    order = np.concatenate([np.concatenate(job.batches) + offset for job, offset in zip(jobs, offsets, strict=True)])
+    begins = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
+    for begin, size, active in zip(begins.T, sizes.T, np.count_nonzero(sizes, axis=0), strict=True):
+        begin, size = begin[:active, None], size[:active, None]
         # Short batches are padded with rows of no weight. BatchNorm refuses a single row, so that is doubled.
-        columns = np.arange(max(2, sizes.max()))
-        rows = (
-            np.concatenate(batches)[np.cumsum(sizes)[:, None] - sizes + columns % sizes] + offsets[: len(sizes), None]
+        columns = np.arange(max(2, size.max()))
+        yield (
+            torch.from_numpy(order[begin + columns % size]),
+            torch.from_numpy(((columns < size) / size).astype(np.float32)),
         )
-        steps.append((torch.from_numpy(rows), torch.from_numpy(((columns < sizes) / sizes).astype(np.float32))))
-    return steps
-
-
-@torch.enable_grad()
-def _gradients(
-    model: Model, weights: Sequence[Tensor], buffers: dict[str, Tensor], batch: Examples, shares: Tensor
-) -> Sequence[Tensor]:
-    slots, inputs = model.layout.parameters, model.task.inputs(batch.x)
-    if len(shares) == 1:
-        leaves = [w[0].detach().requires_grad_() for w in weights]
-        tensors = named(slots, leaves) | buffers
-        outputs = model.forward(tensors, inputs, training=True)
-        buffers.update({name: tensors[name].detach() for name in buffers})
-    else:
-        leaves = [w.detach().requires_grad_() for w in weights]
-        outputs = vmap(model.forward)(
-            named(slots, leaves), torch.unflatten(inputs, 0, shares.shape), training=True
-        ).flatten(0, 1)
-    loss = model.losses(outputs, batch.y) @ shares.flatten()
-    gradients = [gradient.to_dense() for gradient in torch.autograd.grad(loss, leaves, materialize_grads=True)]
-    return [gradient[None] for gradient in gradients] if len(shares) == 1 else gradients

@@ -1,8 +1,33 @@
-"""Training settings that suit a table's size, where the user has chosen none."""
+"""Training settings that suit the size of the user's table, where the user has chosen none."""
+
+import torch
 
 from fedtier.common.settings import Settings
 from fedtier.data.trial import Trial
 
+DECAY_ROWS = 12.0  # decay = this / effective rows: a fixed prior, which more data outweighs
+MOST_DECAY = 0.04
+UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
+STEPS = (20, 200)  # about a pass over a device of average size, within these bounds
+
+
+def effective_rows(y: torch.Tensor, weighted: bool) -> float:
+    """Weighted rows count for less: a few dozen positives are a small data set, among however many negatives."""
+    if not weighted:
+        return len(y)
+    counts = torch.bincount(y).double()
+    return float(counts.count_nonzero() ** 2 / (1 / counts[counts > 0]).sum())
+
 
 def suited(settings: Settings, trial: Trial) -> Settings:
-    return settings
+    client, chosen = settings.client, dict[str, float]()
+    if not trial.task.schema.features or settings.model.source != "mlp":
+        return settings
+    if client.decay is None:
+        y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
+        rows = effective_rows(y, bool(trial.task.shares))
+        chosen["decay"] = float(f"{min(MOST_DECAY, DECAY_ROWS / rows):.1g}") if trial.devices else UNKNOWN_DECAY
+    if client.steps is None and client.epochs is None and trial.devices:
+        one_pass = sum(map(len, trial.devices.values())) / len(trial.devices) / client.batch
+        chosen["steps"] = min(STEPS[1], max(STEPS[0], 10 * int(one_pass / 10)))
+    return settings.model_copy(update={"client": client.model_copy(update=chosen)})
