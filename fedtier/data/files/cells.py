@@ -63,7 +63,7 @@ def _stored_words(cursor: sql.Cursor, request: Request) -> tuple[Codes, list[str
         if distinct > 2 * CLASSES:  # the count is rough
             word = f"CASE WHEN NOT isfinite({number}) THEN {word} END"
     found = cursor.execute(f"SELECT DISTINCT {word} AS w FROM cells WHERE w IS NOT NULL LIMIT {FEW}").fetchall()
-    words = [text for (text,) in found]
+    words = sorted(text for (text,) in found)  # DuckDB's threads find them in no fixed order
     if not words:
         return None
     if len(words) == FEW or "\0" in "".join(words):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress, repeat
 from typing import Any
 
 import duckdb
@@ -12,7 +13,7 @@ import numpy as np
 
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits, spelling, sql
-from fedtier.data.files.cells import Cells, Request, fetch
+from fedtier.data.files.cells import Cells, Request, coded, fetch
 from fedtier.data.files.margins import total_row, units_row
 from fedtier.data.files.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
@@ -48,7 +49,7 @@ def _evidence(words: Iterable[str], reading: Reading) -> Evidence:
     absent = _absent(reading)
     texts = [text for text in dict.fromkeys(map(str.strip, words)) if text.casefold() not in absent]
     numbers = [text for text in filter(spelling.MAY_BE_NUMBER, texts) if not math.isnan(spelling.number(text))]
-    moments = {text: parts for text in texts if (parts := spelling.moment(text))}
+    moments = {text: parts for text in filter(spelling.MAY_BE_MOMENT, texts) if (parts := spelling.moment(text))}
     times = [spelling.time_of(parts) for parts in moments.values()]
     time = next((time for time in ("date", "clock") if 2 * times.count(time) > len(texts)), "")
     orders = set(map(spelling.proven_order, moments.values())) - {""}
@@ -135,22 +136,22 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
         else:
             values = {text: spelling.number(text, style.mark or ".") for text in seen.numbers}
         words = list(map(str.strip, cells.words))
-        worth = np.array([*(values.get(word, math.nan) for word in words), math.nan])
+        # One entry for each word, and a last one for the code −1.
+        worth = np.fromiter(map(values.get, [*words, ""], repeat(math.nan)), np.float64)
+        missing = np.append(np.fromiter(map(_absent(reading).__contains__, map(str.casefold, words)), bool), False)
         if values:
             numbers = np.where(np.isnan(numbers), worth[codes], numbers)
-        absent = _absent(reading)
-        missing = np.array([*(word.casefold() in absent for word in words), False])
         if not style.time:
             missing |= np.isin(worth, _absent_numbers(reading))
         if missing.any():
             numbers[missing[codes]] = np.nan
-        kept = ~missing & (np.isnan(worth) | (key(name) in reading.spelt))
-        words = list(map(spelling.unescaped, words))
-        # Sorted, as DuckDB's threads find words in no fixed order.
-        texts = sorted({word for word, keep in zip(words, kept.tolist(), strict=False) if keep})
-        index = dict(zip(texts, range(len(texts)), strict=True))
-        recoded = np.array([*(index.get(word, -1) for word in words), -1], np.int32)
-        codes = np.where(kept, recoded, np.int32(-1))[codes]
+        kept = np.append((~missing & (np.isnan(worth) | (key(name) in reading.spelt)))[:-1], False)
+        texts = list(map(spelling.unescaped, compress(words, kept.tolist())))
+        recoded = np.full(len(kept), -1, np.int32)
+        recoded[kept] = np.arange(len(texts))
+        if texts != list(compress(cells.words, kept.tolist())):  # two spellings may have become one
+            recoded[kept], texts = coded(np.array(texts, object))
+        codes = recoded[codes]
     if reading.missing and not style.time:
         numbers[np.isin(numbers, _absent_numbers(reading))] = np.nan
     time: Any = style.time

@@ -38,7 +38,7 @@ _DAYS = (
     r"(?:[a-z]{3,9},? )?(?P<b>[a-z]{3,9})\.? (?P<d>\d\d?)(?:st|nd|rd|th)?,? (?P<Y>\d{4})",
 )
 _MOMENTS = [re.compile(pattern, re.IGNORECASE | re.ASCII) for pattern in (*(day + _TIME for day in _DAYS), _CLOCK)]
-_MAY_BE_MOMENT = re.compile(r"\d{1,4}[-/.: ]|\d\d?[A-Za-z]{2}|[A-Za-z]{3,9}[.,]? ")
+MAY_BE_MOMENT = re.compile(r"\d{1,4}[-/.: ]|\d\d?(?:[A-Za-z]{3}|st|nd|rd|th)|[A-Za-z]{3,9}[.,]? ").match
 
 
 def escaped(text: str) -> str:
@@ -101,7 +101,7 @@ def marks(texts: Iterable[str]) -> set[str]:
 
 def moment(text: str) -> re.Match[str] | None:
     """The parts of something that is laid out as a date or a time of day."""
-    if not _MAY_BE_MOMENT.match(text):
+    if not MAY_BE_MOMENT(text):
         return None
     text = text.replace("\u202f", " ").replace("\u00a0", " ")
     return next(filter(None, (pattern.fullmatch(text) for pattern in _MOMENTS)), None)
