@@ -1,0 +1,53 @@
+"""A model above 2 GB through one round and into the device's folder: the time, and each tier's peak memory."""
+
+import argparse
+import filecmp
+import os
+import shutil
+import time
+from pathlib import Path
+
+from benchmarks.sites import megabytes, sites
+
+RESERVE = 2000  # megabytes left to the rest of the machine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=2.2, help="the model's size (default: %(default)s)")
+    parser.add_argument("--flat", action="store_true", help="leave out the edge")
+    parser.add_argument("--trained", action="store_true", help="train all of it, so that it also travels up")
+    arguments = parser.parse_args()
+    os.environ["BALLAST_BYTES"] = str(round(arguments.gigabytes * 1e9))
+    settings = {"preset": "fedavg", "model.source": "ballast:Ballasted", "server.rounds": 1, "edge.rounds": 1}
+    settings |= {"client.steps": 1, "client.train": ["*" if arguments.trained else "head.*"]}
+
+    with sites(settings, edges=0 if arguments.flat else 1, devices=1) as fleet:
+        shutil.copy(Path(__file__).parent / "workloads" / "ballast.py", fleet.folder)
+        peaks, together = dict.fromkeys(fleet.names, 0.0), 0.0
+
+        def ended() -> bool:
+            nonlocal together
+            peaks.update({name: max(peak, fleet.memory(name, "VmHWM")) for name, peak in peaks.items()})
+            together = max(together, sum(map(fleet.memory, peaks)))
+            if megabytes("MemAvailable", "/proc/meminfo") < RESERVE:
+                raise SystemExit(f"stopped at {together:,.0f} MB, as this machine has no more. Peaks: {peaks}")
+            return not any(map(fleet.running, peaks))
+
+        began = time.monotonic()
+        fleet.start("server", *fleet.devices)
+        for edge in fleet.edges:
+            fleet.start(edge, extra=[fleet.config])  # which names the model's code
+        seconds = fleet.when(ended, 1800) - began
+        fleet.finish(seconds=1)
+        sent, received = (fleet.folder / name / "model.safetensors" for name in ("run", "device-0"))
+        size = sent.stat().st_size / 1e6
+        print(f"{size:,.0f} MB in {seconds:.0f} s from start to exit; verdicts {fleet.verdicts()}")
+        print(f"the device's file equals the server's: {filecmp.cmp(sent, received, shallow=False)}")
+        print(f"connections given up as silent: {sum(fleet.log(name).count('silent for') for name in fleet.names)}")
+        for name, peak in (peaks | {"all at once": together}).items():
+            print(f"peak of {name}: {peak:,.0f} MB, {peak / size:.1f}× the model")
+
+
+if __name__ == "__main__":
+    main()

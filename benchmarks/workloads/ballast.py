@@ -1,0 +1,19 @@
+"""A linear classifier made as large as BALLAST_BYTES says."""
+
+import math
+import os
+
+import torch
+from torch import nn
+
+
+class Ballasted(nn.Module):
+    def __init__(self, shape: tuple[int, ...], outputs: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(math.prod(shape), outputs)
+        # Other values in each process, so that no node has the server's unless they have travelled.
+        own = torch.Generator().manual_seed(os.getpid())
+        self.ballast = nn.Parameter(torch.rand(int(os.environ["BALLAST_BYTES"]) // 4, generator=own))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(x.flatten(1)) + self.ballast[-self.head.out_features :]
