@@ -5,6 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from fedtier.link.credentials import load_credentials
 from fedtier.link.fleet import Enrolment, enrol
 from tests.deployment.fleet import Deployment, free_port
 
@@ -181,9 +182,15 @@ def test_the_server_logs_a_stranger_and_stops_on_sigterm(tmp_path):
     """Started as users start it: what gRPC logs is settled before any import, and the interpreter must wind down."""
     enrol(tmp_path / "other", Enrolment(names=["stranger"], role="client", out=tmp_path))
     with Deployment(tmp_path / "ours", 0, 1, SHORT, forked=False) as fleet:
+        # It trusts our server, or it would hang up before showing its own certificate.
+        stranger, ours = (
+            load_credentials(folder, "client") for folder in (tmp_path / "stranger", fleet.folder / "device-0")
+        )
+        (tmp_path / "stranger" / "credentials.pem").write_bytes(stranger.key + stranger.certificate + ours.parents)
         fleet.start("server")
+        fleet.said("server", "listening")
         fleet.launch("stranger", [*fleet.arguments("device-0"), "--state", tmp_path / "stranger"])
-        fleet.said("stranger", "CERTIFICATE_VERIFY_FAILED")
+        fleet.said("stranger", "no connection to")
         for name in ("stranger", "server"):
             fleet.signal(name, signal.SIGTERM)
         fleet.finish("stranger", "server")
