@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.sites import sites
-from fedtier.common.settings import Settings
+from fedtier.common.config import load_settings
 from fedtier.data.trial import load_trial
 from tests.deployment.fleet import free_port, until
 from tests.flower_runtime import environment, running
@@ -51,7 +51,7 @@ def stock() -> float:
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         folder, port = Path(temporary), free_port()
         address = f"127.0.0.1:{port}"
-        trial = load_trial(Settings().with_topology(0, DEVICES))
+        trial = load_trial(load_settings(None, ["data.source=digits"]).with_topology(0, DEVICES))
         for name, rows in (trial.devices | {"test": trial.test}).items():
             torch.save((trial.task.inputs(rows.x), rows.y), folder / f"{name}.pt")
         log = stack.enter_context((folder / "log").open("w"))

@@ -22,6 +22,7 @@ def megabytes(field: str, file: str) -> float:
 
 class Sites(Deployment):
     def __init__(self, folder: Path, edges: int, devices: int, settings: dict) -> None:
+        settings = {"data.source": "digits"} | settings
         super().__init__(folder, edges, devices, settings, forked=False)  # forks would share their memory
         self.links: dict[str, Link] = {}  # by the child's name
         self._prefixes: dict[str, list[str]] = {}
