@@ -6,13 +6,15 @@ import sys
 import typer
 
 from fedtier.cli.fleet import enrol, revoke
+from fedtier.cli.prepare import init, split
 from fedtier.cli.services import client, edge, server
 from fedtier.cli.simulate import simulate
 from fedtier.cli.status import status
+from fedtier.cli.use import evaluate, export, predict
 from fedtier.common.errors import InputError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (simulate, enrol, revoke, server, edge, client, status):
+for command in (init, simulate, predict, evaluate, export, split, enrol, revoke, server, edge, client, status):
     app.command()(command)
 
 

@@ -1,0 +1,51 @@
+"""`fedtier init` and `fedtier split`: the CONFIG for a trial, and the files for a deployment."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtier.cli.options import Overrides
+
+
+def init(
+    data: Annotated[str, typer.Argument(help="A file, a folder or a glob.", show_default=False)],
+    label: Annotated[
+        str, typer.Option(envvar="FEDTIER_LABEL", metavar="COLUMN", help="The column to predict.")
+    ] = "label",
+    device: Annotated[
+        str | None, typer.Option(envvar="FEDTIER_DEVICE", metavar="COLUMN", help="The column naming a row's device.")
+    ] = None,
+    site: Annotated[
+        str | None, typer.Option(envvar="FEDTIER_SITE", metavar="COLUMN", help="The column naming a device's edge.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Look at DATA, and print a commented CONFIG for it."""
+    from fedtier.common.config import load_settings
+    from fedtier.common.settings import BUILT_IN
+    from fedtier.use.config_text import toml
+    from fedtier.use.init import first_config
+
+    named = {"source": data, "label": None if data in BUILT_IN else label, "device": device, "site": site}
+    given = [f"data.{name}={toml(value)}" for name, value in named.items() if value is not None]
+    print(first_config(load_settings(None, [*given, *(overrides or [])])), end="")
+
+
+def split(
+    config: Annotated[Path, typer.Argument(envvar="FEDTIER_CONFIG", help="The trial's CONFIG.", show_default=False)],
+    out: Annotated[Path, typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+) -> None:
+    """Write a trial's public, test and per-device files and a CONFIG to deploy, and print the commands to run next."""
+    from fedtier.common.config import load_settings
+
+    settings = load_settings(config, overrides or [])
+
+    from fedtier.server.plan import origin_of
+    from fedtier.use import split as splitting
+
+    origin = origin_of(settings, config.parent)
+    settings = settings.model_copy(update={"model": origin.architecture})
+    files = splitting.split(settings, origin.start.task if origin.start else None, origin.code, out)
+    print("\n".join(splitting.next_steps(settings, files, out)))
