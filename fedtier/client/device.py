@@ -7,11 +7,12 @@ import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedtier.client.local import job_for, reply_for, sample_for
+from fedtier.client.local import Yardstick, job_for, reply_for, yardstick_for
 from fedtier.client.rows import Loader
 from fedtier.common.briefing import Briefings
 from fedtier.common.examples import Examples
 from fedtier.common.inbox import Inbox, Order
+from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.store import Store
 from fedtier.common.training import Job, train
@@ -22,7 +23,7 @@ from fedtier.common.update import Weights
 class Prepared:
     order: Order
     rows: int
-    sample: Examples
+    yardstick: Yardstick
     job: Job
 
 
@@ -39,7 +40,7 @@ class Device(NumPyClient):
     ) -> None:
         """A function for `rows` is called once, when the run is known. `install` is given the run's final model."""
         self.name, self._rows, self._install = name, rows, install
-        self._inbox = Inbox(store, briefings)
+        self._inbox, self._outbox = Inbox(store, briefings), Outbox(store)
 
     def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """The one array in, and the one out, are the bytes of a request and of its reply."""
@@ -66,8 +67,8 @@ class Device(NumPyClient):
             self.name, self._rows = self._rows(order.briefing)
         if not len(self._rows):
             return Reply(order.turn, "abstained", reason="no rows")
-        sample = sample_for(order)
-        return Prepared(order, len(self._rows), sample, job_for(order, self.name, self._rows, sample))
+        yardstick = yardstick_for(order)
+        return Prepared(order, len(self._rows), yardstick, job_for(order, self.name, self._rows, yardstick.sample))
 
     def finish(self, prepared: Prepared, trained: Weights) -> Reply:
-        return reply_for(prepared.order, trained, prepared.rows, prepared.sample)
+        return reply_for(prepared.order, trained, prepared.rows, prepared.yardstick, self._outbox)

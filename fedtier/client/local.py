@@ -1,18 +1,22 @@
 """What a device does with an order: the job that it trains, and the reply that it makes of the result."""
 
+import functools
 import math
+from dataclasses import dataclass
 
-from fedtier.common.codec import encode
+from fedtier.common.briefing import Briefing
+from fedtier.common.compression import Rate, lossy, rate_of
 from fedtier.common.examples import Examples, joined
 from fedtier.common.inbox import Order
 from fedtier.common.metrics import quality
 from fedtier.common.model import Model
+from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply
-from fedtier.common.sampling import batches_by_epochs, batches_by_steps, first_sample
+from fedtier.common.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
 from fedtier.common.seeds import derive, generator
 from fedtier.common.settings import Client
 from fedtier.common.training import Job
-from fedtier.common.update import Weights, applied, difference, finite, sparse
+from fedtier.common.update import Weights, applied, difference, finite
 
 DEFAULT_STEPS = 20
 REFERENCE_ROWS = 500
@@ -23,17 +27,37 @@ def strength(settings: Client, rows: int) -> float:
     return settings.l1 * (math.sqrt(REFERENCE_ROWS / rows) if settings.l1_rule == "data" else 1.0)
 
 
-def sample_for(order: Order) -> Examples:
-    settings = order.briefing.settings
-    return first_sample(order.briefing.shared, settings.client.sample, settings.seed, order.turn[0])
+@dataclass(frozen=True)
+class Yardstick:
+    sample: Examples  # the first sample
+    quality: float  # of the model received, on it
+
+
+@functools.lru_cache(maxsize=1)  # the devices of an edge are asked one after another
+def _yardstick(briefing: Briefing, weights: Weights, server_round: int) -> Yardstick:
+    sample = first_sample(briefing.shared, briefing.settings.client.sample, briefing.settings.seed, server_round)
+    return Yardstick(sample, quality(briefing.model, weights, sample) if len(sample) else 0.0)
+
+
+def yardstick_for(order: Order) -> Yardstick:
+    return _yardstick(order.briefing, order.weights, order.turn[0])
+
+
+@functools.lru_cache(maxsize=1)
+def rate_for(briefing: Briefing) -> Rate | None:
+    settings = briefing.settings.client
+    return rate_of(settings, briefing.model.layout, settings.budget) if lossy(settings, settings.budget) else None
 
 
 def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
     """Train on the device's rows together with the first sample."""
     settings = order.briefing.settings.client
-    rows = joined([own, sample]) if len(sample) else own
     # A flat round draws as a first edge round does, so that edges alone change nothing.
     keys = (order.briefing.settings.seed, "train", order.turn[0], max(1, order.turn[1]), name)
+    if settings.mix and len(sample) > settings.mix * len(own):
+        # Every device has the same sample. Where it outnumbers their own rows, the fleet learns little else.
+        sample = sample.take(class_wise(sample.y, math.ceil(settings.mix * len(own)), generator(*keys, "mix")))
+    rows = joined([own, sample]) if len(sample) else own
     if settings.epochs:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))
     else:
@@ -52,19 +76,21 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
     )
 
 
-def validates(model: Model, received: Weights, candidate: Weights, sample: Examples, tolerance: float) -> bool:
+def validates(model: Model, candidate: Weights, yardstick: Yardstick, tolerance: float) -> bool:
     """Skewed rows always cost something on a balanced sample, hence the tolerance."""
-    return quality(model, candidate, sample) >= quality(model, received, sample) - tolerance
+    return quality(model, candidate, yardstick.sample) >= yardstick.quality - tolerance
 
 
-def reply_for(order: Order, trained: Weights, rows: int, sample: Examples) -> Reply:
+def reply_for(order: Order, trained: Weights, rows: int, yardstick: Yardstick, outbox: Outbox) -> Reply:
     """The update, if the model that the edge will make of it passes validation."""
-    settings, model = order.briefing.settings.client, order.briefing.model
-    update = difference(trained, order.weights)
-    if not finite(update.values, update.buffers):
+    briefing, delta = order.briefing, difference(trained, order.weights)
+    outbox.settle(order)
+    if not finite(delta.values, delta.buffers):
         return Reply(order.turn, "abstained", reason="diverged")
-    if settings.l1:
-        update = sparse(update)
-    if len(sample) and not validates(model, order.weights, applied(order.weights, update), sample, settings.tolerance):
+    draft = outbox.draft(order, delta, rate_for(briefing))
+    if len(yardstick.sample) and not validates(
+        briefing.model, applied(order.weights, draft.update), yardstick, briefing.settings.client.tolerance
+    ):
         return Reply(order.turn, "abstained", reason="validation")
-    return Reply(order.turn, "update", memoryview(encode(update, model.layout)), rows)
+    outbox.sent(order, draft)
+    return Reply(order.turn, "update", memoryview(draft.encoded), rows)

@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from fedtier.common import metrics
+from fedtier.common.codec import decode
+from fedtier.common.compression import Rate, compress
 from fedtier.common.examples import Examples
+from fedtier.common.layout import Layout
 from fedtier.common.model import Model
+from fedtier.common.protocol import Turn
 from fedtier.common.sampling import batches_by_steps, second_sample
 from fedtier.common.seeds import derive, generator
 from fedtier.common.selection import Loss, candidate_losses, select
 from fedtier.common.settings import Keep, Settings, Weighting
 from fedtier.common.training import Job, train
-from fedtier.common.update import Update, Weights, applied, finite, mean
+from fedtier.common.update import Update, Weights, applied, difference, finite, mean
 from fedtier.common.verdicts import Verdict
 
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
-Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
 # Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
 Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
 
@@ -45,6 +48,7 @@ class Tier:
 class State:
     weights: Weights
     velocity: Tensor | None = None
+    residual: Tensor | None = None  # what compression has kept from the children so far
 
 
 def aggregate(
@@ -117,6 +121,20 @@ def with_momentum(state: State, target: Weights, momentum: float) -> State:
     if state.velocity is not None:
         velocity = torch.add(velocity, state.velocity, alpha=momentum)
     return State(Weights(state.weights.parameters + velocity, target.buffers), velocity)
+
+
+def owed(before: State, after: State) -> Update:
+    """A round's step, with what earlier rounds left out."""
+    step = difference(after.weights, before.weights)
+    return step if before.residual is None else Update(step.values.add_(before.residual), None, step.buffers)
+
+
+def published(before: State, after: State, layout: Layout, rate: Rate) -> tuple[State, bytes]:
+    """Compress a round's step for the way down. The aggregator goes on from the very weights that its children get."""
+    step = owed(before, after)
+    encoded = compress(step, layout, rate)
+    change = decode(encoded, layout)
+    return State(applied(before.weights, change), after.velocity, change.add_to(step.values, -1.0)), encoded
 
 
 def _verdicts(

@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -13,11 +13,15 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fedtier.common.architectures import Factory, build
+from fedtier.common.codec import encode_weights
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.examples import Examples, Task
+from fedtier.common.feed import digest_of_weights
+from fedtier.common.layout import Layout
 from fedtier.common.model import Model
-from fedtier.common.protocol import RunId, Wire, pack, squeeze, unpack, unsqueeze
+from fedtier.common.protocol import Wire, pack, squeeze, unpack, unsqueeze
 from fedtier.common.settings import FREE_KEYS, SECTIONS, Settings
+from fedtier.common.update import Weights
 
 # What may change while the run goes on cannot be in what travels once.
 _UNBRIEFED: dict[str, Any] = {
@@ -26,7 +30,6 @@ _UNBRIEFED: dict[str, Any] = {
 
 
 class Brief(Wire, frozen=True):
-    run: RunId
     settings: str  # JSON
     task: Task
     signature: int  # of the model's layout
@@ -34,14 +37,42 @@ class Brief(Wire, frozen=True):
     rows: bytes  # safetensors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Known:
+    """Weights whose digest has been checked."""
+
+    digest: bytes
+    weights: Weights
+    layout: Layout
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        return encode_weights(self.weights, self.layout)
+
+
+@dataclass(frozen=True, eq=False)
 class Briefing:
-    run: str
     settings: Settings
     model: Model
     shared: Examples
     held: Examples  # an edge's; never a device's
     frozen_digest: bytes
+    _known: dict[bytes, Known] = field(default_factory=dict)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def known(self, digest: bytes, make: Callable[[], Weights]) -> Known:
+        """The last two models are kept, so that the nodes of one process work each out once."""
+        with self._lock:
+            found = self._known.pop(digest, None)
+            while len(self._known) > 1:
+                del self._known[next(iter(self._known))]
+            self._known[digest] = found or Known(digest, make(), self.model.layout)
+            return self._known[digest]
+
+    @functools.cached_property
+    def initial_digest(self) -> bytes:
+        """Of the model as this node builds it from the seed. If the parent's is the same, it need not travel."""
+        return digest_of_weights(self.model.initial)
 
     @functools.cached_property
     def for_devices(self) -> bytes:
@@ -56,7 +87,7 @@ class Briefing:
         rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
         settings = self.settings.without_paths().model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
         model = self.model
-        return squeeze(pack(Brief(self.run, settings, model.task, model.layout.signature, self.frozen_digest, rows)))
+        return squeeze(pack(Brief(settings, model.task, model.layout.signature, self.frozen_digest, rows)))
 
 
 def frozen_bytes(model: Model) -> bytes:
@@ -119,7 +150,7 @@ class Briefings:
             )
         rows = load_tensors(brief.rows)
         shared, held = (_examples(rows, pool, brief.task) for pool in ("shared", "held"))
-        return Briefing(brief.run, settings, model, shared, held, brief.frozen)
+        return Briefing(settings, model, shared, held, brief.frozen)
 
 
 def _examples(rows: Mapping[str, Tensor], pool: str, task: Task) -> Examples:

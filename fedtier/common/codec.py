@@ -2,48 +2,105 @@
 
 import struct
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedtier.common.bits import decode_positions, encode_positions, fixed_size, pack_fixed, positions_size, unpack_fixed
 from fedtier.common.errors import MalformedError
+from fedtier.common.examples import Rows
 from fedtier.common.layout import Layout, join, named, split
-from fedtier.common.positions import decode_positions, encode_positions
 from fedtier.common.update import Update, Weights, finite
 
-# Little-endian: the layout's signature and the number of values; then the buffers, the values as float32, and the
-# positions. With as many values as the model has parameters, the update is dense and has no positions.
-_HEADER = struct.Struct("<II")
+# Little-endian: the layout's signature, the number of values with positions, the number of levels that their
+# magnitudes take (0: they are float32), and how many of the smallest tensors travel whole. Then the buffers, those
+# tensors, the levels, the values, and the positions. A dense update has a value per parameter, and no positions.
+_HEADER = struct.Struct("<IIBH")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An update as it travels."""
+
+    whole: int  # of the smallest tensors
+    exact: Tensor  # their values
+    positions: Rows | None  # ascending
+    values: np.ndarray  # float32 or, with `levels`, twice the level's number plus 1 for a minus sign
+    levels: np.ndarray | None
+    buffers: Tensor
+
+
+def _width(levels: int) -> int:
+    return 1 + (levels - 1).bit_length()
+
+
+def selection_size(layout: Layout, exact: int, count: int, levels: int) -> int:
+    """Bytes at most, for `exact` entries in whole tensors and `count` others."""
+    values = 4 * levels + fixed_size(count, _width(levels)) if levels else 4 * count
+    return dense_size(layout) - 4 * (layout.size - exact) + values + positions_size(count, layout.size)
+
+
+def encode_selection(chosen: Selection, layout: Layout) -> bytes:
+    levels = 0 if chosen.levels is None else len(chosen.levels)
+    parts: list[bytes | memoryview] = [_HEADER.pack(layout.signature, len(chosen.values), levels, chosen.whole)]
+    parts += _raw([*split(layout.buffers, chosen.buffers), chosen.exact])
+    parts += (
+        [chosen.values.data]
+        if chosen.levels is None
+        else [chosen.levels.data, pack_fixed(chosen.values, _width(levels))]
+    )
+    return b"".join(parts if chosen.positions is None else [*parts, encode_positions(chosen.positions, layout.size)])
 
 
 def encode(update: Update, layout: Layout) -> bytes:
-    """A sparse update that would be larger than the dense one travels dense."""
-    values, positions = update.values, b""
-    if update.positions is not None:
-        positions = encode_positions(update.positions.numpy(), layout.size)
-        if 4 * len(values) + len(positions) >= 4 * layout.size:
-            values, positions = update.add_to(torch.zeros(layout.size)), b""
-    tensors = _raw([*split(layout.buffers, update.buffers), values])
-    return b"".join([_HEADER.pack(layout.signature, len(values)), *tensors, positions])
+    """Exactly. A sparse update, whose positions must ascend, travels dense if that is no larger."""
+    values, positions = update.values, None if update.positions is None else update.positions.numpy()
+    if positions is not None and selection_size(layout, 0, len(values), 0) >= dense_size(layout):
+        values, positions = update.add_to(torch.zeros(layout.size)), None
+    return encode_selection(
+        Selection(0, torch.empty(0), positions, values.contiguous().numpy(), None, update.buffers), layout
+    )
 
 
 def decode(data: bytes | memoryview, layout: Layout) -> Update:
     view = memoryview(data)
     if len(view) < _HEADER.size:
         raise MalformedError("the update is cut short")
-    signature, count = _HEADER.unpack(view[: _HEADER.size])
+    signature, count, levels, whole = _HEADER.unpack(view[: _HEADER.size])
     if signature != layout.signature:
         raise MalformedError("it is for a model with other names, shapes or types")
+    if count > layout.size or whole > len(layout.parameters) or levels > 128:
+        raise MalformedError("its counts are out of range")
     view, buffers = view[_HEADER.size :], []
     for slot in layout.buffers:
         tensor, view = _read(view, slot.shape.numel(), slot.dtype)
         buffers.append(tensor.view(slot.shape))
-    values, view = _read(view, count, torch.float32)
-    dense = count == layout.size and not len(view)
-    positions = None if dense else torch.from_numpy(decode_positions(view, count, layout.size))
-    update = Update(values, positions, join(layout.buffers, named(layout.buffers, buffers), torch.float64))
-    return well_formed(update, layout)
+    exact, view = _read(view, sum(slot.shape.numel() for slot in layout.by_size[:whole]), torch.float32)
+    values, view = _read_values(view, count, levels)
+    positions = None
+    if count < layout.size or len(view) or whole:
+        others = decode_positions(view, count, layout.size)
+        ends = np.searchsorted(others, [(slot.span.start, slot.span.stop) for slot in layout.by_size[:whole]])
+        if whole and (ends[:, 0] != ends[:, 1]).any():
+            raise MalformedError("a position comes twice")
+        positions = torch.from_numpy(np.concatenate([layout.positions_of_smallest(whole), others]) if whole else others)
+        values = torch.cat([exact, values]) if whole else values
+    return well_formed(
+        Update(values, positions, join(layout.buffers, named(layout.buffers, buffers), torch.float64)), layout
+    )
+
+
+def _read_values(view: memoryview, count: int, levels: int) -> tuple[Tensor, memoryview]:
+    if not levels:
+        return _read(view, count, torch.float32)
+    table, view = _read(view, levels, torch.float32)
+    codes = unpack_fixed(view, count, _width(levels))
+    if count and codes.max() >= 2 * levels:
+        raise MalformedError("a value's level is out of range")
+    signed = np.stack([table.numpy(), -table.numpy()], axis=1).ravel()
+    return torch.from_numpy(signed[codes]), view[fixed_size(count, _width(levels)) :]
 
 
 def well_formed(update: Update, layout: Layout) -> Update:

@@ -18,7 +18,7 @@ MAX_CONFIG_BYTES = 1 << 20
 KEYS = list(Settings().flattened())
 PATH_KEYS = ("data.source", "data.public", "data.test", "model.start")
 # Of each pair only one can hold: a higher layer that sets one clears the other.
-EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels")]
+EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels"), ("client.density", "client.budget")]
 
 
 def load_settings(
@@ -89,7 +89,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
     preset = str(given.get("preset", "default"))
     if preset not in PRESETS:
         problems.append(f"{places['preset']}: preset = {preset!r} is unknown. Use one of {', '.join(PRESETS)}.")
-    values = PRESETS.get(preset, {}) | _displaced_by_stock(given) | given
+    values = PRESETS.get(preset, {}) | _displaced(given) | given
     if not any(key in given for key in ("data.source", "data.label")) and not isinstance(given.get("data.test"), str):
         values["data.source"] = "digits"
     try:
@@ -146,9 +146,9 @@ def _nearest(key: str) -> str:
     return difflib.get_close_matches(key.lower()[:80], same_ending or KEYS, n=1, cutoff=0)[0]
 
 
-def _displaced_by_stock(given: Layer) -> Layer:
-    """A stock strategy replaces all that the preset does on its tier. What the user asks for still applies."""
-    layer: Layer = {}
+def _displaced(given: Layer) -> Layer:
+    """What of the preset gives way to the user's choices. A stock strategy replaces all that it does on its tier."""
+    layer: Layer = {f"{tier}.least": 0 for tier in ("client", "edge", "server") if f"{tier}.density" in given}
     if given.get("server.strategy"):
         layer |= {"server.keep": "all", "server.momentum": 0.0}
     if given.get("edge.strategy"):

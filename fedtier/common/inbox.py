@@ -1,11 +1,13 @@
 """A child's side of the way down: from a request to the briefing and the model that it means."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from fedtier.common.aggregation import Turn
-from fedtier.common.briefing import Briefing, Briefings
-from fedtier.common.codec import decode_weights
-from fedtier.common.protocol import Reply, Request
+from fedtier.common.briefing import Briefing, Briefings, Known
+from fedtier.common.codec import decode, decode_weights
+from fedtier.common.compression import lossy
+from fedtier.common.feed import digest_of_weights
+from fedtier.common.protocol import Reply, Request, Route, Turn, Unused, pack, unpack
 from fedtier.common.store import Store
 from fedtier.common.update import Weights
 
@@ -17,32 +19,100 @@ class Order:
     briefing: Briefing
     turn: Turn
     weights: Weights
-    final: bool
+    final: bool = False
+    run: str = ""
+    route: Route = field(default_factory=Route)
+    unused: Unused | None = None
+
+
+class _StrayedError(Exception):
+    """The changes do not lead to the parent's weights."""
 
 
 class Inbox:
-    """Keeps in the store what travels only once."""
+    """Keeps in the store what travels only once: the brief, frozen weights, and the model that changes build on."""
 
     def __init__(self, store: Store, briefings: Briefings) -> None:
         self._store, self._briefings = store, briefings
+        self._run = ""
         self._briefing: Briefing | None = None
 
     def open(self, request: Request) -> Order | Reply:
         """The order, or the reply that asks for what this node lacks."""
-        if self._briefing is None or self._briefing.run != request.run:
-            brief = request.brief or (
-                self._store.get("brief") if self._store.get("run") == request.run.encode() else None
-            )
+        briefing = self._briefed(request)
+        if isinstance(briefing, Reply):
+            return briefing
+        if lossy(briefing.settings.server):
+            weights = self._followed(request, briefing)
+            if isinstance(weights, Reply):
+                return weights
+        else:
+            weights = briefing.known(
+                request.route.digest, lambda: decode_weights(request.model, briefing.model.layout)
+            ).weights
+        return Order(briefing, request.turn, weights, request.final, request.run, request.route, request.unused)
+
+    def _briefed(self, request: Request) -> Briefing | Reply:
+        store = self._store
+        if self._briefing is None or self._run != request.run:
+            brief = request.brief or (store.get("brief") if store.get("run") == request.run.encode() else None)
             if brief is None:
                 return Reply(request.turn, "lacks", reason="brief")
             frozen = bytes(request.frozen) if request.frozen else None
-            self._briefing = self._briefings.open(brief, frozen or self._store.get("frozen"))
-            self._store.put("run", request.run.encode())
-            self._store.put("brief", brief)
+            self._run, self._briefing = request.run, self._briefings.open(brief, frozen or store.get("frozen"))
+            if request.brief:
+                store.put("run", request.run.encode())
+                store.put("brief", brief)
             if frozen and self._briefing:
-                self._store.put("frozen", frozen)
-            if self._briefing is None:
-                return Reply(request.turn, "lacks", reason="frozen")
-        return Order(
-            self._briefing, request.turn, decode_weights(request.model, self._briefing.model.layout), request.final
-        )
+                store.put("frozen", frozen)
+        return self._briefing or Reply(request.turn, "lacks", reason="frozen")
+
+    def _followed(self, request: Request, briefing: Briefing) -> Weights | Reply:
+        """The parent's weights, proved by their digest, from a model that this node holds and the changes since."""
+        route, layout = request.route, briefing.model.layout
+        held = unpack(self._store.get("held") or pack({}), dict[str, bytes])
+        anchor = route.anchor or route.digest
+        start, changes, lasting = route.base or route.digest, route.changes, route.lasting
+        if route.digest in held.values():  # a request that comes again
+            start, changes, lasting = route.digest, (), 0
+        elif lasting and anchor in held.values():
+            start, changes, lasting = anchor, changes[lasting:], 0
+        have = (*held.values(), briefing.initial_digest)
+        if start not in have and not request.model:
+            return Reply(request.turn, "lacks", reason="model", holds=have)
+
+        def at_start() -> Weights:
+            if start == briefing.initial_digest:
+                return briefing.model.initial
+            key = next((key for key, digest in held.items() if digest == start), None)
+            return decode_weights(request.model or self._store.get(f"held/{key}") or b"", layout)
+
+        def after(digest: bytes, steps: Sequence[bytes]) -> Known:
+            def make() -> Weights:
+                base = at_start()
+                parameters, buffers = base.parameters.clone() if steps else base.parameters, base.buffers
+                for step in steps:
+                    change = decode(step, layout)
+                    parameters, buffers = change.add_to(parameters), change.buffers
+                if digest_of_weights(weights := Weights(parameters, buffers)) != digest:
+                    raise _StrayedError
+                return weights
+
+            return briefing.known(digest, make)
+
+        try:
+            keep = (
+                {"lasting": after(anchor, changes[:lasting])}
+                if held.get("lasting") != anchor and (lasting or start == anchor)
+                else {}
+            )
+            reached = after(route.digest, changes)
+        except _StrayedError:
+            self._store.put("held", None)
+            return Reply(request.turn, "lacks", reason="model")
+        if route.anchor and request.turn[1] < briefing.settings.edge.rounds:  # a later edge round may build on it
+            keep["passing"] = reached
+        for key, known in keep.items():
+            self._store.put(f"held/{key}", known.encoded)
+            self._store.put("held", pack(held := held | {key: known.digest}))
+        return reached.weights

@@ -1,11 +1,14 @@
 """How a module's named tensors map to the two vectors of `Weights`."""
 
 import fnmatch
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
@@ -59,6 +62,15 @@ class Layout:
     def size(self) -> int:
         """Trained parameters."""
         return length(self.parameters)
+
+    @functools.cached_property
+    def by_size(self) -> tuple[Slot, ...]:
+        """The trained parameters, smallest first."""
+        return tuple(sorted(self.parameters, key=lambda slot: slot.shape.numel()))
+
+    def positions_of_smallest(self, count: int) -> npt.NDArray[np.int64]:
+        spans = [np.arange(slot.span.start, slot.span.stop) for slot in self.by_size[:count]]
+        return np.concatenate(spans) if spans else np.empty(0, np.int64)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """By name: views of the parameters, and copies of the buffers in their own types."""

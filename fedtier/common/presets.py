@@ -7,6 +7,12 @@ _EQUAL: Layer = {"edge.weighting": "equal", "server.weighting": "equal"}
 _HIERARCHICAL: Layer = _EQUAL | {"edge.steps": 5}
 _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
+_DEFAULT = _PUBLISHED | {"server.keep": "auto", "server.momentum": 0.7}
+
+
+def _sending(tier: str, density: float, bits: int, least: int) -> Layer:
+    return {f"{tier}.density": density, f"{tier}.bits": bits, f"{tier}.least": least}
+
 
 PRESETS: dict[str, Layer] = {
     "fedavg": {},
@@ -14,7 +20,14 @@ PRESETS: dict[str, Layer] = {
     "hierarchical": _HIERARCHICAL,
     "greedy": _GREEDY,
     "published": _PUBLISHED,
-    "default": _PUBLISHED | {"server.keep": "auto", "server.momentum": 0.7},
+    "default": _DEFAULT
+    | _sending("client", 0.02, 2, 4000)
+    | _sending("edge", 0.08, 3, 8000)
+    | _sending("server", 0.04, 3, 8000),
+    "lean": _DEFAULT
+    | _sending("client", 0.0025, 1, 400)
+    | _sending("edge", 0.03, 2, 4000)
+    | _sending("server", 0.015, 2, 2500),
 }
 
 # What `fedtier simulate` trains on when it is given no CONFIG.

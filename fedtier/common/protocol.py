@@ -12,6 +12,8 @@ from fedtier.common.verdicts import Natural, Reason, Verdict
 VERSION = 1
 MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow to
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]
+Digest = Annotated[bytes, msgspec.Meta(max_length=16)]
+Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
 T = TypeVar("T")
 
 
@@ -19,23 +21,43 @@ class Wire(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, for
     """Fields travel by position, and defaults at the end not at all."""
 
 
+class Route(Wire, frozen=True):
+    """The way to the model to train on. Models are known by their digests."""
+
+    digest: Digest = b""
+    base: Digest | None = None  # where the changes start
+    changes: tuple[bytes, ...] = ()
+    lasting: Natural = 0  # the first so many lead to the model to keep
+    anchor: Digest | None = None  # that model, if it is not the one to train on
+
+
+class Unused(Wire, frozen=True):
+    """The parent has used no update of this child's from that turn on."""
+
+    turn: tuple[Natural, Natural]
+    rejected: bool  # that turn's; any other came too late
+
+
 class Request(Wire, frozen=True):
     run: RunId
     turn: tuple[Natural, Natural]  # (server round, edge round)
-    model: memoryview
+    model: memoryview  # whole; empty for a child that holds a model on the route
     final: bool = False  # the run is over: keep this model
     brief: bytes | None = None  # sent once
     frozen: memoryview | None = None  # sent only to a child that lacks them
+    route: Route = Route()
+    unused: Unused | None = None
 
 
 class Reply(Wire, frozen=True):
     turn: tuple[Natural, Natural]
-    # `lacks` asks for the request again, with what `reason` names: the brief or the frozen weights.
+    # `lacks` asks for the request again, with what `reason` names: the brief, frozen weights or model.
     kind: Literal["update", "abstained", "failed", "lacks", "stored"]
     update: memoryview | None = None
     examples: Natural = 0
     reason: Reason = ""
     verdicts: bytes | None = None  # an edge's, on its devices
+    holds: Annotated[tuple[Digest, ...], msgspec.Meta(max_length=4)] = ()  # when it lacks the model
 
 
 def pack(value: object) -> bytes:

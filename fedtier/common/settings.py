@@ -99,7 +99,18 @@ class Topology(Section):
     """Share of its devices that an aggregator asks each round, above 0 and up to 1."""
 
 
-class Aggregation(Section):
+class Sender(Section):
+    """What a tier sends: a device or an edge its updates, the server the changes of the model on their way down."""
+
+    density: Share = 1.0
+    """Share of the entries sent, largest first, above 0 and up to 1. What is left out is sent later."""
+    bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
+    """Bits of each value sent, with its sign: 1 to 8, or 32 for exact values."""
+    least: Count = 0
+    """Entries that are sent whatever the density, which spares small models. Setting `density` clears it."""
+
+
+class Aggregation(Sender):
     weighting: Weighting = "examples"
     """Weights of the mean: the `examples` that each sender claims, or `equal`."""
     strategy: StockName | None = None
@@ -134,7 +145,7 @@ class Edge(Aggregation):
     """Learning rate of fine-tuning. Unset: that of the devices."""
 
 
-class Client(Section):
+class Client(Sender):
     steps: Positive | None = None
     """Training steps per request. With neither this nor `epochs`: 20."""
     epochs: Positive | None = None
@@ -149,10 +160,14 @@ class Client(Section):
     """Weight decay. Unset: none, but for the built-in model on a table, where it follows from the amount of data."""
     l1: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """λ, the pull towards the model received. Above 0, updates travel as sparse vectors."""
+    budget: Annotated[int, Field(ge=1, le=2**40)] | None = None
+    """Bytes that a device may send per request. The density follows from it."""
     l1_rule: Literal["uniform", "data"] = "uniform"
     """`uniform` gives every device λ; `data` gives a device with n rows λ·√(500 / n)."""
     sample: Count = 0
     """Rows of the first sample, on which a device trains and validates. 0 turns both off."""
+    mix: Rate | None = None
+    """Rows of the first sample that a device trains on, at most, for each row of its own. Unset: all of them."""
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy (or R²) on the first sample that an update may lose and still be sent."""
     train: Annotated[list[str], Field(min_length=1)] = Field(default_factory=lambda: ["*"])
@@ -161,7 +176,7 @@ class Client(Section):
 
 class Settings(Section):
     preset: str = "default"
-    """The method: `default`, `published`, `greedy`, `hierarchical`, `sparse` or `fedavg`."""
+    """The method: `default`, `lean`, `published`, `greedy`, `hierarchical`, `sparse` or `fedavg`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Every random draw derives from this whole number."""
     data: Data = Data()

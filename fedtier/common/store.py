@@ -71,6 +71,7 @@ class Checkpoint:
         self._lock = threading.Lock()
         self._digests: dict[str, bytes | None] = {}  # put since the last commit
         self._values: dict[bytes, bytes] = {}
+        self._hashed: dict[int, bytes] = {}  # by the id of each of `_values`
         with self._explained():
             self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
             try:
@@ -116,11 +117,12 @@ class Checkpoint:
             return b"".join(parts) if parts else None
 
     def put(self, key: str, value: bytes | None) -> None:
-        digest = None if value is None else hashlib.sha256(value).digest()
+        # Simulated devices put the very same object, which is hashed once.
+        digest = None if value is None else self._hashed.get(id(value)) or hashlib.sha256(value).digest()
         with self._lock:
             self._digests[key] = digest
-            if digest is not None and value is not None:
-                self._values.setdefault(digest, value)
+            if digest is not None and value is not None and self._values.setdefault(digest, value) is value:
+                self._hashed[id(value)] = digest
 
     def commit(self) -> None:
         with self._explained(), self._db as db:
@@ -141,6 +143,7 @@ class Checkpoint:
                 db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
             db.execute("COMMIT")
             self._digests.clear()
+            self._hashed.clear()
             self._values.clear()
 
     def clear(self, keep: Collection[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """What training changes. The tensors are shared freely, so nothing writes to them."""
 
@@ -21,7 +21,7 @@ class Update:
     """A change of the parameters, and the buffers that go with it (as they are, not as a change)."""
 
     values: Tensor  # float32
-    positions: Tensor | None  # int64, ascending; None when `values` is dense
+    positions: Tensor | None  # int64, each once; None when `values` is dense
     buffers: Tensor
 
     def add_to(self, parameters: Tensor, scale: float = 1.0) -> Tensor:

@@ -1,17 +1,17 @@
 """An edge as its server sees it: one request in, one update out, and edge rounds in between."""
 
-import hashlib
 from collections.abc import Mapping
 
 import msgspec
 
 from fedtier.common.aggregation import State
 from fedtier.common.briefing import Briefing, Briefings
-from fedtier.common.codec import encode
+from fedtier.common.compression import lossy, rate_of
 from fedtier.common.inbox import Inbox, Order
+from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply, Request, pack, pack_verdicts, unpack
 from fedtier.common.store import Store
-from fedtier.common.update import Weights, difference, sparse
+from fedtier.common.update import Weights, difference
 from fedtier.common.verdicts import Verdict
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.children import Children, OurChildren
@@ -32,6 +32,7 @@ class Edge:
     def __init__(self, name: str, roster: Mapping[str, int], store: Store, briefings: Briefings) -> None:
         self.name, self._roster, self._store = name, roster, store
         self._inbox = Inbox(store, briefings)
+        self._outbox = Outbox(store)
         self._current: tuple[Briefing, EdgeStrategy] | None = None
 
     def reply(self, request: Request) -> Exchange[Reply]:
@@ -41,22 +42,30 @@ class Edge:
         if order.final:
             self._store.put("final", pack(msgspec.structs.replace(request, brief=None, frozen=None)))
             return Reply(order.turn, "stored")
-        return (yield from self._rounds(order, hashlib.sha256(request.model).digest()))
+        return (yield from self._rounds(order))
 
     def final(self) -> tuple[Children, Weights]:
         """The final model that it has stored, and those to hand it to."""
         order = self._inbox.open(unpack(self._store.get("final") or b"", Request))
         assert isinstance(order, Order), "it was understood when it was stored"
-        return self._strategy(order.briefing).children, order.weights
+        self._strategy(order)
+        self._follow(order)
+        return self._children, order.weights
 
-    def _rounds(self, order: Order, model: bytes) -> Exchange[Reply]:
-        strategy, settings, store = self._strategy(order.briefing), order.briefing.settings, self._store
-        saved = store.get("progress")
+    def _follow(self, order: Order) -> None:
+        route = order.route
+        self._children.feed.follow(route.base or route.digest, route.changes, route.digest, order.weights)
+
+    def _rounds(self, order: Order) -> Exchange[Reply]:
+        strategy, settings, store = self._strategy(order), order.briefing.settings, self._store
+        saved, model = store.get("progress"), order.route.digest
         progress = unpack(saved, Progress) if saved else None
         if progress is None or (progress.server_round, progress.model) != (order.turn[0], model):
             progress, strategy.state = Progress(order.turn[0], model), State(order.weights)
+            self._follow(order)
         else:
             strategy.restore(store)
+            self._children.feed.resume(order.weights)
         for edge_round in range(progress.edge_rounds + 1, settings.edge.rounds + 1):
             outcome = yield from strategy.round((order.turn[0], edge_round), self._roster)
             progress.edge_rounds, progress.examples = edge_round, min(progress.examples + outcome.examples, 2**53)
@@ -69,16 +78,19 @@ class Edge:
                 store.commit()
 
         verdicts = progress.verdicts
+        self._outbox.settle(order)
         report = pack_verdicts(verdicts)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
             return Reply(order.turn, "abstained", reason="no usable update", verdicts=report)
-        update = difference(strategy.state.weights, order.weights)
-        encoded = encode(sparse(update) if settings.client.l1 else update, order.briefing.model.layout)
-        return Reply(order.turn, "update", memoryview(encoded), progress.examples, verdicts=report)
+        rate = rate_of(settings.edge, order.briefing.model.layout) if lossy(settings.edge) else None
+        draft = self._outbox.draft(order, difference(strategy.state.weights, order.weights), rate)
+        self._outbox.sent(order, draft)
+        return Reply(order.turn, "update", memoryview(draft.encoded), progress.examples, verdicts=report)
 
-    def _strategy(self, briefing: Briefing) -> EdgeStrategy:
+    def _strategy(self, order: Order) -> EdgeStrategy:
+        briefing = order.briefing
         if self._current is None or self._current[0] is not briefing:
-            children = OurChildren(briefing, edges=False)
+            children = self._children = OurChildren(order.run, briefing, edges=False)
             strategy = EdgeStrategy(
                 self.name, briefing.settings, briefing.model, briefing.shared, briefing.held, children
             )

@@ -14,7 +14,8 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from fedtier.common.aggregation import State, Tier, Turn, aggregate
+from fedtier.common.aggregation import State, Tier, aggregate
+from fedtier.common.protocol import Turn
 from fedtier.common.sampling import asked
 from fedtier.common.seeds import generator
 from fedtier.common.settings import Aggregation
@@ -65,18 +66,18 @@ class Aggregator(Strategy):
         answers = dict(sorted(self._poll.answers.items()))
         updates = {name: answer.update for name, answer in answers.items() if answer.update}
         examples = {name: answers[name].examples for name in updates}
-        self.state, judged = aggregate(self.tier, self.state, updates, examples, self._turn)
+        after, judged = aggregate(self.tier, self.state, updates, examples, self._turn)
         below = [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below]
         kept = sum(examples[verdict.node] for verdict in judged if verdict.verdict == "kept")
         self.outcome = Outcome(self._poll.verdicts(judged), below, kept)
+        self.state = self.children.conclude(self.outcome.verdicts, self.state, after)
         del self._poll  # and with it the round's updates
         return self.outcome
 
     def save(self, store: Store, *, weights: bool = True) -> None:
         """Put into `store` all that the next round depends on."""
         tensors = {"parameters": self.state.weights.parameters, "buffers": self.state.weights.buffers}
-        if self.state.velocity is not None:
-            tensors["velocity"] = self.state.velocity
+        tensors |= {name: t for name in ("velocity", "residual") if (t := getattr(self.state, name)) is not None}
         store.put("state", safetensors.torch.save(tensors) if weights else None)
         self.children.save(store)
         if self._stock:
@@ -85,7 +86,9 @@ class Aggregator(Strategy):
     def restore(self, store: Store) -> None:
         if saved := store.get("state"):
             tensors = safetensors.torch.load(saved)
-            self.state = State(Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"))
+            self.state = State(
+                Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"), tensors.get("residual")
+            )
         self.children.restore(store)
         if self._stock:
             self._stock.restore(store)

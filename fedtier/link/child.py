@@ -1,6 +1,5 @@
 """What a deployed edge and a deployed device have in common: a state folder, a parent, and answering once."""
 
-import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.errors import InputError, MalformedError, UnfitError
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.status import Role
 from fedtier.common.store import Checkpoint
@@ -60,8 +59,12 @@ class Child:
             log.warning("refused a request: %r", str(error))
             body = pack(Reply(request.turn if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
         except InputError as error:
-            # The message can quote this node's files, so it stays here.
-            reason = "its model or data does not fit the run; its own log says why"
+            # Most messages can quote this node's files, so they stay here.
+            reason = (
+                str(error)[:1000]
+                if isinstance(error, UnfitError)
+                else "its model or data does not fit the run; its own log says why"
+            )
             self.uplink.reply(parcel, pack(Reply(request.turn if request else (0, 0), "failed", reason=reason)))
             if not self.place.stay:
                 raise
@@ -70,7 +73,7 @@ class Child:
         self.uplink.reply(parcel, body)
 
     def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
-        asked = pack((request.run, request.turn, request.final, hashlib.sha256(request.model).digest()))
+        asked = pack((request.run, request.turn, request.final, request.route.digest))
         if self.store.get("asked") == asked and (body := self.store.get("reply")):
             return body
         reply = respond(request)

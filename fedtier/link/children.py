@@ -1,18 +1,21 @@
 """A parent's side of the protocol: what each child must be sent, and what its reply amounts to."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
 from flwr.app import Message, RecordDict
 
-from fedtier.common.aggregation import Turn
+from fedtier.common.aggregation import State, owed, published
 from fedtier.common.briefing import Briefing, frozen_bytes
-from fedtier.common.codec import decode, dense_size, encode_weights
+from fedtier.common.codec import decode, dense_size
+from fedtier.common.compression import lossy, rate_of
 from fedtier.common.errors import MalformedError
-from fedtier.common.protocol import Reply, Request, pack, unpack, unpack_verdicts
+from fedtier.common.feed import Feed, digest_of_weights
+from fedtier.common.protocol import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
 from fedtier.common.store import Store
-from fedtier.common.update import Update, Weights
+from fedtier.common.update import Update, Weights, applied
 from fedtier.common.verdicts import Kind, Verdict
 from fedtier.link.messages import body_of, record
 
@@ -39,6 +42,9 @@ class Children(Protocol):
 
     def request(self, name: str) -> RecordDict: ...
 
+    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
+        """End the round. The state to go on from, which is as near to `after` as the children can be told."""
+
     def read(self, name: str, reply: Message) -> Answer | None:
         """None: the child must be asked again. Raises MalformedError."""
 
@@ -47,31 +53,49 @@ class Children(Protocol):
     def restore(self, store: Store) -> None: ...
 
 
+class _Ledger(msgspec.Struct):
+    """What the parent believes of each child. A child corrects it by saying what it lacks."""
+
+    briefed: set[str] = msgspec.field(default_factory=set)
+    holds: dict[str, tuple[bytes, ...]] = msgspec.field(default_factory=dict)
+    unused: dict[str, Unused] = msgspec.field(default_factory=dict)
+
+
 class OurChildren:
     """Edges, or devices, that run fedtier."""
 
-    def __init__(self, briefing: Briefing, *, edges: bool) -> None:
-        self._briefing, self._edges = briefing, edges
-        self.reply_limit = dense_size(briefing.model.layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
-        self._briefed: set[str] = set()
+    def __init__(self, run: str, briefing: Briefing, *, edges: bool) -> None:
+        self._run, self._briefing, self._edges = run, briefing, edges
+        layout, down = briefing.model.layout, briefing.settings.server
+        self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
+        self._rate = rate_of(down, layout) if lossy(down) else None
+        self.feed, self._ledger = Feed(layout), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
-        self._requests: dict[tuple[bool, bool], RecordDict] = {}
+        self._requests: dict[Hashable, RecordDict] = {}
 
     def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
-        self._turn, self._model = turn, encode_weights(weights, self._briefing.model.layout)
-        self._final, self._requests = final, {}
+        self._turn, self._final, self._requests = turn, final, {}
+        if not self._rate or not self.feed.tip:
+            self.feed.follow(b"", (), digest_of_weights(weights), weights)
+        elif self.feed.anchor == self.feed.tip:
+            self.feed.resume(weights)
 
     def request(self, name: str) -> RecordDict:
         """Children that need the same are sent the same bytes."""
-        briefing, needs = self._briefing, (name not in self._briefed, name in self._unfrozen)
+        briefing, ledger = self._briefing, self._ledger
+        # A newcomer is taken to have built the first model from the seed.
+        holds = ledger.holds.get(name, (self.feed.first,)) if self._rate else ()
+        needs = (name not in ledger.briefed, name in self._unfrozen, holds, ledger.unused.get(name))
         if needs not in self._requests:
             brief = (briefing.for_edges if self._edges else briefing.for_devices) if needs[0] else None
             frozen = memoryview(frozen_bytes(briefing.model)) if needs[1] else None
-            self._requests[needs] = record(
-                pack(Request(briefing.run, self._turn, memoryview(self._model), self._final, brief, frozen))
+            way = self.feed.delivery(holds)
+            request = Request(
+                self._run, self._turn, memoryview(way.model), self._final, brief, frozen, way.route, needs[3]
             )
+            self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
-        self._briefed.add(name)
+        ledger.briefed.add(name)
         self._unfrozen.discard(name)
         return self._requests[needs]
 
@@ -79,12 +103,16 @@ class OurChildren:
         said = unpack(body_of(reply), Reply)
         if said.turn != self._turn:
             raise MalformedError(f"it answers round {said.turn}, not {self._turn}")
-        if said.kind == "lacks" and said.reason == "brief":
-            self._briefed.discard(name)
-            return None
         if said.kind == "lacks":
-            self._unfrozen.add(name)
+            if said.reason == "brief":
+                self._ledger.briefed.discard(name)
+            elif said.reason == "frozen":
+                self._unfrozen.add(name)
+            else:
+                self._ledger.holds[name] = said.holds
             return None
+        if self._rate and said.kind != "failed":
+            self._ledger.holds[name] = tuple(dict.fromkeys([self.feed.anchor, self.feed.tip]))
         below = unpack_verdicts(said.verdicts) if self._edges and said.verdicts else ()
         if said.kind != "update":
             return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
@@ -93,8 +121,32 @@ class OurChildren:
         except MalformedError as error:
             return Answer(verdict="malformed", reason=str(error), below=below)
 
+    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
+        settings, unused = self._briefing.settings, self._ledger.unused
+        if lossy(settings.edge) if self._edges else lossy(settings.client, settings.client.budget):
+            for verdict in verdicts:
+                if verdict.verdict in ("missing", "failed"):
+                    unused.setdefault(verdict.node, Unused(self._turn, rejected=False))
+                elif verdict.verdict in ("rejected", "malformed"):
+                    unused[verdict.node] = Unused(self._turn, rejected=True)
+                else:
+                    unused.pop(verdict.node, None)
+        self._requests = {}
+        if not self._rate:
+            return after
+        if self._turn[1] == settings.edge.rounds:  # an edge's last round goes up, not down
+            return State(applied(before.weights, owed(before, after)))
+        state, change = published(before, after, self._briefing.model.layout, self._rate)
+        if self._turn[1]:
+            self.feed.extend(change, state.weights)
+        else:
+            self.feed.follow(self.feed.anchor, [change], digest_of_weights(state.weights), state.weights)
+        return state
+
     def save(self, store: Store) -> None:
-        store.put("briefed", pack(sorted(self._briefed)))
+        store.put("children", pack(self._ledger))
+        self.feed.save(store)
 
     def restore(self, store: Store) -> None:
-        self._briefed = set(unpack(store.get("briefed") or pack([]), list[str]))
+        self._ledger = unpack(store.get("children") or pack(_Ledger()), _Ledger)
+        self.feed.restore(store)

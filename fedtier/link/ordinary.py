@@ -2,18 +2,21 @@
 
 import math
 import sys
+from collections.abc import Iterable
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
-from fedtier.common.aggregation import Turn
+from fedtier.common.aggregation import State
 from fedtier.common.codec import well_formed
 from fedtier.common.errors import MalformedError
 from fedtier.common.layout import check_fit
 from fedtier.common.model import Model
+from fedtier.common.protocol import Turn
 from fedtier.common.store import Store
 from fedtier.common.update import Weights, difference
+from fedtier.common.verdicts import Verdict
 from fedtier.link.children import Answer
 
 
@@ -60,6 +63,9 @@ class OrdinaryChildren:
             raise MalformedError(f"the metric num-examples is {examples!r:.40}, not a count")
         update = difference(layout.weights(tensors_of(records[0], self._model)), self._weights)
         return Answer(well_formed(update, layout), int(examples))
+
+    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
+        return after
 
     def save(self, store: Store) -> None:
         """They are sent everything every time."""

@@ -9,9 +9,9 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
-from fedtier.common.aggregation import Turn
 from fedtier.common.errors import InputError
 from fedtier.common.layout import Layout, join, split
+from fedtier.common.protocol import Turn
 from fedtier.common.settings import Aggregation
 from fedtier.common.store import Store
 from fedtier.common.update import Update, Weights, applied, mean

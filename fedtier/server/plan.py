@@ -9,6 +9,7 @@ import torch
 
 from fedtier.common.architectures import Factory, build, own_factory
 from fedtier.common.briefing import digest_of
+from fedtier.common.compression import Rate, most_bytes
 from fedtier.common.config import conflicts, public_users
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Examples, Pools, Task
@@ -84,6 +85,12 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.strategy:
             stock_strategy(name, tier)
+    if budget := settings.client.budget:
+        least = most_bytes(Rate(1, settings.client.bits, 0), model.layout)
+        if budget < least:
+            raise InputError(
+                f"client.budget = {budget} leaves no room for an update. This model needs {least} or more."
+            )
     if users := public_users(settings):
         if not all(map(len, vars(pools).values())):
             raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")

@@ -34,8 +34,8 @@ class ServerStrategy(Aggregator):
     @classmethod
     def for_fleet(cls, run: str, settings: Settings, model: Model, pools: Pools) -> Self:
         """For edges, or devices, that run fedtier."""
-        briefing = Briefing(run, settings, model, pools.shared, pools.edge_held, frozen_digest(model))
-        return cls(settings, model, pools, OurChildren(briefing, edges=bool(settings.topology.edges)))
+        briefing = Briefing(settings, model, pools.shared, pools.edge_held, frozen_digest(model))
+        return cls(settings, model, pools, OurChildren(run, briefing, edges=bool(settings.topology.edges)))
 
     @classmethod
     def alone(cls, module: nn.Module, public: Dataset[Any], settings: Mapping[str, object] | None = None) -> Self:

@@ -1,0 +1,82 @@
+"""A child's side of the way up: compression with error feedback."""
+
+from dataclasses import dataclass
+
+import msgspec
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedtier.common.codec import decode, encode
+from fedtier.common.compression import Rate, compress
+from fedtier.common.inbox import Order
+from fedtier.common.protocol import Turn, pack, unpack
+from fedtier.common.store import Store
+from fedtier.common.update import Update, sparse
+
+# What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
+# probably done much of what it says.
+FADING = float(__import__("os").environ.get("FADE", 0.9))
+
+
+class _Last(msgspec.Struct):
+    turn: tuple[int, int]
+    sent: bytes | None  # until its fate is settled
+
+
+@dataclass(frozen=True)
+class Draft:
+    encoded: bytes
+    update: Update  # as the parent will read it
+    residual: Tensor | None  # what does not travel
+
+
+class Outbox:
+    """What compression leaves out is kept, and added to the next update.
+
+    A draft that is not `sent` leaves no trace. An update that the parent rejected takes its residual with it. One that
+    came too late goes back into the residual.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def draft(self, order: Order, delta: Update, rate: Rate | None) -> Draft:
+        """`delta` is dense, and is used up. With no `rate` it travels exactly."""
+        layout = order.briefing.model.layout
+        if rate is None:
+            update = sparse(delta) if order.briefing.settings.client.l1 else delta
+            return Draft(encode(update, layout), update, None)
+        if about := self._store.get("residual/of"):
+            delta.values.add_(self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).turn, order))
+        encoded = compress(delta, layout, rate)
+        update = decode(encoded, layout)
+        return Draft(encoded, update, update.add_to(delta.values, -1.0))
+
+    def sent(self, order: Order, draft: Draft) -> None:
+        if draft.residual is not None:
+            self._keep(draft.residual, _Last(order.turn, draft.encoded))
+
+    def _keep(self, residual: Tensor, last: _Last) -> None:
+        # Half the size. Its rounding error is a few thousandths of what compression itself left out.
+        self._store.put("residual", safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
+        self._store.put("residual/of", pack(last))
+
+    def settle(self, order: Order) -> None:
+        """Act on what the parent says of the last update. It says so only once, so this is done for every order."""
+        about = self._store.get("residual/of") if order.unused else None
+        if not order.unused or not about or not (last := unpack(about, _Last)).sent or last.turn < order.unused.turn:
+            return
+        if order.unused.rejected and last.turn == order.unused.turn:
+            self._store.put("residual", None)
+            self._store.put("residual/of", None)
+        else:
+            self._keep(decode(last.sent, order.briefing.model.layout).add_to(self._residual()), _Last(last.turn, None))
+
+    def _residual(self) -> Tensor:
+        return safetensors.torch.load(self._store.get("residual") or b"")["residual"].float()
+
+
+def _rounds_between(last: Turn, order: Order) -> int:
+    per_round = order.briefing.settings.edge.rounds if order.turn[1] else 1
+    return max(0, (order.turn[0] - last[0]) * per_round + order.turn[1] - last[1] - 1)
