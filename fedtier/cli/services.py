@@ -142,6 +142,7 @@ def _as_service() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin, and starve the node next door
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # which also knows names such as pi.local
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "")  # Flower would set "error", which hides refused TLS handshakes
 
 
 def _address_problems(flag: str, addresses: list[str]) -> list[str]:

@@ -20,14 +20,8 @@ PRESETS: dict[str, Layer] = {
     "hierarchical": _HIERARCHICAL,
     "greedy": _GREEDY,
     "published": _PUBLISHED,
-    "default": _DEFAULT
-    | _sending("client", 0.02, 2, 4000)
-    | _sending("edge", 0.08, 3, 8000)
-    | _sending("server", 0.04, 3, 8000),
-    "lean": _DEFAULT
-    | _sending("client", 0.0025, 1, 400)
-    | _sending("edge", 0.03, 2, 4000)
-    | _sending("server", 0.015, 2, 2500),
+    "default": _DEFAULT | _sending("client", 0.028, 1, 4000) | _sending("edge", 0.4, 3, 8000) | _sending("server", 0.16, 2, 8000),
+    "lean": _DEFAULT | _sending("client", 0.008, 1, 1000) | _sending("edge", 0.2, 2, 8000) | _sending("server", 0.06, 2, 8000),
 }
 
 # What `fedtier simulate` trains on when it is given no CONFIG.

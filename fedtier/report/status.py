@@ -82,7 +82,7 @@ def _stall(status: Status, now: float) -> str | None:
     if status.state == "finished":
         return None
     if status.state == "stopped":
-        return "the server stopped before the last round. Start it again." if status.round < status.rounds else None
+        return "the server stopped before it had written the results. Start it again."
     if now - status.written > SILENT_AFTER:
         return f"the server has not written {FILE} for {_span(now - status.written)}. If it is down, start it again."
     if status.state == "paused":
