@@ -10,7 +10,7 @@ from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.examples import Examples
 from fedtier.common.settings import Settings
 from fedtier.common.store import Store
-from fedtier.data.trial import device_shares
+from fedtier.data.trial import device_share
 
 log = logging.getLogger(__name__)
 # Gives the rows, and the name that the device's random draws derive from.
@@ -23,10 +23,7 @@ def partition_rows(partition: int, local: Settings) -> Loader:
     def load(briefing: Briefing) -> tuple[str, Examples]:
         settings = briefing.settings
         data = settings.data.with_paths_of(local.data)
-        shares = list(device_shares(settings.model_copy(update={"data": data}), briefing.model.task).items())
-        if partition >= len(shares):
-            raise UnfitError(f"--partition {partition}: the run has {len(shares)} devices. Number them from 0.")
-        return shares[partition]
+        return device_share(settings.model_copy(update={"data": data}), briefing.model.task, partition)
 
     return load
 

@@ -11,6 +11,8 @@ from fedtier.common.protocol import Reply, Request, Route, Turn, Unused, pack, u
 from fedtier.common.store import Store
 from fedtier.common.update import Weights
 
+KEYS = ("run", "brief", "frozen", "held", "held/lasting", "held/passing")  # all that an Inbox stores
+
 
 @dataclass(frozen=True)
 class Order:
@@ -85,7 +87,7 @@ class Inbox:
             if start == briefing.initial_digest:
                 return briefing.model.initial
             key = next((key for key, digest in held.items() if digest == start), None)
-            return decode_weights(request.model or self._store.get(f"held/{key}") or b"", layout)
+            return decode_weights(self._store.get(f"held/{key}") or b"" if key else request.model, layout)
 
         def after(digest: bytes, steps: Sequence[bytes]) -> Known:
             def make() -> Weights:

@@ -40,15 +40,15 @@ class Model:
 
     def __init__(self, module: nn.Module, task: Task, train: Sequence[str] = ("*",), seed: int = 0) -> None:
         self.task = task
-        self._module = module.cpu().float()
+        self.module = module.cpu().float()
         self._local = threading.local()
         self._probe = task.inputs(torch.zeros(2, *task.shape, dtype=task.dtype))
         with torch_seeded(derive(seed, "lazy layers")):
             self._check_outputs()
-            self.layout = Layout.of(self._module, train)
-            self._module.requires_grad_(False)
-            self.perceptron = _is_perceptron(self._module, task, self.layout)
-            self.initial = self.layout.weights(self._module.state_dict())
+            self.layout = Layout.of(self.module, train)
+            self.module.requires_grad_(False)
+            self.perceptron = _is_perceptron(self.module, task, self.layout)
+            self.initial = self.layout.weights(self.module.state_dict())
             # Dropout and its kin draw from one generator for the whole process, so such jobs take turns.
             self._random_when_scoring = self._draws(training=False)
             self.random = self._draws(training=True) or self._random_when_scoring
@@ -66,12 +66,12 @@ class Model:
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
-        return re.sub(r"0x[0-9a-f]+", "", repr(self._module))
+        return re.sub(r"0x[0-9a-f]+", "", repr(self.module))
 
     def _check_outputs(self) -> None:
         try:
             with torch.no_grad():
-                outputs = self._module.eval()(self._probe)
+                outputs = self.module.eval()(self._probe)
         except Exception as error:
             raise InputError(
                 f"the model fails on a batch of shape {tuple(self._probe.shape)}: {error!r}. "
@@ -86,7 +86,7 @@ class Model:
         """Whether many devices can step at once. Padded batches would spoil BatchNorm's statistics."""
         if self.perceptron:
             return True
-        if self.random or self.layout.buffers or any("BatchNorm" in type(m).__name__ for m in self._module.modules()):
+        if self.random or self.layout.buffers or any("BatchNorm" in type(m).__name__ for m in self.module.modules()):
             return False
         stacked = {name: tensor[None] for name, tensor in self.layout.tensors(self.initial).items()}
         try:
@@ -111,8 +111,8 @@ class Model:
     def _own_copy(self) -> nn.Module:
         """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""
         if not hasattr(self._local, "module"):
-            shared = {id(tensor): tensor for tensor in self._module.state_dict(keep_vars=True).values()}
-            self._local.module = copy.deepcopy(self._module, shared)
+            shared = {id(tensor): tensor for tensor in self.module.state_dict(keep_vars=True).values()}
+            self._local.module = copy.deepcopy(self.module, shared)
         module: nn.Module = self._local.module
         return module
 
@@ -139,7 +139,7 @@ class Model:
         return 2 * (outputs - y[..., None])
 
     def frozen(self) -> dict[str, Tensor]:
-        state = self._module.state_dict()
+        state = self.module.state_dict()
         return named(self.layout.frozen, [state[slot.names[0]] for slot in self.layout.frozen])
 
     def load_frozen(self, tensors: Mapping[str, Tensor]) -> None:
@@ -150,4 +150,4 @@ class Model:
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """What `load_state_dict` takes, in the module's order. Tied weights appear under each name, as copies."""
         tensors = self.frozen() | self.layout.tensors(weights)
-        return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self._module.state_dict()}
+        return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self.module.state_dict()}

@@ -25,6 +25,9 @@ def _pool() -> ThreadPoolExecutor:
 def one_thread_per_operation() -> Iterator[None]:
     """Hand the cores to `each`. Small products gain little from threads, and their sums would change with them."""
     before = torch.get_num_threads()
+    if before == 1:
+        yield
+        return
     torch.set_num_threads(1)
     try:
         yield

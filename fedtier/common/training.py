@@ -14,7 +14,7 @@ from fedtier.common.gradients import Gradient, gradients
 from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
 from fedtier.common.seeds import torch_seeded
-from fedtier.common.threads import each
+from fedtier.common.threads import each, one_thread_per_operation
 from fedtier.common.update import Weights
 
 CHUNK_PARAMETERS = 1 << 20  # jobs that step together should fit the processor's cache
@@ -44,7 +44,9 @@ def train(jobs: Sequence[Job]) -> list[Weights]:
     """The weights that each job ends with."""
     groups = chunks(jobs)
     in_turn = any(job.model.random for job in jobs)
-    results = each(lambda group: _train_together([jobs[i] for i in group]), groups, in_turn=in_turn)
+    small = all(job.model.perceptron and job.model.layout.size < CHUNK_PARAMETERS for job in jobs)
+    with one_thread_per_operation() if small else nullcontext():
+        results = each(lambda group: _train_together([jobs[i] for i in group]), groups, in_turn=in_turn)
     by_job = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
     return [by_job[i] for i in range(len(jobs))]
 

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import importlib.metadata
+import io
 import logging
 import os
 import tempfile
@@ -31,6 +32,7 @@ CHECKSUMS = {
     "t10k-images-idx3-ubyte.gz": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
+MOST_BYTES = 1 << 26
 GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 
@@ -55,7 +57,7 @@ def digits() -> Source:
 def fashion_mnist() -> Source:
     def part(prefix: str) -> Examples:
         images = _idx(f"{prefix}-images-idx3-ubyte.gz")[16:].reshape(-1, 1, 28, 28)
-        return Examples(torch.tensor(images), torch.tensor(_idx(f"{prefix}-labels-idx1-ubyte.gz")[8:]).long())
+        return Examples(torch.from_numpy(images), torch.tensor(_idx(f"{prefix}-labels-idx1-ubyte.gz")[8:]).long())
 
     return Source(Task((1, 28, 28), GARMENTS, white=255), part("train"), part("t10k"))
 
@@ -67,20 +69,23 @@ def _idx(name: str) -> npt.NDArray[np.uint8]:
     """A file's bytes, unpacked: from Debian's copy, the cache, or else the publisher."""
     cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedtier" / "fashion-mnist" / name
     for path in (DEBIAN_FOLDER / name, cached):
-        if path.is_file() and (content := _verified(name, path.read_bytes())):
+        if path.is_file() and (content := _verified(name, path)):
             return np.frombuffer(content, np.uint8)
     return np.frombuffer(_download(name, cached), np.uint8)
 
 
-def _verified(name: str, packed: bytes) -> bytes | None:
+def _verified(name: str, packed: Path | io.BytesIO) -> bytearray | None:
+    content = bytearray()
     try:
-        content = gzip.decompress(packed)
+        with gzip.open(packed) as file:
+            while len(content) < MOST_BYTES and (block := file.read(1 << 20)):  # so that only one copy is in memory
+                content += block
     except (OSError, EOFError, zlib.error):
         return None
     return content if hashlib.sha256(content).hexdigest() == CHECKSUMS[name] else None
 
 
-def _download(name: str, target: Path) -> bytes:
+def _download(name: str, target: Path) -> bytearray:
     import urllib.request  # 30 ms that every other start is spared
 
     url = f"{DOWNLOAD_URL}/{name}"
@@ -88,8 +93,8 @@ def _download(name: str, target: Path) -> bytes:
     log.info("downloading %s", url)
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
-            packed: bytes = response.read(1 << 26)
-        content = _verified(name, packed)
+            packed: bytes = response.read(MOST_BYTES)
+        content = _verified(name, io.BytesIO(packed))
         if content is None:
             raise InputError(f"data.source: {url} does not have the expected checksum. {remedy}")
         target.parent.mkdir(parents=True, exist_ok=True)

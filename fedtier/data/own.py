@@ -52,6 +52,7 @@ class _MisfitsError(Exception):
 def reading_of(settings: Data, start: Task | None = None) -> Reading:
     names = [label_name(settings), settings.device, settings.site, *settings.categories]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
+    skipped = frozenset(map(key, settings.drop)) - spelt
     if start:
         known = reading_for(start)
         return dataclasses.replace(
@@ -60,10 +61,17 @@ def reading_of(settings: Data, start: Task | None = None) -> Reading:
             dates=settings.dates or known.dates,
             decimal=settings.decimal or known.decimal,
             spelt=known.spelt | spelt,
+            skipped=skipped,
         )
     image = (settings.image[0], settings.image[1], settings.image[2]) if settings.image else None
     return Reading(
-        settings.missing_spellings(), settings.dates, settings.decimal, spelt, image=image, label=label_name(settings)
+        settings.missing_spellings(),
+        settings.dates,
+        settings.decimal,
+        spelt,
+        skipped,
+        image=image,
+        label=label_name(settings),
     )
 
 
@@ -87,7 +95,8 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     if whole:
         named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
     absent = {
-        setting: [n for n in names if n is not None and key(n) not in table.columns] for setting, names in named.items()
+        setting: [n for n in names if n is not None and key(n) not in {*table.columns, *table.skipped}]
+        for setting, names in named.items()
     }
     if problems := [f"{setting}: {lacks(table, names)}" for setting, names in absent.items() if names]:
         raise InputError(*problems)

@@ -1,5 +1,7 @@
 """Training settings that suit the size of the user's table, where the user has chosen none."""
 
+import math
+
 import torch
 
 from fedtier.common.settings import Settings
@@ -8,7 +10,7 @@ from fedtier.data.trial import Trial
 DECAY_ROWS = 12.0  # decay = this / effective rows: a fixed prior, which more data outweighs
 MOST_DECAY = 0.04
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
-STEPS = (20, 200)  # about a pass over a device of average size, within these bounds
+STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 
 def effective_rows(y: torch.Tensor, weighted: bool) -> float:
@@ -28,6 +30,11 @@ def suited(settings: Settings, trial: Trial) -> Settings:
         rows = effective_rows(y, bool(trial.task.shares))
         chosen["decay"] = float(f"{min(MOST_DECAY, DECAY_ROWS / rows):.1g}") if trial.devices else UNKNOWN_DECAY
     if client.steps is None and client.epochs is None and trial.devices:
-        one_pass = sum(map(len, trial.devices.values())) / len(trial.devices) / client.batch
-        chosen["steps"] = min(STEPS[1], max(STEPS[0], 10 * int(one_pass / 10)))
+        passes = [len(rows) / client.batch for rows in trial.devices.values()]
+        usual = sum(passes) / len(passes)
+        # Whole passes, so that a device with more rows moves the model further without being believed about them.
+        if usual <= STEPS[1] and max(passes) <= 10 * STEPS[1]:
+            chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
+        else:
+            chosen["steps"] = STEPS[1]
     return settings.model_copy(update={"client": client.model_copy(update=chosen)})

@@ -27,7 +27,10 @@ def stack(tables: Sequence[Table]) -> Table:
     arrays: list[np.ndarray] = [table.tensor for table in tables if table.tensor is not None]
     names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
     columns = {name: _joined([table.columns[name] for table in tables]) for name in names}
-    return Table(tables[0].path.parent, int(starts[-1]), columns, place, np.concatenate(arrays) if arrays else None)
+    skipped = frozenset[str]().union(*(table.skipped for table in tables))
+    return Table(
+        tables[0].path.parent, int(starts[-1]), columns, place, np.concatenate(arrays) if arrays else None, skipped
+    )
 
 
 def _joined(parts: Sequence[Column]) -> Column:

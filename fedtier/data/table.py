@@ -50,3 +50,4 @@ class Table:
     columns: dict[str, Column]  # by `key`, in the file's order; without those `skipped`
     place: Callable[[int], str]  # a row as the user can find it, such as "ward.csv, line 12"
     tensor: npt.NDArray[np.uint8] | npt.NDArray[np.float32] | None = None  # (rows, ...): images, or an n-d array
+    skipped: frozenset[str] = frozenset()  # keys of the columns that are there, but were not read

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.examples import Examples, Pools, Task
+from fedtier.common.examples import Examples, Pools, Rows, Task
 from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import SOURCES, Source
@@ -17,6 +18,7 @@ from fedtier.data.partition import made_up
 
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,27 +74,38 @@ def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Tr
     return assemble(task, test, public, devices, settings, sites)
 
 
-def device_shares(settings: Settings, task: Task) -> dict[str, Examples]:
-    """The devices' rows alone, for a node that has the source but not the server's own files."""
+def device_share(settings: Settings, task: Task, partition: int) -> tuple[str, Examples]:
+    """One device's name and rows, for a node that has the source but not the server's own files."""
     data = settings.data
     if data.source in SOURCES:
-        source = SOURCES[data.source]()
-        return cut(source, settings, source.test.none() if isinstance(data.public, str) else None).devices
+        train = SOURCES[data.source]().train
+        name, rows = _numbered(_divided(train, settings, not isinstance(data.public, str))[1], partition)
+        return name, train.take(rows)
     if not data.source:
         raise UnfitError("--partition needs a CONFIG whose data.source names the files that the server cuts up.")
     from fedtier.data import own
 
-    return own.encode_cut(own.cut_source(settings, task))[2]
+    return _numbered(own.encode_cut(own.cut_source(settings, task))[2], partition)
+
+
+def _numbered(shares: Mapping[str, T], partition: int) -> tuple[str, T]:
+    if partition >= len(shares):
+        raise UnfitError(f"--partition {partition}: the run has {len(shares)} devices. Number them from 0.")
+    return list(shares.items())[partition]
+
+
+def _divided(train: Examples, settings: Settings, with_public: bool) -> tuple[Rows, dict[str, Rows]]:
+    """The public rows, and each device's."""
+    taken = public_rows(train.y, settings) if with_public else np.empty(0, np.int64)
+    rest = np.delete(np.arange(len(train)), taken)
+    return taken, {name: rest[rows] for name, rows in made_up(train.y[rest], settings).items()}
 
 
 def cut(source: Source, settings: Settings, public: Examples | None = None) -> Trial:
     """Take the public rows out of the source, unless they are given, and divide the rest."""
-    rest = np.arange(len(source.train))
-    if public is None:
-        taken = public_rows(source.train.y, settings)
-        public, rest = source.train.take(taken), np.delete(rest, taken)
-    devices = {name: source.train.take(rest[rows]) for name, rows in made_up(source.train.y[rest], settings).items()}
-    return assemble(source.task, source.test, public, devices, settings)
+    taken, shares = _divided(source.train, settings, public is None)
+    devices = {name: source.train.take(rows) for name, rows in shares.items()}
+    return assemble(source.task, source.test, source.train.take(taken) if public is None else public, devices, settings)
 
 
 def assemble(

@@ -9,6 +9,7 @@ from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
 from fedtier.common.protocol import Reply, Request, pack, squeeze, unpack
 from fedtier.common.status import Node
+from fedtier.common.threads import one_thread_per_operation
 from fedtier.edge.node import Edge
 from fedtier.link.child import Child, Place, as_child
 from fedtier.link.farewell import Farewell
@@ -129,5 +130,5 @@ def serve_edge(place: Place, listen: str, own: Factory | None) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
     with as_child(place) as child:
         revoked = unpack(child.store.get("revoked") or pack([]), frozenset[str])
-        with Hub(listen, place.credentials, "client", child.changed, revoked) as hub:
+        with Hub(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
             EdgeService(child, hub, own).serve()

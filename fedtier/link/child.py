@@ -18,7 +18,7 @@ from fedtier.link.uplink import PATIENCE, Uplink
 
 log = logging.getLogger(__name__)
 STATE = "state.sqlite"
-_LASTING = ("frozen", "parent", "revoked")  # what a node keeps from one run to the next
+_LASTING = ("frozen", "parent", "revoked", "past")  # what a node keeps from one run to the next
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,15 @@ class Child:
         if run == self.run:
             return False
         log.info("joining run %s", run)
+        self.store.put("past", pack([*self._past()[-99:], self.run]))
         self.store.clear(keep=_LASTING)
         self.store.put("run", run.encode())
         self.store.commit()
         self.run, self.uplink.holds = run, None
         return True
+
+    def _past(self) -> list[str]:
+        return unpack(self.store.get("past") or pack([]), list[str])
 
     def answer(self, parcel: Parcel, respond: Callable[[Request], Reply]) -> None:
         """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
@@ -76,6 +80,8 @@ class Child:
         asked = pack((request.run, request.turn, request.final, request.route.digest))
         if self.store.get("asked") == asked and (body := self.store.get("reply")):
             return body
+        if request.final and request.run != self.run and request.run in self._past():
+            return pack(Reply(request.turn, "failed", reason="it has gone on to a later run"))
         reply = respond(request)
         body, final = pack(reply), (request.run, request.turn[0]) if reply.kind == "stored" else None
         if reply.kind != "lacks":

@@ -13,6 +13,7 @@ import msgspec
 from fedtier.common import status
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.files import write_atomically
+from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.farewell import Farewell
 from fedtier.link.fleet import Fleet
 from fedtier.link.frames import Notice
@@ -169,4 +170,5 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None) -> Summar
             listen,
             *((n, "edges") if (n := plan.settings.topology.edges) else (plan.settings.topology.devices, "devices")),
         )
-        return ServerService(plan, folder, hub, fleet).serve()
+        with one_thread_per_operation():
+            return ServerService(plan, folder, hub, fleet).serve()

@@ -21,9 +21,10 @@ from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
 from fedtier.simulation.offline import offline_ray
 from fedtier.simulation.run import default_out, load, run_over
 
+_SIMULATED = Path(sys.argv[0]).stem == "flwr-simulation"
 # Flower's simulation process imports this module and then starts Ray: there is no other moment.
 _while_flower_runs = ExitStack()
-if Path(sys.argv[0]).stem == "flwr-simulation" and importlib.util.find_spec("ray"):
+if _SIMULATED and importlib.util.find_spec("ray"):
     _while_flower_runs.enter_context(offline_ray())
 
 
@@ -60,5 +61,10 @@ def main(grid: Grid, context: Context) -> None:
     name = config.stem if config else str(settings.data.source)
     out = Path(str(context.run_config["out"]) or default_out(simulation.plan, name)).absolute()
     with RunFolder(out, simulation.plan) as folder, progress_bar(folder, simulation.plan) as watch:
-        summary = run_over(NodeGrid(grid, nodes, simulation.trial.devices), simulation, folder, watch)
+        summary = run_over(
+            NodeGrid(grid, nodes, simulation.trial.devices, folder.store if _SIMULATED else None),
+            simulation,
+            folder,
+            watch,
+        )
     print(describe(summary, out))

@@ -25,6 +25,7 @@ from flwr.supercore.telemetry import EventType
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
+from fedtier.common.store import Store
 from fedtier.server.folder import RunFolder
 from fedtier.server.rounds import Summary, Watcher
 from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
@@ -53,7 +54,9 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
     devices = len(simulation.trial.devices)
     with _quiet_flower(), _ray(devices):
         shared = _share(simulation)
-        with _nodes(device_app(lambda context, count: _fleet(shared)), list(simulation.trial.devices)) as grid:
+        with _nodes(
+            device_app(lambda context, count: _fleet(shared)), list(simulation.trial.devices), folder.store
+        ) as grid:
             return run_over(grid, simulation, folder, watch)
 
 
@@ -123,7 +126,7 @@ def _fleet(shared: Any) -> Fleet:
 
 
 @contextmanager
-def _nodes(client: ClientApp, names: list[str]) -> Iterator[Grid]:
+def _nodes(client: ClientApp, names: list[str], store: Store) -> Iterator[Grid]:
     """Flower runs in the background and its ServerApp lends us the Grid, so that Ctrl-C reaches the rounds."""
     server, done = ServerApp(), threading.Event()
     lent: Future[Grid] = Future()
@@ -152,7 +155,7 @@ def _nodes(client: ClientApp, names: list[str]) -> Iterator[Grid]:
             )
             wait([lent, engine], return_when=FIRST_COMPLETED)
             check()
-            yield NodeGrid(lent.result(), find_devices(lent.result(), len(names), check), names, check)
+            yield NodeGrid(lent.result(), find_devices(lent.result(), len(names), check), names, store, check)
         finally:
             try:
                 _end_actors()

@@ -13,9 +13,12 @@ from fedtier.client.device import Device
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
+from fedtier.common import inbox, outbox
+from fedtier.common.store import Scope, Store
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
 
+DEVICE_KEYS = inbox.KEYS + outbox.KEYS
 Check = Callable[[], None]  # raises if there is no use in waiting any longer
 
 
@@ -32,12 +35,14 @@ class ContextStore:
 
     def __init__(self, context: Context) -> None:
         self._values = context.state.config_records.setdefault("fedtier", ConfigRecord())
+        self.changed = ConfigRecord()  # an empty value is a removal
 
     def get(self, key: str) -> bytes | None:
         value = self._values.get(key)
         return value if isinstance(value, bytes) else None
 
     def put(self, key: str, value: bytes | None) -> None:
+        self.changed[key] = value or b""
         if value is None:
             self._values.pop(key, None)
         else:
@@ -62,8 +67,16 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
             with one_thread_per_operation():
                 fleet = fleet_of(context, int(str(message.content.config_records["fleet"]["devices"])))
                 name = list(fleet.rows)[int(context.node_config[PARTITION_ID_KEY])]
-                device = Device(name, fleet.rows[name], ContextStore(context), fleet.briefings)
-                return answer(message, device.respond(body_of(message)))
+                store, saved = ContextStore(context), message.content.config_records.get("state")
+                for key, value in (saved or {}).items():
+                    store.put(key, value if isinstance(value, bytes) else None)
+                store.changed.clear()
+                reply = answer(
+                    message, Device(name, fleet.rows[name], store, fleet.briefings).respond(body_of(message))
+                )
+                if saved is not None:
+                    reply.content["state"] = store.changed
+                return reply
         except Exception as error:  # Flower would bury the cause in Ray's traceback
             reason = f"{type(error).__name__}: {error}"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
@@ -126,8 +139,12 @@ def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -
 class NodeGrid(ThinGrid):
     """Flower's Grid with each device under `node_id(name)`: Flower's own ids are new in every run."""
 
-    def __init__(self, grid: Grid, nodes: Sequence[int], names: Iterable[str], check: Check = lambda: None) -> None:
+    def __init__(
+        self, grid: Grid, nodes: Sequence[int], names: Iterable[str], store: Store | None, check: Check = lambda: None
+    ) -> None:
+        """Simulated nodes are new in every run, so their state is copied to `store`. Real ones get None."""
         super().__init__()
+        self._store, self._restored = store, set[str]()
         self._grid, self._check = grid, check
         self._names = {node_id(name): name for name in names}
         self._nodes = dict(zip(self._names, nodes, strict=True))
@@ -137,9 +154,21 @@ class NodeGrid(ThinGrid):
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         ours, fleet = list(messages), ConfigRecord({"devices": len(self._nodes)})
-        theirs = [
-            instruction(RecordDict({**message.content, "fleet": fleet}), self._nodes[message.metadata.dst_node_id])
-            for message in ours
-        ]
-        replies = _ask(self._grid, theirs, [self._names[m.metadata.dst_node_id] for m in ours], self._check)
+        names, theirs = [self._names[message.metadata.dst_node_id] for message in ours], []
+        for message, name in zip(ours, names, strict=True):
+            content = RecordDict({**message.content, "fleet": fleet})
+            if self._store:
+                content["state"] = self._saved(Scope(self._store, f"device/{name}"), name)
+            theirs.append(instruction(content, self._nodes[message.metadata.dst_node_id]))
+        replies = _ask(self._grid, theirs, names, self._check)
+        for name, content in zip(names, replies, strict=True):
+            for key, value in content.config_records.get("state", ConfigRecord()).items():
+                if self._store and isinstance(value, bytes):
+                    Scope(self._store, f"device/{name}").put(key, value or None)
         return [Message(content, reply_to=message) for message, content in zip(ours, replies, strict=True)]
+
+    def _saved(self, store: Store, name: str) -> ConfigRecord:
+        """What a node must be given back: everything with its first message, then nothing."""
+        keys = () if name in self._restored else DEVICE_KEYS
+        self._restored.add(name)
+        return ConfigRecord({key: value for key in keys if (value := store.get(key))})

@@ -31,7 +31,7 @@ TOLERANCE = 1e-3  # of a probability, or of an output
 class _Scoring(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.layers = model._module  # holds the saved weights; `forward` would swap tensors, which hides their names
+        self.layers = model.module  # holds the saved weights; `forward` would swap tensors, which hides their names
 
     def forward(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.layers(x)

@@ -108,7 +108,7 @@ def brief(tmp_path_factory):
 
 @given(data=st.data())
 def test_a_damaged_brief_is_refused_or_opens(brief, data):
-    assert Briefings().open(squeeze(brief), None).run == RUN
+    assert Briefings().open(squeeze(brief), None).model.task.shape == (1, 8, 8)
     with suppress(MalformedError, InputError):  # the second, when it describes another model
         briefing = Briefings().open(squeeze(data.draw(damaged(brief))), None)
         assert briefing is None or briefing.shared.x.shape[1:] == briefing.model.task.shape

@@ -108,7 +108,7 @@ def read(path: Path, reading: Reading, spell: bool = False) -> Table:
         for name, (_, array) in zip(names, flat, strict=True)
         if key(name) not in reading.skipped
     }
-    return Table(path, len(next(iter(arrays.values()))), columns, place, tensor)
+    return Table(path, len(next(iter(arrays.values()))), columns, place, tensor, reading.skipped & set(map(key, names)))
 
 
 def write(path: Path, arrays: dict[str, Array]) -> None:

@@ -222,7 +222,7 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
         column = _column(sheet.name(i), cells, seen[i], style, reading, sheet.place)
         if sheet.names[i] or column.texts or not np.isnan(column.numbers).all():
             columns[key(column.name)] = column
-    table = Table(sheet.path, rows, columns, sheet.place)
+    table = Table(sheet.path, rows, columns, sheet.place, skipped=reading.skipped & {key(sheet.name(i)) for i in every})
     if problems := [*units_row(table), *total_row(table)]:
         raise InputError(*problems)
     return table

@@ -127,7 +127,7 @@ def listed(path: Path, reading: Reading, spell: bool = False) -> tuple[list[Path
         for name, texts in zip(names, cells, strict=True)
         if key(name) not in reading.skipped
     }
-    return files, Table(path, len(files), columns, place)
+    return files, Table(path, len(files), columns, place, skipped=reading.skipped & set(map(key, names)))
 
 
 def read(path: Path, reading: Reading) -> Table:
