@@ -16,7 +16,7 @@ from fedtier.common.update import Update, sparse
 
 # What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
 # probably done much of what it says.
-FADING = float(__import__("os").environ.get("FADE", 0.9))
+FADING = 0.97
 KEYS = ("residual", "residual/of")  # all that an Outbox stores
 
 

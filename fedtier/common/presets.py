@@ -7,7 +7,7 @@ _EQUAL: Layer = {"edge.weighting": "equal", "server.weighting": "equal"}
 _HIERARCHICAL: Layer = _EQUAL | {"edge.steps": 5}
 _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
-_DEFAULT = _PUBLISHED | {"server.keep": "auto", "server.momentum": 0.7, "client.mix": 0.1}
+_DEFAULT = _PUBLISHED | {"server.keep": "auto", "server.momentum": 0.7, "client.mix": 0.1, "client.l1": 1e-5}
 
 
 def _sending(tier: str, density: float, bits: int, least: int) -> Layer:
@@ -21,12 +21,12 @@ PRESETS: dict[str, Layer] = {
     "greedy": _GREEDY,
     "published": _PUBLISHED,
     "default": _DEFAULT
-    | _sending("client", 0.028, 1, 4000)
+    | _sending("client", 0.025, 2, 4000)
     | _sending("edge", 0.4, 3, 8000)
     | _sending("server", 0.16, 2, 8000),
     "lean": _DEFAULT
-    | _sending("client", 0.008, 1, 1000)
-    | _sending("edge", 0.2, 2, 8000)
+    | _sending("client", 0.009, 2, 1000)
+    | _sending("edge", 0.25, 2, 8000)
     | _sending("server", 0.06, 2, 8000),
 }
 

@@ -10,10 +10,10 @@ from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
+from fedtier.common import inbox, outbox
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
-from fedtier.common import inbox, outbox
 from fedtier.common.store import Scope, Store
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes

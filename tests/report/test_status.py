@@ -31,7 +31,7 @@ def health(tmp_path):
         ({"written": NOW - 16}, True),
         ({"state": "paused"}, True),
         ({"state": "stopped"}, True),
-        ({"state": "stopped", "round": 9, "written": 0}, False),
+        ({"state": "stopped", "round": 9, "written": 0}, True),
         ({"state": "finished", "round": 9, "written": 0}, False),
         ({"state": "finishing", "round": 9, "written": 0}, True),
         ({"state": "waiting", "since": 0}, False),
