@@ -10,7 +10,7 @@ demo: $(VENV)/.user
 	$(BIN)/fedtier simulate
 
 test: $(VENV)/.developer
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not docker"
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

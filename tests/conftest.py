@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,10 @@ import pytest
 from hypothesis import settings
 
 from fedtier.cli.main import main
+
+# As the services do. Once a test has used gRPC, its fork handlers can crash any child that is started with a
+# preexec_fn, as Ray's are. gRPC reads this once, so it is set before anything imports gRPC.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 settings.register_profile("fedtier", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("fedtier")
