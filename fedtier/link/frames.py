@@ -85,4 +85,8 @@ class Report(Wire, frozen=True, tag=7):
     nodes: bytes  # list[Node], compressed, with `last_contact` as an age: clocks may differ
 
 
-Frame = Hello | Welcome | Beat | Start | Chunk | Notice | Holds | Report
+class Goodbye(Wire, frozen=True, tag=8):
+    """The child is about to hang up. Without this, gRPC can show a stream that broke just as one that was closed."""
+
+
+Frame = Hello | Welcome | Beat | Start | Chunk | Notice | Holds | Report | Goodbye

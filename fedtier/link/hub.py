@@ -14,7 +14,7 @@ from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol import VERSION
 from fedtier.common.status import Role
 from fedtier.link.credentials import Credentials, Identity, identify
-from fedtier.link.frames import MAX_FRAME, METHOD, SERVICE, Frame, Hello, Notice, Welcome
+from fedtier.link.frames import MAX_FRAME, METHOD, SERVICE, Frame, Goodbye, Hello, Notice, Welcome
 from fedtier.link.line import GRACE, OPTIONS, QUICKEST_BEAT, Line, Parcel, network_loop, on_network_loop, parse
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.peer import Peer, RefusedError
@@ -22,6 +22,7 @@ from fedtier.link.peer import Peer, RefusedError
 log = logging.getLogger(__name__)
 Call = grpc.aio.ServicerContext[bytes, bytes]
 MAX_CHILDREN = 50_000
+_BROKEN = f"the connection broke, or was cut for a frame above {MAX_FRAME} bytes"  # gRPC does not say which
 _OPTIONS = [
     *OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second process could take half of the children
@@ -171,7 +172,8 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
                 who = f"{identity.name} at {who}" if identity else who
                 hello = await self._greet(call, method, identity)
                 who = who if identity else f"{hello.name} at {who}"
-                await self._converse(call, hello, identity)
+                if not await self._converse(call, hello, identity):
+                    log.warning("lost %s: %s", who, _BROKEN)
             except (RefusedError, MalformedError) as error:
                 code = error.code if isinstance(error, RefusedError) else grpc.StatusCode.INVALID_ARGUMENT
                 if code != grpc.StatusCode.UNAVAILABLE:
@@ -180,8 +182,8 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
                 call.set_details(str(error))
             except TimeoutError as error:
                 log.warning("lost %s: %s", who, str(error) or "it sent no greeting")
-            except asyncio.CancelledError:  # gRPC does not say which it was
-                log.warning("lost %s: the connection broke, or was cut for a frame above %d bytes", who, MAX_FRAME)
+            except asyncio.CancelledError:
+                log.warning("lost %s: %s", who, _BROKEN)
                 raise
 
         return grpc.stream_stream_rpc_method_handler(serve)
@@ -209,8 +211,9 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
             )
         return hello
 
-    async def _converse(self, call: Call, hello: Hello, identity: Identity | None) -> None:
-        peer = self.expect(hello.name)
+    async def _converse(self, call: Call, hello: Hello, identity: Identity | None) -> bool:
+        """Whether the child said goodbye."""
+        peer, parted = self.expect(hello.name), False
         peer.connections.spend()
         await self._make_way(peer, hello)
         line = Line(call.read, call.write, hello.has)
@@ -225,7 +228,10 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         self.changed.set()
 
         def handle(frame: Frame) -> None:
-            if peer.line is line:
+            nonlocal parted
+            if isinstance(frame, Goodbye) and not parted:
+                parted = True
+            elif peer.line is line:
                 if reply := peer.take(frame, self.reply_limit):
                     self._arrived[peer.name] = reply
                 if not peer.assembly.unfinished:
@@ -235,6 +241,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
             await line.run(handle)
             if peer.assembly.unfinished:
                 log.warning("%s hung up in the middle of a reply, which counts only when whole", peer.name)
+            return parted
         finally:
             if peer.line is line:
                 peer.line, peer.left, peer.heard = None, time.monotonic(), line.heard

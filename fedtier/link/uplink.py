@@ -23,6 +23,7 @@ from fedtier.link.frames import (
     Chunk,
     Final,
     Frame,
+    Goodbye,
     Hello,
     Holds,
     Notice,
@@ -101,6 +102,7 @@ class Uplink:
     async def _hang_up(self, gracefully: bool) -> None:
         self._leaving = True
         if gracefully and (line := self._line):
+            line.post(Goodbye())
             await line.drained()
             with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
                 await asyncio.wait_for(self._close(), GRACE)

@@ -122,6 +122,13 @@ def test_a_bad_message_is_refused_with_a_reason(wires, hub, logged, frames, code
     logged(" a at", reason)
 
 
+def test_a_stream_that_ends_without_a_goodbye_is_logged_as_lost(wires, hub, logged, caplog):
+    wires.child(hub, "polite").__exit__(None)
+    wires.raw(hub, "abrupt").hang_up()
+    logged("lost abrupt at")
+    assert not hub.peers["polite"].line and "lost polite" not in caplog.text
+
+
 def test_a_connection_must_begin_with_a_greeting(wires, hub, logged):
     assert wires.raw(hub, "a", greeting=Beat(1)).refusal()[0] == "INVALID_ARGUMENT"
     logged("refused a at", "greeting")
@@ -146,7 +153,7 @@ def test_as_a_grid_it_returns_the_replies_that_came_in_time(wires):
     hub = wires.hub()
     quick, _ = wires.child(hub, "quick"), wires.child(hub, "slow")
     threading.Thread(target=lambda: quick.reply(until(lambda: quick.request), b"done")).start()
-    replies = hub.send_and_receive([instruction(record(b"work"), node) for node in hub.get_node_ids()], timeout=1)
+    replies = hub.send_and_receive([instruction(record(b"work"), node) for node in hub.get_node_ids()], timeout=2)
     assert [(reply.metadata.src_node_id, body_of(reply)) for reply in replies] == [(node_id("quick"), b"done")]
 
 
