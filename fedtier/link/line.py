@@ -7,6 +7,7 @@ shows in seconds, and long otherwise, so that an idle one costs little.
 import asyncio
 import functools
 import hashlib
+import io
 import math
 import threading
 import time
@@ -72,11 +73,12 @@ class Assembly:
 
     def __init__(self) -> None:
         self._start, self._size = Start(b"", 0), 0
-        self._chunks: list[memoryview] | None = None  # None: they are not wanted
+        # None: the chunks are not wanted. A BytesIO grows in place and hands over its bytes without a copy.
+        self._body: io.BytesIO | None = None
 
     @property
     def has(self) -> Part | None:
-        return Part(self._start.digest, self._size) if self._chunks else None
+        return Part(self._start.digest, self._size) if self._body and self._size else None
 
     @property
     def unfinished(self) -> bool:
@@ -86,9 +88,9 @@ class Assembly:
         if not start.offset < start.size <= limit:
             raise MalformedError(f"a message of {start.size} bytes, where the limit is {limit}")
         if not wanted:
-            self._chunks = None
+            self._body = None
         elif not start.offset:
-            self._chunks = []
+            self._body = io.BytesIO()
         elif self.has != Part(start.digest, start.offset):
             raise MalformedError("the rest of a message whose beginning never came")
         self._start, self._size = start, start.offset
@@ -98,13 +100,13 @@ class Assembly:
         if not self.unfinished or len(chunk.data) != min(CHUNK, self._start.size - self._size):
             raise MalformedError(f"a chunk of {len(chunk.data)} bytes that is cut short or belongs to no message")
         self._size += len(chunk.data)
-        if self._chunks is None:
+        if self._body is None:
             return None
-        self._chunks.append(chunk.data)
+        self._body.write(chunk.data)
         if self.unfinished:
             return None
-        chunks, self._chunks = self._chunks, None
-        return Parcel(self._start.digest, b"".join(chunks), self._start.answers)
+        body, self._body = self._body, None
+        return Parcel(self._start.digest, body.getvalue(), self._start.answers)
 
 
 class Line:
