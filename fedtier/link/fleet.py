@@ -187,7 +187,9 @@ def _problems(asked: Enrolment, members: dict[str, Member]) -> list[str]:
         problems.append("--role is missing. Give edge or client.")
     if asked.out is None:
         problems.append("--out is missing. Give the folder in which each NAME gets a folder of its own.")
-    out_problems = _folder_problems(asked.out, "--out") if asked.out else []
+    # Each DIR/NAME may be a volume of its own, in a DIR that is read-only.
+    to_make = asked.out and not all(os.path.isdir(asked.out / name) for name in asked.names)  # noqa: PTH112
+    out_problems = _folder_problems(asked.out, "--out") if asked.out and to_make else []
 
     enrolled, seen = {name.lower(): name for name in members}, set()
     for name in asked.names:

@@ -60,6 +60,15 @@ def test_every_problem_is_listed_before_anything_is_written(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_out_may_be_read_only_where_each_name_has_a_folder_that_is_not(tmp_path, monkeypatch):
+    (tmp_path / "out" / "pi").mkdir(parents=True)
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path / "out")  # modes do not stop root
+    assert devices(tmp_path, "pi")[0].result == "enrolled"
+    with pytest.raises(InputError) as refusal:
+        devices(tmp_path, "pi", "new", "newer")
+    assert [problem.split(" is ")[0] for problem in refusal.value.problems] == [f"--out: {tmp_path / 'out'}"]
+
+
 def test_another_fleets_credentials_are_not_overwritten_unasked(tmp_path):
     enrol(tmp_path / "old", Enrolment(["pi"], "client", tmp_path / "out"))
     with pytest.raises(InputError, match="not from this FLEET"):
