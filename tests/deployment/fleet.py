@@ -84,7 +84,7 @@ class Deployment:
         self.names = ["server", *self.edges, *self.devices]
         self.address = {name: f"127.0.0.1:{free_port()}" for name in ["server", *self.edges]}
         self.processes = {}
-        self._constants, self._forked = dict(constants), forked
+        self.constants, self._forked = dict(constants), forked
         for role, names in (("edge", self.edges), ("client", self.devices)):
             if names:
                 enrol(self.fleet, Enrolment(names=names, role=role, out=folder))
@@ -124,7 +124,7 @@ class Deployment:
         environment = {key: value for key, value in os.environ.items() if key != "GRPC_VERBOSITY"}  # Flower set it
         with log.open("ab") as file:
             self.processes[name] = (
-                _Forked(arguments, log, self._constants)
+                _Forked(arguments, log, self.constants)
                 if self._forked
                 else subprocess.Popen([_FEDTIER, *arguments], stdout=file, stderr=file, env=environment)
             )

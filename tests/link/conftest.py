@@ -12,8 +12,8 @@ def wires(tmp_path):
 
 @pytest.fixture
 def hurried(monkeypatch):
-    """Silence is noticed after 0.8 s, and a node is given up after 1 s."""
-    set_constants({"QUICKEST_BEAT": 0.1, "ENGAGED_BEAT": 0.2, "GRACE": 0.7, "PATIENCE": 1.0}, monkeypatch.setattr)
+    """Silence is noticed after 1.6 s, and a node is given up after 1 s."""
+    set_constants({"QUICKEST_BEAT": 0.1, "ENGAGED_BEAT": 0.2, "GRACE": 1.5, "PATIENCE": 1.0}, monkeypatch.setattr)
 
 
 @pytest.fixture

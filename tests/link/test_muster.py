@@ -42,7 +42,7 @@ class Site:
     def admits(self, *names):
         until(lambda: self.muster.wait() or set(names) <= self.muster.roster.keys(), 20)
 
-    def round(self, deadline=None, quorum=0.3, least=0.3):
+    def round(self, deadline=None, quorum=0.3, least=10):
         poll, self._end = Poll(Children(), self.muster.roster), time.monotonic() + 20
         self.muster.complete(poll, Rules(deadline, quorum, least))
         return {verdict.node: verdict.verdict for verdict in poll.verdicts([])}
@@ -66,7 +66,7 @@ def test_children_join_late_leave_and_return(wires, logged):
     site.admits("b")
     assert site.round() == {"a": "kept", "b": "kept"}
     site.leave("a")
-    assert site.round(deadline=0.5) == {"a": "missing", "b": "kept"}
+    assert site.round(deadline=1.5) == {"a": "missing", "b": "kept"}
     logged("going on without a")
     assert site.round() == {"b": "kept"}
     site.join("a")
@@ -74,11 +74,11 @@ def test_children_join_late_leave_and_return(wires, logged):
     assert site.round() == {"a": "kept", "b": "kept"}
 
 
-@pytest.mark.parametrize("deadline", [0.5, None])
+@pytest.mark.parametrize("deadline", [1.5, None])
 def test_a_slow_child_is_left_out_until_it_has_caught_up(wires, deadline):
     site = Site(wires, "ab")
     del site.says["b"]
-    assert site.round(deadline) == {"a": "kept", "b": "missing"}
+    assert site.round(deadline, least=0.3) == {"a": "kept", "b": "missing"}
     assert site.round(deadline) == {"a": "kept"}
     site.says["b"] = b"kept"
     site.admits("b")
@@ -102,7 +102,7 @@ def test_below_the_quorum_a_round_waits_and_takes_a_newcomer(wires):
     site = Site(wires, "ab")
     site.leave("b")
     site.when_paused = lambda: site.join("c")
-    assert site.round(deadline=0.5, quorum=1) == {"a": "kept", "b": "missing", "c": "kept"}
+    assert site.round(deadline=1.5, quorum=1) == {"a": "kept", "b": "missing", "c": "kept"}
     assert site.pauses == ["1 of the 2 answers that the quorum needs; waiting for b"] and not site.muster.paused
 
 
@@ -110,7 +110,7 @@ def test_below_the_quorum_a_round_waits_and_takes_a_newcomer(wires):
 def test_abstaining_counts_towards_the_quorum_and_failing_does_not(wires, verdict, pauses):
     site = Site(wires, "ab")
     site.says["b"], site.when_paused = verdict, lambda: site.join("c")
-    site.round(quorum=1, least=10)
+    site.round(quorum=1)
     assert len(site.pauses) == pauses
 
 

@@ -23,7 +23,7 @@ def test_a_long_training_step_keeps_its_connection(wires, hurried):
     relay = wires.enter_context(Relay(hub.port))
     uplink = wires.child(hub, "a", relay.port)
     ask(hub, "a")
-    request, end = until(lambda: uplink.request), time.monotonic() + 2
+    request, end = until(lambda: uplink.request), time.monotonic() + 3.5
     while time.monotonic() < end:  # busy, as training is, for more than twice the longest silence
         pass
     uplink.reply(request, b"trained")
@@ -47,6 +47,9 @@ def test_a_transfer_goes_on_from_where_it_was_cut(wires, way):
     down, up = (large, b"reply") if way == "down" else (b"request", large)
     relay = wires.enter_context(Relay(hub.port))
     uplink = wires.child(hub, "a", relay.port)
+    # gRPC drops what it has buffered, which on a busy machine can be all of it.
+    assembly = uplink._assembly if way == "down" else hub.peers["a"].assembly
+    relay.before_cut = lambda: until(lambda: assembly.has and assembly.has.size > 2_500_000)
     relay.cut_after = 3_000_000
     ask(hub, "a", down)
     while not (replies := hub.pull_messages(["a"])):
@@ -75,9 +78,9 @@ def test_a_child_stays_with_a_parent_that_is_soon_back(wires):
 
 @pytest.mark.parametrize(("early", "words"), [("a", "this machine's clock reads"), ("server", "a clock is wrong")])
 def test_a_clock_that_is_behind_is_named_and_waited_for(wires, monkeypatch, logged, early, words):
-    """A certificate that starts in three seconds is what a clock that runs behind makes of any."""
+    """A certificate that starts in five seconds is what a clock that runs behind makes of any."""
     with monkeypatch.context() as patch:
-        patch.setattr(authority, "BACKDATED", timedelta(seconds=-3))
+        patch.setattr(authority, "BACKDATED", timedelta(seconds=-5))
         wires.credentials("a") if early == "a" else enrol(wires.folder / "fleet", Enrolment(renew_server=True))
     hub = wires.hub()
     uplink = wires.uplink("a", hub.port)

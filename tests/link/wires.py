@@ -88,6 +88,7 @@ class Relay:
         self._target, self._listener = target, socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.passed, self.connections, self.cut_after, self.mute = 0, 0, None, False
+        self.before_cut = lambda: None
         self._sockets = [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -113,6 +114,7 @@ class Relay:
             while data := source.recv(1 << 14):
                 if self.cut_after is not None and self.passed > self.cut_after:
                     self.cut_after = None
+                    self.before_cut()
                     break
                 if not self.mute:
                     sink.sendall(data)
