@@ -115,6 +115,12 @@ def as_child(place: Place) -> Iterator[Child]:
             uplink.parent = last
         if holds := store.get("holds"):
             uplink.holds = unpack(holds, tuple[str, int])
+            if not place.stay:
+                log.info(
+                    "run %s is over for this node, which waits %.0f s for word of another; with --stay, for good",
+                    uplink.holds[0],
+                    PATIENCE,
+                )
         with uplink:
             yield Child(place, store, uplink, changed)
     finally:

@@ -55,5 +55,6 @@ class Farewell:
             return False
         if lacking:
             names = ", ".join(sorted(peer.name for peer in lacking))
-            log.warning("%.500s did not fetch the final model. Start this node again when they are back", names)
+            # A child that stored it may have left just as this node crashed, so all that is known is its silence.
+            log.warning("%.500s did not confirm the final model. If they lack it, start them and this node", names)
         return True

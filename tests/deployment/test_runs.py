@@ -75,7 +75,7 @@ def gone(status):
 
 
 def test_a_run_finishes_without_an_edge_and_a_third_of_the_devices_and_names_them(tmp_path):
-    with Deployment(tmp_path, 3, 6, ENDLESS, constants={"PATIENCE": 2.0}) as fleet:
+    with Deployment(tmp_path, 3, 6, ENDLESS, constants={"PATIENCE": 4.0}) as fleet:
         fleet.start()
         fleet.until(fleet.rounds)
         fleet.kill("edge-2", "device-0", "device-2")
@@ -137,8 +137,11 @@ def test_a_device_that_was_away_at_the_end_gets_the_final_model(tmp_path, edges)
         end_soon(fleet)
         fleet.finish("server", *fleet.edges, "device-0")
         parent = fleet.parent("device-1")
-        assert "device-1 did not fetch the final model" in fleet.log(parent)
+        assert "device-1 did not confirm the final model" in fleet.log(parent)
+        fleet.constants["PATIENCE"] = 5.0  # the parent must outlast the device's pause between two calls
+        (tmp_path / "device-1.log").unlink()
         fleet.start("device-1")
+        fleet.said("device-1", "no connection to")
         fleet.start(parent, extra=[] if edges else ["--set", f"server.rounds={fleet.rounds()}"])
         fleet.finish()
         assert holds_the_model(fleet, "device-1")
@@ -161,6 +164,7 @@ def test_status_warns_of_two_live_holders_behind_an_edge(tmp_path, cli):
     with Deployment(tmp_path, 1, 2, SHORT) as fleet:
         fleet.start("server", "edge-0", "device-0")
         fleet.said("edge-0", "device-0 joined")
+        fleet.until(lambda: fleet.status()["state"])
         (tmp_path / "copy").mkdir()
         (tmp_path / "copy" / "credentials.pem").write_bytes((tmp_path / "device-0" / "credentials.pem").read_bytes())
         fleet.launch("copy", [*fleet.arguments("device-0"), "--state", tmp_path / "copy"])
