@@ -30,7 +30,7 @@ def partition_rows(partition: int, local: Settings) -> Loader:
 
 def file_rows(source: str, name: str) -> Loader:
     def load(briefing: Briefing) -> tuple[str, Examples]:
-        from fedtier.data.own import file_examples  # DuckDB, which a built-in source has no need of
+        from fedtier.data.reading import file_examples  # DuckDB, which a built-in source has no need of
 
         if not briefing.settings.data.has_own_files:
             raise UnfitError(
@@ -51,7 +51,9 @@ def remembered(load: Loader, store: Store) -> Loader:
 
     def once(briefing: Briefing) -> tuple[str, Examples]:
         if (saved := store.get("rows")) and (name := store.get("rows/name")):
-            return name.decode(), Examples(**safetensors.torch.load(saved))
+            rows = Examples(**safetensors.torch.load(saved))
+            log.info("keeping the %d rows that this run began with", len(rows))
+            return name.decode(), rows
         found, rows = load(briefing)
         store.put("rows", safetensors.torch.save(vars(rows)))
         store.put("rows/name", found.encode())

@@ -40,3 +40,4 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     missing: tuple[str, ...] = ()
     dates: Literal["dmy", "mdy"] | None = None
     decimal: Literal[".", ","] | None = None
+    levels: tuple[str, ...] = ()  # what the classes are matched by, if their names do not tell: 1.5 for `1,5`

@@ -1,5 +1,6 @@
 """Whose rows are whose: devices and sites, from columns or from files and folders."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ import numpy as np
 
 from fedtier.common.errors import InputError
 from fedtier.common.settings import Data
-from fedtier.data.levels import Levels, levels_of
+from fedtier.data.levels import Levels, level, levels_of
 from fedtier.data.table import Table, key
 
+log = logging.getLogger(__name__)
 LONGEST_NAME = 200
 
 
@@ -35,7 +37,7 @@ def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
     if devices is None and len(tables) > 1:
         root = Path(os.path.commonpath([table.path.parent for table in tables]))
         paths = [table.path.relative_to(root) for table in tables]
-        devices = _by_file([_stem(path, paths) for path in paths], tables)
+        devices = _by_file(_file_names(paths), tables)
         if sites is None and len({path.parent for path in paths}) > 1:
             sites = _by_file([path.parent.as_posix() for path in paths], tables)
     if devices is None and sites:
@@ -46,7 +48,7 @@ def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
         return Owners([""], [""], np.zeros(whole.rows, np.int64))
 
     pairs = devices.codes if sites is None else sites.codes.astype(np.int64) * len(devices.keys) + devices.codes
-    found = np.unique(pairs)
+    found = np.unique(pairs) if sites else np.arange(len(devices.keys))
     site_names = [sites.spellings[pair // len(devices.keys)] if sites else "" for pair in found]
     names = [devices.spellings[pair % len(devices.keys)] for pair in found]
     counts = Counter(names)
@@ -61,7 +63,12 @@ def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
 def _named(table: Table, name: str | None, setting: str) -> Levels | None:
     if name is None or key(name) not in table.columns:
         return None
-    found = levels_of(table.columns[key(name)])
+    found = levels_of(column := table.columns[key(name)])
+    spellings: dict[str, set[str]] = {}
+    for text in column.texts:
+        spellings.setdefault(level(text), set()).add(key(text))
+    if merged := [" and ".join(sorted(texts)) for texts in spellings.values() if len(texts) > 1]:
+        log.warning("%s: %.200s are one number, and so one name. Add a letter to any that differ", setting, merged[0])
     if (blank := np.flatnonzero(found.codes < 0)).size:
         raise InputError(
             f"{table.place(int(blank[0]))}, column {name!r}: "
@@ -70,15 +77,13 @@ def _named(table: Table, name: str | None, setting: str) -> Levels | None:
     return found
 
 
-def _stem(path: Path, among: Sequence[Path]) -> str:
-    """Without endings such as .csv.gz, unless another file of its folder differs only in those."""
-    stem = Path(path.stem).stem if path.suffix.lower() in (".gz", ".zst", ".bz2", ".xz") else path.stem
-    twins = (
-        sum(other.name.startswith(f"{stem}.") and other.parent == path.parent for other in among)
-        if len(among) < 1000
-        else 1
-    )
-    return path.name if twins > 1 else stem
+def _file_names(paths: Sequence[Path]) -> list[str]:
+    """Without endings such as .csv.gz and without folders, but for those that only they tell apart."""
+    stems = [Path(p.stem).stem if p.suffix.lower() in (".gz", ".zst", ".bz2", ".xz") else p.stem for p in paths]
+    twins = Counter(zip((path.parent for path in paths), stems, strict=True))
+    names = [path.name if twins[path.parent, stem] > 1 else stem for path, stem in zip(paths, stems, strict=True)]
+    counts = Counter(names)
+    return [(p.parent / name).as_posix() if counts[name] > 1 else name for p, name in zip(paths, names, strict=True)]
 
 
 def _by_file(names: list[str], tables: Sequence[Table]) -> Levels:

@@ -9,9 +9,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Rows, Task
-from fedtier.common.schema import CLIP, Feature
+from fedtier.common.examples import Examples, Task
+from fedtier.common.schema import CLIP, Feature, Schema
+from fedtier.common.threads import each, one_thread_per_operation
 from fedtier.data.levels import MISSING, UNSEEN, level, levels_of, look_up
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key
@@ -78,23 +78,32 @@ def _tensor_misfits(table: Table, task: Task) -> Iterator[str]:
         yield f"{table.path} has fractions, but the model takes pixels from 0 to {task.white}. Use uint8."
 
 
+def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:
+    """Each feature's numbers, or its rows' places among its categories."""
+    columns = [table.columns[key(feature.name)] for feature in schema.features]
+    return [
+        look_up(column, feature.categories) if feature.kind == "category" else column.numbers
+        for feature, column in zip(schema.features, columns, strict=True)
+    ]
+
+
 def inputs(table: Table, task: Task) -> Tensor:
     """`Examples.x` for a table that fits."""
     if table.tensor is not None and not task.schema.features:
         return _from_tensor(table.tensor, task)
-    columns = [table.columns[key(feature.name)] for feature in task.schema.features]
-    cells = [
-        look_up(c, f.categories) if f.kind == "category" else c.numbers
-        for f, c in zip(task.schema.features, columns, strict=True)
-    ]
+    cells = cells_of(table, task.schema)
     x = np.empty((table.rows, *task.shape), np.float32)
-    for at in range(0, table.rows, BLOCK):
+
+    def encode(at: int) -> None:
         parts = [
             part
             for f, values in zip(task.schema.features, cells, strict=True)
             for part in _parts(f, values[at : at + BLOCK])
         ]
         x[at : at + BLOCK] = np.array(parts, np.float32).T
+
+    with one_thread_per_operation():
+        each(encode, range(0, table.rows, BLOCK))
     return torch.from_numpy(x)
 
 
@@ -109,7 +118,8 @@ def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
         bounded = values.clip(feature.low, feature.high) if feature.kind == "date" else values
         parts = [((bounded - feature.centre) / feature.scale).clip(-CLIP, CLIP)]
         for period in feature.cycles:
-            angle = values % period * (math.tau / period)
+            turns = values / period
+            angle = ((turns - np.floor(turns)) * math.tau).astype(np.float32)  # far quicker than % and float64's sine
             parts += [np.sin(angle), np.cos(angle)]
         yield from (np.where(gap, 0, part) for part in parts) if gap.any() else parts
     if feature.gaps:
@@ -129,7 +139,7 @@ def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np
     """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
     column = table.columns[key(task.schema.label)]
     if task.classes:
-        codes = look_up(column, [level(name) for name in task.classes])
+        codes = look_up(column, task.schema.levels or [level(name) for name in task.classes])
         y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
     else:
         y = torch.from_numpy(((column.numbers - task.centre) / task.scale).astype(np.float32))
@@ -150,10 +160,8 @@ def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np
     return y, ~(absent | unseen)
 
 
-def examples(table: Table, task: Task) -> tuple[Examples, Rows]:
-    """The labelled rows of a file, and their numbers in it."""
-    if problems := misfits(table, task):
-        raise InputError(*problems)
+def examples(table: Table, task: Task) -> Examples:
+    """The labelled rows of a table that fits."""
     y, usable = labels(table, task, str(table.path))
-    rows, everything = np.flatnonzero(usable), Examples(inputs(table, task), y)
-    return everything if usable.all() else everything.take(rows), rows
+    everything = Examples(inputs(table, task), y)
+    return everything if usable.all() else everything.take(np.flatnonzero(usable))

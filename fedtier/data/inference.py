@@ -4,13 +4,17 @@ import logging
 import re
 from typing import Literal
 
+import msgspec
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Task
+from fedtier.common.examples import Rows, Task
 from fedtier.common.schema import Feature, Scaling, Schema
 from fedtier.common.settings import Data
-from fedtier.data.levels import levels_of
+from fedtier.data.encoding import column_misfits
+from fedtier.data.levels import level, levels_of
 from fedtier.data.table import Column, Table, key
 
 log = logging.getLogger(__name__)
@@ -45,6 +49,24 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
             'Set data.task to "classification" or "regression".'
         )
     return "regression"
+
+
+def raw_labels(table: Table, settings: Data, start: Task | None) -> tuple[Tensor, Rows]:
+    """The labels before any schema, for cutting class-wise, and the rows that have one."""
+    column = table.columns[key(label_name(settings))]
+    if start.classes if start else task_kind(column, settings) == "classification":
+        codes = levels_of(column).codes
+        rows = np.flatnonzero(codes >= 0)
+        y = torch.from_numpy(codes[rows].astype(np.int64))
+    else:
+        rows = np.flatnonzero(~np.isnan(column.numbers))
+        y = torch.from_numpy(column.numbers[rows])
+    if not len(rows):
+        problems = list(column_misfits(table, column, "number"))
+        raise InputError(
+            *problems or [f"{table.path}: no row has a label in column {column.name!r}. Check data.label."]
+        )
+    return y, rows
 
 
 def is_identifier(column: Column) -> bool:
@@ -87,10 +109,15 @@ def infer_task(public: Table, settings: Data, regression: bool) -> Task:
     """`public` has only rows with a label. The classes' shares are left to the caller, who may know better."""
     label = public.columns[key(label_name(settings))]
     classes: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()
     centre, scale = 0.0, 1.0
     if regression:
         centre, scale = float(np.nanmean(label.numbers)), float(np.nanstd(label.numbers)) or 1.0
-    elif not 2 <= len(classes := tuple(levels_of(label).spellings)) <= MOST_CLASSES:
+    else:
+        found = levels_of(label)
+        classes = tuple(found.spellings)
+        levels = () if found.keys == list(map(level, classes)) else tuple(found.keys)
+    if not regression and not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
             "Check the column and data.task, or give more public rows."
@@ -101,8 +128,45 @@ def infer_task(public: Table, settings: Data, regression: bool) -> Task:
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
         shape = tensor.shape[1:]
         white, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
-    schema = Schema(label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal)
+    schema = Schema(
+        label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal, levels
+    )
     return Task(shape, classes, white, schema=schema, centre=centre, scale=scale)
+
+
+def taken_over(start: Task, settings: Data) -> Task:
+    """An earlier run's task, which learns how the new files spell things: devices and `predict` read by it alone."""
+    schema, problems = start.schema, []
+    kind = "classification" if start.classes else "regression"
+    if key(label_name(settings)) != key(schema.label):
+        problems.append(f"model.start predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
+    if settings.task not in (None, kind):
+        problems.append(f"model.start was trained for {kind}, not {settings.task}. Remove it, or data.task.")
+    dropped = set(map(key, settings.drop))
+    if needed := [repr(feature.name) for feature in schema.features if key(feature.name) in dropped]:
+        problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
+    if problems:
+        raise InputError(*problems)
+    schema = msgspec.structs.replace(
+        schema,
+        missing=tuple(dict.fromkeys(schema.missing + settings.missing_spellings())),
+        dates=settings.dates or schema.dates,
+        decimal=settings.decimal or schema.decimal,
+    )
+    return msgspec.structs.replace(start, schema=schema)
+
+
+def with_shares(task: Task, y: Tensor, settings: Data) -> Task:
+    """Note how common each class is, so that training can weigh it and probabilities can undo that."""
+    if not task.classes or not settings.balance:
+        return msgspec.structs.replace(task, shares=())
+    counts = torch.bincount(y, minlength=len(task.classes)).double().clamp(min=0.5)
+    if settings.shares:
+        given = {level(name): share for name, share in settings.shares.items()}
+        if absent := [name for name in task.classes if level(name) not in given]:
+            raise InputError(f"data.shares lacks the classes {', '.join(absent):.200}. Give every class a share.")
+        counts = torch.tensor([given[level(name)] for name in task.classes], dtype=torch.float64)
+    return msgspec.structs.replace(task, shares=tuple((counts / counts.sum()).tolist()))
 
 
 def _features(public: Table, settings: Data) -> tuple[Feature, ...]:

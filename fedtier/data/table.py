@@ -1,5 +1,6 @@
 """A user's file once it is read: columns of numbers and text, whatever its format and spelling were."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,8 @@ Codes = npt.NDArray[np.int32]
 
 
 def key(name: str) -> str:
-    """What a column's name, or a text in it, is matched by: case and padding make no difference."""
-    return " ".join(name.split()).casefold()
+    """What a column's name, or a text in it, is matched by: whatever its case, padding, or form of an accent."""
+    return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import SOURCES, Source
 from fedtier.data.cutting import public_rows
-from fedtier.data.encoding import examples
+from fedtier.data.inference import taken_over, with_shares
 from fedtier.data.partition import made_up
 
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
@@ -42,19 +42,19 @@ def load_trial(settings: Settings, start: Task | None = None, *, devices: bool =
 
 
 def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
-    from fedtier.data import own  # DuckDB, which a built-in source has no need of
+    from fedtier.data import own, reading  # DuckDB, which a built-in source has no need of
 
     data, public, test = settings.data, None, None
     source = SOURCES[data.source]() if data.source in SOURCES else None
-    task = source.task if source else task
+    task = source.task if source else task and taken_over(task, data)
     if isinstance(data.public, str):
-        table = own.read_all(data.public, own.reading_of(data, task))
-        task = own.task_from(table, data, task)
-        public = examples(table, task)[0]
+        task, public = reading.public_examples(data.public, data, task)
+        if isinstance(data.test, str):
+            reading.warn_of_overlap(data.public, data.test)
     devices: dict[str, Examples] = {}
     sites: list[str] | None = []
     if source:
-        test = own.file_examples(data.test, source.task) if isinstance(data.test, str) else source.test
+        test = reading.file_examples(data.test, source.task) if isinstance(data.test, str) else source.test
         return cut(Source(source.task, source.train, test), settings, public)
     if with_devices:
         if data.source is None:
@@ -67,10 +67,10 @@ def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Tr
         task, sites, public = divided.task, divided.sites, public or taken
     assert task and public is not None, "either the source or data.public has been read"
     if isinstance(data.test, str):
-        test = own.file_examples(data.test, task)
+        test = reading.file_examples(data.test, task)
     if not test:
         raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
-    task = own.with_shares(task, torch.cat([rows.y for rows in (public, *devices.values())]), data)
+    task = with_shares(task, torch.cat([rows.y for rows in (public, *devices.values())]), data)
     return assemble(task, test, public, devices, settings, sites)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
@@ -57,7 +58,10 @@ def _spellings(name: str) -> str:
         sign = "[-+]?" if name == "0" else "-" if name[0] == "-" else r"\+?"
         digits = f"0*{whole.lstrip('0')}[.,]{fraction}0*" if fraction else f"0*{whole}(?:[.,]0*)?"
         return f"{sign}{digits}|{_literal(name)}"
-    return f"{_SPACE}+".join(_literal(word).replace("ss", "(?:ss|ß)") for word in name.split(" "))
+    forms = dict.fromkeys([name, unicodedata.normalize("NFD", name)])
+    return "|".join(
+        f"{_SPACE}+".join(_literal(word).replace("ss", "(?:ss|ß)") for word in form.split(" ")) for form in forms
+    )
 
 
 def _literal(text: str) -> str:

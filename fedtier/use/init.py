@@ -1,7 +1,6 @@
 """A first CONFIG, from a look at the data."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +11,12 @@ from fedtier.common.config import resolve
 from fedtier.common.errors import InputError
 from fedtier.common.saved import load_saved
 from fedtier.common.settings import BUILT_IN, Data, Settings
+from fedtier.data.admission import with_fitting_files
 from fedtier.data.cutting import groups
 from fedtier.data.devices import owners_of
-from fedtier.data.files import find, read
-from fedtier.data.inference import label_name, task_kind
-from fedtier.data.own import TEST_SHARE, check_names, raw_labels, reading_of
+from fedtier.data.inference import label_name, raw_labels, task_kind
+from fedtier.data.own import TEST_SHARE
+from fedtier.data.reading import check_names
 from fedtier.data.stacking import stack
 from fedtier.data.table import Column, Table, key
 from fedtier.data.trial import Trial, load_trial
@@ -85,19 +85,10 @@ def _size(trial: Trial) -> str:
 
 
 def _tables(data: Data) -> list[Table]:
-    """Without the few files that cannot be read or lack a column, which the trial will name."""
-    tables = []
-    problems: list[str] = []
-    for path in find(str(data.source)):
-        try:
-            tables.append(read(path, reading_of(data)))
-        except InputError as error:
-            problems += error.problems
-    counts = Counter(name for table in tables for name in table.columns)
-    usual = {name for name, count in counts.items() if 2 * count >= len(tables)}
-    if not any(table.rows for table in tables):
-        raise InputError(*problems[:20] or [f"{data.source} has no rows. Give a file with a header and rows."])
-    return [table for table in tables if table.rows and usual <= table.columns.keys()] or tables
+    """Without the few files that do not fit, which the trial will name."""
+    if tables := with_fitting_files(data, None, lambda fitting: [table for table in fitting if table.rows]):
+        return tables
+    raise InputError(f"{data.source} has no rows. Give a file with a header and rows.")
 
 
 def _survey(draft: Draft) -> None:

@@ -13,9 +13,10 @@ from fedtier.common.examples import Task
 from fedtier.common.metrics import Metrics, evaluate
 from fedtier.common.model import Model
 from fedtier.common.threads import one_thread_per_operation
+from fedtier.data.drift import warn_of_oddities
 from fedtier.data.encoding import inputs, misfits, reading_for
 from fedtier.data.files import find, read, write_csv
-from fedtier.data.own import file_examples, warn_of_oddities
+from fedtier.data.reading import file_examples
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def predict(model: Model, file: str, target: TextIO, *, with_probabilities: bool
     table = read(paths[0], reading)
     if problems := misfits(table, task, labelled=False):
         raise InputError(*problems)
-    warn_of_oddities(table, task)
+    warn_of_oddities(table, task.schema)
     outputs = outputs_for(model, table)
     added = {"prediction": predictions(outputs, task)}
     if with_probabilities:

@@ -20,7 +20,8 @@ from fedtier.common.files import writing
 from fedtier.common.saved import Code
 from fedtier.common.settings import BUILT_IN, Settings
 from fedtier.data.files import arrays, find, read, write_parts
-from fedtier.data.own import cut_source, reading_of
+from fedtier.data.own import cut_source
+from fedtier.data.reading import reading_of
 from fedtier.data.trial import Trial, load_trial
 from fedtier.use.config_text import chosen, config_text, schedule
 from fedtier.use.quiet import quietly
@@ -135,7 +136,8 @@ def _write_own(settings: Settings, task: Task, start: Task | None, files: Files,
     """Returns the columns that only some of the source's files have, which the trial has left out."""
     data = settings.data
     with quietly():
-        cut = cut_source(settings, task if isinstance(data.public, str) else start)
+        known = task if start or isinstance(data.public, str) else None
+        cut = cut_source(settings, known)
         parts = {folder / files.devices[name]: rows for name, rows in cut.devices.items()}
         for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
             if isinstance(source, str):
@@ -144,7 +146,7 @@ def _write_own(settings: Settings, task: Task, start: Task | None, files: Files,
                 write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))})
             else:
                 parts[folder / file] = rows
-        write_parts(cut.tables, cut.reading, parts)
+        write_parts(cut.tables, reading_of(data, known), parts)
     names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
     return [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
 

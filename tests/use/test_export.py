@@ -16,7 +16,7 @@ def exported(cli, *flags):
 def test_onnx_takes_raw_columns_and_agrees_with_predict(cli, metrics):
     columns = ward(60)
     columns["kind"] = ["1.0", " 2.50", "+3", "?", "-999.0", "7"] * 10
-    columns["diet"] = ["LOW  salt ", "SÜß (A+B)", "süß (aab)", ""] * 15
+    columns["diet"] = ["LOW  salt ", "SÜß (A+B)", "süß (aab)", "", "Su\u0308ß (a+b)"] * 12
     columns["pulse"][:3] = np.nan, 1e9, -999
     write("new.csv", columns)
     rows = rows_of(succeed(cli, "predict", "run", "new.csv", "--probabilities").stdout)

@@ -1,0 +1,83 @@
+"""Files read as the settings or a known task say: the public rows, the test rows, a deployed device's."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from fedtier.common.errors import InputError
+from fedtier.common.examples import Examples, Task
+from fedtier.common.settings import Data
+from fedtier.data.drift import warn_of_oddities
+from fedtier.data.encoding import examples, lacks, misfits, reading_for
+from fedtier.data.files import find, read
+from fedtier.data.inference import infer_task, label_name, raw_labels
+from fedtier.data.stacking import stack, take
+from fedtier.data.table import Reading, Table, key
+
+log = logging.getLogger(__name__)
+MOST_PROBLEMS = 20
+
+
+def reading_of(settings: Data, known: Task | None = None) -> Reading:
+    names = [label_name(settings), settings.device, settings.site, *settings.categories]
+    spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
+    skipped = frozenset(map(key, settings.drop)) - spelt
+    if known:
+        reading = reading_for(known)
+        return dataclasses.replace(reading, spelt=reading.spelt | spelt, skipped=skipped)
+    image = (settings.image[0], settings.image[1], settings.image[2]) if settings.image else None
+    return Reading(
+        settings.missing_spellings(),
+        settings.dates,
+        settings.decimal,
+        spelt,
+        skipped,
+        image=image,
+        label=label_name(settings),
+    )
+
+
+def check_names(table: Table, settings: Data, *, whole: bool) -> None:
+    """Every column that a setting names must be there. Only the `whole` source need name devices and sites."""
+    named = {"data.label": [label_name(settings)], "data.categories": settings.categories}
+    if whole:
+        named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
+    absent = {
+        setting: [n for n in names if n is not None and key(n) not in {*table.columns, *table.skipped}]
+        for setting, names in named.items()
+    }
+    if problems := [f"{setting}: {lacks(table, names)}" for setting, names in absent.items() if names]:
+        raise InputError(*problems)
+
+
+def public_examples(source: str, settings: Data, start: Task | None) -> tuple[Task, Examples]:
+    """For public data in files of its own, which settles the task unless an earlier run has."""
+    tables = [read(path, reading_of(settings, start)) for path in find(source)]
+    if not start:
+        wanted = {name: column.name for table in tables for name, column in table.columns.items()}
+        absent = [(table, [wanted[name] for name in wanted if name not in table.columns]) for table in tables]
+        if problems := [lacks(table, names) for table, names in absent if names]:
+            raise InputError(*problems[:MOST_PROBLEMS])
+        check_names(whole := stack(tables), settings, whole=False)
+        y, rows = raw_labels(whole, settings, None)
+        start = infer_task(take(whole, rows), settings, y.is_floating_point())
+    return start, examples(_fitting(tables, start), start)
+
+
+def warn_of_overlap(public: str, test: str) -> None:
+    if both := {path.resolve() for path in find(public)} & {path.resolve() for path in find(test)}:
+        log.warning("%s is in both data.public and data.test, so the metrics flatter. Keep the two apart", min(both))
+
+
+def file_examples(source: str, task: Task, *, growing: bool = False) -> Examples:
+    """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
+    table = _fitting([read(path, reading_for(task, growing=growing)) for path in find(source)], task)
+    warn_of_oddities(table, task.schema)
+    return examples(table, task)
+
+
+def _fitting(tables: Sequence[Table], task: Task) -> Table:
+    """Each file is checked by itself: once they are stacked, one's dates would pass for another's numbers."""
+    if problems := [problem for table in tables for problem in misfits(table, task)]:
+        raise InputError(*problems[:MOST_PROBLEMS])
+    return stack(tables)
