@@ -41,4 +41,12 @@ def public_rows(y: Tensor, settings: Settings) -> Rows:
         size, most = min(MOST_PUBLIC, len(y) // 10), 0.25
     if size > len(y) // 2:
         raise InputError(f"data.public = {size} is above half of the source's {len(y)} rows. Use fewer.")
-    return class_wise(y, size, generator(settings.seed, "public"), most)
+    rng = generator(settings.seed, "public")
+    taken = class_wise(y, size, rng, most)
+    if y.is_floating_point() or not size:
+        return taken
+    # A class with no public row is not learnt at all, so each gives one if it has another.
+    labels = y.numpy()
+    absent = np.setdiff1d(np.flatnonzero(np.bincount(labels) > 1), labels[taken])
+    room = size - len(taken) if isinstance(settings.data.public, int) else len(absent)
+    return np.sort(np.r_[taken, *(rng.choice(np.flatnonzero(labels == label), 1) for label in absent[:room])])

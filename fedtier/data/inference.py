@@ -25,6 +25,7 @@ MOST_CHANNELS = 16
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
 
 
 def label_name(settings: Data) -> str:
@@ -179,6 +180,11 @@ def _features(public: Table, settings: Data) -> tuple[Feature, ...]:
         found = feature_of(public.columns[name], name in categories)
         if isinstance(found, Feature):
             features.append(found)
+            if name not in categories and sum(map(bool, map(_WITH_UNIT.fullmatch, found.categories))) > 10:
+                log.warning(
+                    "column %r is taken as categories, such as %r. If it holds amounts, remove their unit",
+                    found.name, found.categories[0],
+                )  # fmt: skip
         else:
             log.warning("column %r is left out: %s", public.columns[name].name, found)
     if not features:

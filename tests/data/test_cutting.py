@@ -41,6 +41,14 @@ def test_at_least_one_device_is_tested_and_one_trains(share, rows):
     assert held_out(Y, OWNERS, SITES, share, settings_of(split="devices")).sum() == rows
 
 
+def test_a_class_of_two_rows_has_a_public_one_but_no_number_that_was_asked_for_is_exceeded():
+    y = torch.tensor([0] * 97 + [1, 1, 2])
+    assert y[public_rows(y, settings_of())].unique().tolist() == [0, 1]
+    many = torch.arange(120) % 30
+    assert many[public_rows(many, settings_of())].bincount().tolist() == [1] * 30
+    assert len(public_rows(many, settings_of(public=12))) == 12
+
+
 def test_public_rows_are_taken_class_wise_and_leave_most_of_a_rare_class():
     assert Y[public_rows(Y, settings_of())].bincount().tolist() == [5, 2]
     assert Y[public_rows(Y, settings_of(public=20))].bincount().tolist() == [10, 5]

@@ -50,6 +50,11 @@ def test_ids_and_columns_that_are_all_missing_are_left_out_by_name(caplog):
     assert features_of({"patient_id": rows}, categories=["patient_id"])[0].width == 30
 
 
+def test_amounts_with_a_unit_are_not_taken_as_categories_in_silence(caplog):
+    features_of({"mass": [f"{50 + i % 12} kg" for i in range(40)], "stage": ["1a", "2b"] * 20})
+    assert "'mass' is taken as categories, such as '50 kg'" in caplog.text and "stage" not in caplog.text
+
+
 def test_only_the_hundred_commonest_categories_are_kept():
     (feature,) = features_of({"c": [f"rare{i}" for i in range(20)] + [f"usual{i}" for i in range(100)] * 2})
     assert set(feature.categories) == {f"usual{i}" for i in range(100)}
