@@ -1,7 +1,5 @@
 """Whole numbers as bits: of a fixed width, or ascending positions as Rice-coded gaps, which is near their entropy."""
 
-import math
-
 import numpy as np
 
 from fedtier.common.errors import MalformedError
@@ -10,34 +8,39 @@ from fedtier.common.examples import Rows
 
 def pack_fixed(numbers: np.ndarray, width: int) -> bytes:
     """The lowest `width` bits of each, a plane at a time."""
-    narrow = numbers.astype(np.min_scalar_type((1 << width) - 1))
-    return b"".join(np.packbits(narrow & (1 << plane) != 0).tobytes() for plane in range(width))
+    narrow, planes = numbers.astype(np.min_scalar_type((1 << width) - 1)), np.empty((width, len(numbers)), bool)
+    for plane, bits in enumerate(planes):
+        np.not_equal(narrow & (1 << plane), 0, out=bits)
+    return np.packbits(planes).tobytes()
 
 
 def fixed_size(count: int, width: int) -> int:
-    return width * -(-count // 8)
+    return -(-count * width // 8)
 
 
 def unpack_fixed(data: memoryview | bytes, count: int, width: int) -> np.ndarray:
     """From the front of `data`."""
     if len(data) < fixed_size(count, width):
         raise MalformedError("the update is cut short")
-    planes = np.frombuffer(data, np.uint8, fixed_size(count, width)).reshape(width, -(-count // 8))
+    planes = np.unpackbits(np.frombuffer(data, np.uint8, fixed_size(count, width)), count=count * width)
     numbers = np.zeros(count, np.min_scalar_type((1 << width) - 1))
-    for plane, bits in enumerate(planes):
-        numbers |= np.unpackbits(bits, count=count).astype(numbers.dtype) << plane
+    for bits in planes.reshape(width, count)[::-1]:
+        numbers += numbers
+        numbers |= bits
     return numbers
 
 
 def _low_bits(count: int, size: int) -> int:
-    """The Rice parameter that suits geometric gaps. Both ends derive it, so it does not travel."""
-    return max(0, round(math.log2(size / count * math.log(2)) - 0.1)) if 3 * count < size else 0
+    """The Rice parameter with the best worst case, which also suits random gaps. Both ends derive it."""
+    return max(0, ((size - count) // count).bit_length() - 1)
 
 
 def positions_size(count: int, size: int) -> int:
-    """Bytes that no `count` positions below `size` exceed."""
-    bits = _low_bits(count, size) if count else 0
-    return fixed_size(count, bits) + -(-(count + ((size - count) >> bits)) // 8) if count else 0
+    """Bytes that `count` positions below `size` never exceed. Nor do fewer, which a budget relies on."""
+    if not count:
+        return 0
+    bits = _low_bits(count, size)
+    return (count * (bits + 1) + ((size - count) >> bits) + 14) // 8  # each of two parts is padded to a byte
 
 
 def encode_positions(positions: Rows, size: int) -> bytes:
@@ -67,12 +70,8 @@ def decode_positions(data: memoryview | bytes, count: int, size: int) -> Rows:
     if len(positions) != count:
         raise MalformedError(f"{len(positions)} positions for {count} values")
     if bits:
-        positions = (
-            np.cumsum(
-                (((np.diff(positions, prepend=-1) - 1) << bits) | unpack_fixed(data, count, bits).astype(np.int64)) + 1
-            )
-            - 1
-        )
+        gaps = (np.diff(positions, prepend=-1) - 1) << bits | unpack_fixed(data, count, bits).astype(np.int64)
+        positions = np.cumsum(gaps + 1) - 1
     if positions[-1] >= size:
         raise MalformedError(f"position {positions[-1]} is out of range")
     return positions

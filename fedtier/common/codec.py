@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import zstandard
 from torch import Tensor
 
 from fedtier.common.bits import decode_positions, encode_positions, fixed_size, pack_fixed, positions_size, unpack_fixed
 from fedtier.common.errors import MalformedError
 from fedtier.common.examples import Rows
 from fedtier.common.layout import Layout, join, named, split
+from fedtier.common.protocol import unsqueeze
 from fedtier.common.update import Update, Weights, finite
 
 # Little-endian: the layout's signature, the number of values with positions, the number of levels that their
@@ -123,7 +125,24 @@ def encode_weights(weights: Weights, layout: Layout) -> bytes:
     return encode(Update(weights.parameters, None, weights.buffers), layout)
 
 
+def shrink(encoded: bytes) -> bytes:
+    """Encoded weights, losslessly and no longer. Every fourth byte is mostly an exponent, and those vary little."""
+    odd = len(encoded) % 4
+    planes = np.frombuffer(encoded, np.uint8, offset=odd).reshape(-1, 4).T.tobytes()
+    return min(encoded, zstandard.compress(encoded[:odd] + planes, 1), key=len)
+
+
+def _unshrink(data: bytes | memoryview, size: int) -> bytes:
+    planes, odd = unsqueeze(bytes(data), size), size % 4
+    if len(planes) != size:
+        raise MalformedError("the model is not whole")
+    return planes[:odd] + np.stack(list(np.frombuffer(planes, np.uint8, offset=odd).reshape(4, -1)), axis=1).tobytes()
+
+
 def decode_weights(data: bytes | memoryview, layout: Layout) -> Weights:
+    """Shrunk or not, which the length tells."""
+    if len(data) < dense_size(layout):
+        data = _unshrink(data, dense_size(layout))
     update = decode(data, layout)
     if update.positions is not None:
         raise MalformedError("the model is not whole")

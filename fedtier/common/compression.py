@@ -19,6 +19,7 @@ SMALL_TENSOR = 4096  # entries
 SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of the entries sent
 FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
+BLOCK = 1 << 16  # values worked on at once, so that their temporaries stay in the cache
 ENVELOPE = 32  # bytes of a reply around its update, at most
 
 
@@ -33,24 +34,24 @@ def lossy(sender: Sender, budget: int | None = None) -> bool:
     return sender.density < 1 or sender.bits < 32 or budget is not None
 
 
-def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate:
-    """With a `budget` of bytes for the whole reply, the most entries that are sure to fit."""
+def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate | None:
+    """None: updates travel exactly. With a `budget` of bytes for the whole reply, the most entries sure to fit."""
+    if not lossy(sender, budget):
+        return None
+    sizes = np.array([slot.shape.numel() for slot in layout.by_size])
 
-    def with_entries(entries: int, bits: int) -> Rate:
-        sizes = np.array([slot.shape.numel() for slot in layout.by_size])
+    def with_entries(entries: int, bits: int = sender.bits) -> Rate:
         return Rate(entries, bits, int(((sizes <= SMALL_TENSOR) & (np.cumsum(sizes) <= entries / SMALL_SHARE)).sum()))
 
     if budget is not None:
-        fitting = bisect.bisect(
-            range(1, layout.size + 1), budget, key=lambda n: most_bytes(with_entries(n, sender.bits), layout)
-        )
-        return with_entries(fitting, sender.bits)
+        counts = range(1, layout.size + 1)
+        return with_entries(bisect.bisect(counts, budget, key=lambda n: most_bytes(with_entries(n), layout)))
     entries = math.ceil(sender.density * layout.size)
-    if sender.least > entries:
-        # Saving a few hundred bytes on a small model is not worth any accuracy.
-        fine = SMALL_SHARE * sender.least >= layout.size
-        return with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS) if fine else sender.bits)
-    return with_entries(entries, sender.bits)
+    if sender.least <= entries or SMALL_SHARE * sender.least < layout.size:
+        return with_entries(max(entries, sender.least))
+    # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
+    rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
+    return rate if 2 * most_bytes(rate, layout) <= dense_size(layout) else None
 
 
 def most_bytes(rate: Rate, layout: Layout) -> int:
@@ -59,43 +60,52 @@ def most_bytes(rate: Rate, layout: Layout) -> int:
     return ENVELOPE + min(dense_size(layout), selection_size(layout, whole, rate.entries - whole, levels))
 
 
+def _kth_largest(sizes: Floats, k: int) -> np.float32:
+    """A sample brackets it, so that only the few entries in between need sorting. If it misleads, all are."""
+    sample = np.sort(sizes[:: math.isqrt(len(sizes)) // 8 | 1])[::-1]
+    rank = k * len(sample) / len(sizes)
+    margin = 4 * math.sqrt(rank) + 4
+    high = sample[int(rank - margin)] if rank >= margin else np.float32(np.inf)
+    low = sample[int(rank + margin)] if rank + margin < len(sample) else np.float32(0)
+    above = sizes > high
+    between, rest = np.extract((sizes > low) ^ above, sizes), k - int(np.count_nonzero(above))
+    if rest > len(between) and not low:
+        return low
+    if not 0 < rest <= len(between):
+        between, rest = sizes, k
+    found: np.float32 = np.partition(between, -rest)[-rest]
+    return found
+
+
 def top_k(sizes: Floats, k: int) -> Rows:
     """The positions of the `k` largest, ascending, but none that is zero. Ties go to the first."""
-    floor = np.float32(0)
-    if (stride := k // 128) > 1 and 4 * k < len(sizes):
-        # A sample puts a floor under the k-th largest, so that only a few times k entries need sorting.
-        sample = sizes[:: stride | 1]
-        rank = len(sample) - math.ceil(1.5 * k * len(sample) / len(sizes))
-        floor = np.partition(sample, rank)[rank]
-    positions = np.flatnonzero(sizes > floor)
-    if len(positions) < k and floor:
-        positions = np.flatnonzero(sizes > 0)
-    if len(positions) <= k or not k:
-        return positions[:k]
-    found = sizes[positions]
-    lowest = np.partition(found, len(found) - k)[len(found) - k]
-    chosen = found > lowest
-    chosen[np.flatnonzero(found == lowest)[: k - np.count_nonzero(chosen)]] = True
-    return np.extract(chosen, positions)
+    if not k:
+        return np.empty(0, np.int64)
+    lowest = _kth_largest(sizes, k) if k < len(sizes) else 0
+    chosen = sizes >= lowest if lowest else sizes > 0
+    if (spare := np.count_nonzero(chosen) - k) > 0:
+        chosen[np.flatnonzero(sizes == lowest)[-spare:]] = False
+    return np.flatnonzero(chosen)
 
 
-def quantise(sizes: Floats, levels: int) -> tuple[Floats, np.ndarray]:
-    """Magnitudes in geometric bins: the mean of each bin, and the bin of each magnitude."""
-    high = float(sizes.max())
-    low = max(float(sizes.min()), high / RANGE)
-    bins = np.zeros(len(sizes), np.intp)
-    if levels > 1 and high > low:
-        bins = (
-            (np.log(np.maximum(sizes / np.float64(low), 1)) * (levels / math.log(high / low)))
-            .astype(np.intp)
-            .clip(max=levels - 1)
-        )
-    means = np.bincount(bins, sizes, levels) / np.bincount(bins, minlength=levels).clip(min=1)
-    return means.astype(np.float32), bins
+def quantise(sizes: Floats, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
+    """Magnitudes above 0 in geometric bins: the mean of each bin, and the bin of each magnitude."""
+    high = math.log(sizes.max())
+    low = max(math.log(sizes.min()), high - math.log(RANGE))
+    scale = levels / (high - low) if high > low else 0.0
+    bins, sums, counts = np.empty(len(sizes), np.uint8), np.zeros(levels), np.zeros(levels)
+    for start in range(0, len(sizes), BLOCK):
+        block = sizes[start : start + BLOCK]
+        found = ((np.log(block) - low) * scale).clip(0, levels - 1).astype(np.intp)
+        bins[start : start + BLOCK] = found
+        sums += np.bincount(found, block, levels)
+        counts += np.bincount(found, minlength=levels)
+    return (sums / counts.clip(min=1)).astype(np.float32), bins
 
 
 def compress(update: Update, layout: Layout, rate: Rate) -> bytes:
     """A dense update as bytes, never more than it would take whole. Buffers and small tensors travel exactly."""
+    update.values.nan_to_num_()  # finite terms can sum to infinity, which the receiver would refuse
     if most_bytes(rate, layout) - ENVELOPE >= dense_size(layout):
         return encode(update, layout)
     values, whole = update.values.numpy(), layout.positions_of_smallest(rate.exact)
@@ -104,7 +114,7 @@ def compress(update: Update, layout: Layout, rate: Rate) -> bytes:
     positions = top_k(sizes, rate.entries - len(whole))
     chosen, levels = values[positions], None
     if rate.bits < 32 and len(positions):
-        levels, bins = quantise(sizes[positions], 1 << (rate.bits - 1))
+        levels, bins = quantise(np.abs(chosen), 1 << (rate.bits - 1))
         chosen = 2 * bins + (chosen < 0)
     exact = torch.from_numpy(values[whole])
     return encode_selection(Selection(rate.exact, exact, positions, chosen, levels, update.buffers), layout)

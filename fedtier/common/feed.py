@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from fedtier.common.codec import dense_size, encode_weights
+from fedtier.common.codec import dense_size, encode_weights, shrink
 from fedtier.common.layout import Layout
 from fedtier.common.protocol import Route, pack, unpack
 from fedtier.common.store import Store
@@ -37,8 +37,9 @@ class Delivery:
 
 
 class Feed:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._path = layout, _Path()
+    def __init__(self, layout: Layout, *, shrunk: bool) -> None:
+        """`shrunk`: a whole model travels seldom, so it is worth the time to make it smaller."""
+        self._layout, self._shrunk, self._path = layout, shrunk, _Path()
         self._changes: list[bytes] = []
         self._stored: dict[int, bytes] = {}
         self._whole: Weights | bytes = b""  # the lasting model, encoded when first needed
@@ -80,25 +81,22 @@ class Feed:
         self._path.digests.append(digest_of_weights(weights))
 
     def delivery(self, holds: Collection[bytes]) -> Delivery:
-        """For a child that holds these models: the changes since the latest of them, or else the model."""
+        """For a child that holds these models: the changes since the latest of them, or the model if smaller."""
         digests, lasting = self._path.digests, self._path.lasting
         at = max((i for i, digest in enumerate(digests) if digest and digest in holds), default=None)
-        model = b""
-        if at is None:
-            if isinstance(self._whole, Weights):
-                self._whole = encode_weights(self._whole, self._layout)
-            at, model = lasting, self._whole
+        behind, model = sum(map(len, self._changes[at:lasting])), b""
+        # Trained weights do not shrink to a quarter, so a short path need not be compared.
+        if at is None or (4 * behind > dense_size(self._layout) and behind > len(self._model())):
+            at, model = lasting, self._model()
         changes = tuple(self._changes[at:])
-        return Delivery(
-            model,
-            Route(
-                self.tip,
-                digests[at] if changes else None,
-                changes,
-                max(0, lasting - at),
-                self.anchor if self.anchor != self.tip else None,
-            ),
-        )
+        base, anchor = digests[at] if changes else None, self.anchor if self.anchor != self.tip else None
+        return Delivery(model, Route(self.tip, base, changes, max(0, lasting - at), anchor))
+
+    def _model(self) -> bytes:
+        if isinstance(self._whole, Weights):
+            encoded = encode_weights(self._whole, self._layout)
+            self._whole = shrink(encoded) if self._shrunk else encoded
+        return self._whole
 
     def save(self, store: Store) -> None:
         wanted = dict(enumerate(self._changes, self._path.dropped))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from fedtier.common.briefing import Briefing, Briefings, Known
 from fedtier.common.codec import decode, decode_weights
-from fedtier.common.compression import lossy
+from fedtier.common.compression import rate_of
+from fedtier.common.errors import MalformedError
 from fedtier.common.feed import digest_of_weights
 from fedtier.common.protocol import Reply, Request, Route, Turn, Unused, pack, unpack
 from fedtier.common.store import Store
@@ -27,10 +28,6 @@ class Order:
     unused: Unused | None = None
 
 
-class _StrayedError(Exception):
-    """The changes do not lead to the parent's weights."""
-
-
 class Inbox:
     """Keeps in the store what travels only once: the brief, frozen weights, and the model that changes build on."""
 
@@ -44,8 +41,14 @@ class Inbox:
         briefing = self._briefed(request)
         if isinstance(briefing, Reply):
             return briefing
-        if lossy(briefing.settings.server):
-            weights = self._followed(request, briefing)
+        if rate_of(briefing.settings.server, briefing.model.layout):
+            try:
+                weights = self._followed(request, briefing)
+            except MalformedError:
+                if request.model and not self._store.get("held"):  # then nothing that this node holds is to blame
+                    raise
+                self._store.put("held", None)
+                return Reply(request.turn, "lacks", reason="model")
             if isinstance(weights, Reply):
                 return weights
         else:
@@ -61,7 +64,14 @@ class Inbox:
             if brief is None:
                 return Reply(request.turn, "lacks", reason="brief")
             frozen = bytes(request.frozen) if request.frozen else None
-            self._run, self._briefing = request.run, self._briefings.open(brief, frozen or store.get("frozen"))
+            try:
+                self._run, self._briefing = request.run, self._briefings.open(brief, frozen or store.get("frozen"))
+            except MalformedError:
+                if request.brief and (frozen or not store.get("frozen")):  # then nothing stored is to blame
+                    raise
+                store.put("brief", None)
+                store.put("frozen", None)
+                return Reply(request.turn, "lacks", reason="brief")
             if request.brief:
                 store.put("run", request.run.encode())
                 store.put("brief", brief)
@@ -97,21 +107,15 @@ class Inbox:
                     change = decode(step, layout)
                     parameters, buffers = change.add_to(parameters), change.buffers
                 if digest_of_weights(weights := Weights(parameters, buffers)) != digest:
-                    raise _StrayedError
+                    raise MalformedError("the weights do not match their digest")
                 return weights
 
             return briefing.known(digest, make)
 
-        try:
-            keep = (
-                {"lasting": after(anchor, changes[:lasting])}
-                if held.get("lasting") != anchor and (lasting or start == anchor)
-                else {}
-            )
-            reached = after(route.digest, changes)
-        except _StrayedError:
-            self._store.put("held", None)
-            return Reply(request.turn, "lacks", reason="model")
+        keep = {}
+        if held.get("lasting") != anchor and (lasting or start == anchor):
+            keep["lasting"] = after(anchor, changes[:lasting])
+        reached = after(route.digest, changes)
         if route.anchor and request.turn[1] < briefing.settings.edge.rounds:  # a later edge round may build on it
             keep["passing"] = reached
         for key, known in keep.items():

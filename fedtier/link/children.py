@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from fedtier.common.aggregation import State, owed, published
 from fedtier.common.briefing import Briefing, frozen_bytes
 from fedtier.common.codec import decode, dense_size
-from fedtier.common.compression import lossy, rate_of
+from fedtier.common.compression import rate_of
 from fedtier.common.errors import MalformedError
 from fedtier.common.feed import Feed, digest_of_weights
 from fedtier.common.protocol import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
@@ -66,10 +66,12 @@ class OurChildren:
 
     def __init__(self, run: str, briefing: Briefing, *, edges: bool) -> None:
         self._run, self._briefing, self._edges = run, briefing, edges
-        layout, down = briefing.model.layout, briefing.settings.server
+        layout, settings = briefing.model.layout, briefing.settings
         self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
-        self._rate = rate_of(down, layout) if lossy(down) else None
-        self.feed, self._ledger = Feed(layout), _Ledger()
+        self._rate = rate_of(settings.server, layout)
+        up = rate_of(settings.edge, layout) if edges else rate_of(settings.client, layout, settings.client.budget)
+        self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
+        self.feed, self._ledger = Feed(layout, shrunk=self._rate is not None), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
         self._requests: dict[Hashable, RecordDict] = {}
 
@@ -123,7 +125,7 @@ class OurChildren:
 
     def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
         settings, unused = self._briefing.settings, self._ledger.unused
-        if lossy(settings.edge) if self._edges else lossy(settings.client, settings.client.budget):
+        if self._feedback:
             for verdict in verdicts:
                 if verdict.verdict in ("missing", "failed"):
                     unused.setdefault(verdict.node, Unused(self._turn, rejected=False))
