@@ -212,3 +212,10 @@ def test_settings_that_contradict_an_earlier_run_are_refused(data, cause):
     old = trial_of(source=fleet("p", "q")).task
     with pytest.raises(InputError, match=f"model.start.*{cause}"):
         trial_of(start=old, source="fleet", **data)
+
+
+def test_a_category_that_many_files_share_is_not_taken_for_an_id():
+    for number in range(12):
+        save(f"fleet/{number}.csv", counted(20, kind=["w", "x", "y", "z"] * 5))
+    features = trial_of(source="fleet", public=16).task.schema.features
+    assert [(feature.name, feature.width) for feature in features] == [("a", 1), ("kind", 4)]
