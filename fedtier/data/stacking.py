@@ -34,16 +34,17 @@ def stack(tables: Sequence[Table]) -> Table:
 
 
 def _joined(parts: Sequence[Column]) -> Column:
-    starts = np.cumsum([0] + [len(part.texts) for part in parts[:-1]], dtype=np.int32)
+    places: dict[str, int] = {}  # a text that several files have is one text, or every column would look like an id
     codes = [
-        np.where(part.codes < 0, part.codes, part.codes + start) for part, start in zip(parts, starts, strict=True)
+        np.array([*(places.setdefault(text, len(places)) for text in part.texts), -1], np.int32)[part.codes]
+        for part in parts
     ]
     times = Counter(part.time for part in parts if not np.isnan(part.numbers).all())
     return Column(
         parts[0].name,
         np.concatenate([part.numbers for part in parts]),
         np.concatenate(codes),
-        [text for part in parts for text in part.texts],
+        list(places),
         times.most_common(1)[0][0] if times else "",
     )
 
