@@ -14,11 +14,10 @@ from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply
 from fedtier.common.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
 from fedtier.common.seeds import derive, generator
-from fedtier.common.settings import Client
+from fedtier.common.settings import DEFAULT_STEPS, Client
 from fedtier.common.training import Job
 from fedtier.common.update import Weights, applied, difference, finite
 
-DEFAULT_STEPS = 20
 REFERENCE_ROWS = 500
 
 

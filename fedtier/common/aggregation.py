@@ -11,18 +11,21 @@ from torch import Tensor
 from fedtier.common import metrics
 from fedtier.common.codec import decode
 from fedtier.common.compression import Rate, compress
+from fedtier.common.evidence import Bench
 from fedtier.common.examples import Examples
 from fedtier.common.layout import Layout
 from fedtier.common.model import Model
 from fedtier.common.protocol import Turn
 from fedtier.common.sampling import batches_by_steps, second_sample
+from fedtier.common.screening import Record, Screened, screen
 from fedtier.common.seeds import derive, generator
 from fedtier.common.selection import Loss, candidate_losses, select
-from fedtier.common.settings import Keep, Settings, Weighting
+from fedtier.common.settings import DEFAULT_STEPS, Keep, Settings, Weighting
 from fedtier.common.training import Job, train
 from fedtier.common.update import Update, Weights, applied, difference, finite, mean
 from fedtier.common.verdicts import Verdict
 
+MOST_REFERENCE_STEPS = 200
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
 # Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
 Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
@@ -41,6 +44,7 @@ class Tier:
     keep: Keep = "all"
     steps: int = 0  # of fine-tuning
     momentum: float = 0.0
+    screen: bool = False
     combine: Combine | None = None  # in place of the mean
 
 
@@ -52,31 +56,57 @@ class State:
 
 
 def aggregate(
-    tier: Tier, state: State, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn
+    tier: Tier, state: State, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn, record: Record
 ) -> tuple[State, list[Verdict]]:
-    """Select, average, fine-tune, and step with momentum. `updates` are well formed."""
-    base = state.weights
-    kept, losses = _choose(tier, base, {name: updates[name] for name in sorted(updates)}, examples, turn)
-    step = _average(tier, base, [updates[name] for name in kept], [examples[name] for name in kept], turn)
+    """Screen, select, average, fine-tune, and step with momentum. `updates` are well formed."""
+    base, senders = state.weights, sorted(updates)
+    passed = _admit(tier, base, {name: updates[name] for name in senders}, examples, turn, record)
+    kept, losses = _choose(tier, base, passed, turn)
+    step = _average(tier, base, passed, kept, examples, turn)
     weights = fine_tune(tier, applied(base, step) if step else base, turn)
     after = with_momentum(state, weights, tier.momentum) if step else State(weights, state.velocity)
     if step and tier.keep == "auto" and state.velocity is not None and overshoots(tier, after.weights, weights, turn):
         after = with_momentum(State(base), weights, tier.momentum)
     if not finite(after.weights.parameters, after.weights.buffers):
-        return state, [Verdict(name, "rejected", "the round's result is not finite") for name in sorted(updates)]
-    return after, _verdicts(sorted(updates), set(kept) if step else set(), losses, examples)
+        return state, [Verdict(name, "rejected", "the round's result is not finite") for name in senders]
+    return after, [
+        _verdict(name, bool(step) and name in kept, passed.reasons.get(name), losses.get(name)) for name in senders
+    ]
 
 
-def _choose(
-    tier: Tier, base: Weights, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn
-) -> tuple[list[str], dict[str, float]]:
-    if tier.weighting == "examples" or tier.combine:
-        updates = {name: update for name, update in updates.items() if examples[name] > 0}
+def _admit(
+    tier: Tier, base: Weights, updates: dict[str, Update], examples: Mapping[str, int], turn: Turn, record: Record
+) -> Screened:
+    claimed = tier.weighting == "examples"
+    empty = {name: "no examples" for name in updates if not examples[name] and (claimed or tier.combine)}
+    updates = {name: update for name, update in updates.items() if name not in empty}
+    passed = Screened(updates, dict.fromkeys(updates, 1.0), {})
+    if tier.screen and updates:
+        rows = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
+        reference = reference_update(tier.model, tier.settings, base, rows, (*turn, tier.name))
+        passed = screen(Bench(tier.model, base, rows), updates, reference, record)
+    shares = {name: share * (examples[name] if claimed else 1) for name, share in passed.shares.items()}
+    return Screened(passed.updates, shares, passed.reasons | empty)
+
+
+def reference_update(
+    model: Model, settings: Settings, base: Weights, rows: Examples, keys: tuple[int | str, ...]
+) -> Update:
+    """What a device would send if these were its rows."""
+    client, keys = settings.client, (settings.seed, "reference", *keys)
+    batches = batches_by_steps(
+        len(rows), client.batch, min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS), generator(*keys)
+    )
+    job = Job(model, base, rows, batches, client.lr, client.momentum, seed=derive(*keys), decay=client.decay or 0.0)
+    return difference(train([job])[0], base)
+
+
+def _choose(tier: Tier, base: Weights, passed: Screened, turn: Turn) -> tuple[list[str], dict[str, float]]:
     if tier.keep == "all":
-        return list(updates), {}
+        return list(passed.updates), {}
     loss = _held_loss(tier, turn)
-    losses = candidate_losses(base, updates, loss)
-    return select(base, updates, losses, tier.keep, loss, examples if tier.weighting == "examples" else None), losses
+    losses = candidate_losses(base, passed.updates, loss)
+    return select(base, passed.updates, losses, tier.keep, loss, passed.shares), losses
 
 
 def _held_loss(tier: Tier, turn: Turn) -> Loss:
@@ -90,13 +120,16 @@ def overshoots(tier: Tier, carried: Weights, plain: Weights, turn: Turn) -> bool
     return not float(loss(carried).mean()) <= OVERSHOOT * float(loss(plain).mean())
 
 
-def _average(tier: Tier, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:
-    if not updates:
+def _average(
+    tier: Tier, base: Weights, passed: Screened, kept: list[str], examples: Mapping[str, int], turn: Turn
+) -> Update | None:
+    if not kept:
         return None
+    updates = [passed.updates[name] for name in kept]
     if tier.combine:
-        step = tier.combine(base, updates, examples, turn)
+        step = tier.combine(base, updates, [examples[name] for name in kept], turn)
     else:
-        step = mean(base, updates, examples if tier.weighting == "examples" else None)
+        step = mean(base, updates, [passed.shares[name] for name in kept])
     return Update(step.values, step.positions, tier.model.layout.rounded(step.buffers)) if step else None
 
 
@@ -137,17 +170,11 @@ def published(before: State, after: State, layout: Layout, rate: Rate) -> tuple[
     return State(applied(before.weights, change), after.velocity, change.add_to(step.values, -1.0)), encoded
 
 
-def _verdicts(
-    senders: list[str], kept: set[str], losses: Mapping[str, float], examples: Mapping[str, int]
-) -> list[Verdict]:
-    def verdict(name: str) -> Verdict:
-        loss = losses.get(name)
-        if name in kept:
-            return Verdict(name, "kept", loss=loss)
-        if loss is None:
-            return Verdict(name, "rejected", "too few updates for the strategy" if examples[name] else "no examples")
-        if not math.isfinite(loss):
-            return Verdict(name, "rejected", "its loss is not finite")
-        return Verdict(name, "rejected", "others have a lower loss", loss)
-
-    return [verdict(name) for name in senders]
+def _verdict(name: str, kept: bool, reason: str | None, loss: float | None) -> Verdict:
+    if kept:
+        return Verdict(name, "kept", loss=loss)
+    if loss is None:
+        return Verdict(name, "rejected", reason or "too few updates for the strategy")
+    if not math.isfinite(loss):
+        return Verdict(name, "rejected", "its loss is not finite")
+    return Verdict(name, "rejected", "others have a lower loss", loss)

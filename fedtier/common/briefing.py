@@ -81,7 +81,9 @@ class Briefing:
     @functools.cached_property
     def for_edges(self) -> bytes:
         needed = self.settings.client.sample or self.settings.edge.steps
-        return self._brief(self.shared if needed else self.shared.none(), self.held.none())
+        return self._brief(
+            self.shared if needed else self.shared.none(), self.held if self.settings.edge.screen else self.held.none()
+        )
 
     def _brief(self, shared: Examples, held: Examples) -> bytes:
         rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})

@@ -150,9 +150,9 @@ def _displaced(given: Layer) -> Layer:
     """What of the preset gives way to the user's choices. A stock strategy replaces all that it does on its tier."""
     layer: Layer = {f"{tier}.least": 0 for tier in ("client", "edge", "server") if f"{tier}.density" in given}
     if given.get("server.strategy"):
-        layer |= {"server.keep": "all", "server.momentum": 0.0}
+        layer |= {"server.keep": "all", "server.momentum": 0.0, "server.screen": False}
     if given.get("edge.strategy"):
-        layer |= {"edge.steps": 0}
+        layer |= {"edge.steps": 0, "edge.screen": False}
     return layer
 
 
@@ -197,6 +197,13 @@ def conflicts(settings: Settings) -> Iterator[str]:
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.options and not tier.strategy:
             yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
+    attack = settings.attack
+    if bool(attack.kind) != bool(attack.fraction or attack.edges) and not (
+        attack.kind and attack.model_fields_set & {"fraction", "edges"}
+    ):
+        yield "attack.kind says what bad nodes do, and attack.fraction or attack.edges how many there are. Set both."
+    if edges is not None and attack.edges > edges:
+        yield f"attack.edges = {attack.edges} is above topology.edges = {edges}. Use fewer."
     data = settings.data
     if data.source in BUILT_IN:
         idle = [
@@ -215,6 +222,8 @@ def public_users(settings: Settings) -> list[str]:
     uses = {
         "client.sample": settings.client.sample > 0,
         "edge.steps": settings.edge.steps > 0,
+        "edge.screen": settings.edge.screen and settings.topology.edges != 0,
+        "server.screen": settings.server.screen,
         "server.keep": settings.server.keep != "all",
     }
     return [key for key, used in uses.items() if used]

@@ -7,7 +7,14 @@ _EQUAL: Layer = {"edge.weighting": "equal", "server.weighting": "equal"}
 _HIERARCHICAL: Layer = _EQUAL | {"edge.steps": 5}
 _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
-_DEFAULT = _PUBLISHED | {"server.keep": "auto", "server.momentum": 0.7, "client.mix": 0.1, "client.l1": 1e-5}
+_DEFAULT = _PUBLISHED | {
+    "server.keep": "auto",
+    "server.momentum": 0.7,
+    "edge.screen": True,
+    "server.screen": True,
+    "client.mix": 0.1,
+    "client.l1": 1e-5,
+}
 
 
 def _sending(tier: str, density: float, bits: int, least: int) -> Layer:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 BUILT_IN = ("digits", "fashion-mnist")
+DEFAULT_STEPS = 20
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
@@ -113,6 +114,8 @@ class Sender(Section):
 class Aggregation(Sender):
     weighting: Weighting = "examples"
     """Weights of the mean: the `examples` that each sender claims, or `equal`."""
+    screen: bool = False
+    """Whether updates are screened on held rows before they are averaged."""
     strategy: StockName | None = None
     """One of Flower's own strategies in place of ours, such as `FedMedian`."""
     options: dict[str, int | float] = Field(default_factory=dict)
@@ -174,6 +177,17 @@ class Client(Sender):
     """Globs of the parameters to train, as a list. The others stay frozen."""
 
 
+class Attack(Section):
+    kind: Literal["sign", "label", "noise", "alie", "ipm", "stall", "backdoor", "nan", "adaptive"] | None = None
+    """The fault to simulate: `sign`, `label`, `noise`, `alie`, `ipm`, `stall`, `backdoor`, `nan` or `adaptive`."""
+    fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Share of the devices that are bad, from 0 to 1."""
+    edges: Count = 0
+    """Number of edges that are bad."""
+    scale: Rate | None = None
+    """Strength of `sign` (unset: 4), `noise` (4), `ipm` (2) or `alie` (1 to 1.5, by the number of attackers)."""
+
+
 class Settings(Section):
     preset: str = "default"
     """The method: `default`, `lean`, `published`, `greedy`, `hierarchical`, `sparse` or `fedavg`."""
@@ -185,6 +199,7 @@ class Settings(Section):
     server: Server = Server()
     edge: Edge = Edge()
     client: Client = Client()
+    attack: Attack = Attack()
 
     def with_topology(self, edges: int, devices: int) -> Self:
         return self.model_copy(

@@ -7,8 +7,9 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedtier.common.aggregation import Tier
-from fedtier.common.examples import Examples
+from fedtier.common.examples import Examples, joined
 from fedtier.common.model import Model
+from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.link.aggregator import Aggregator
 from fedtier.link.children import Children
@@ -17,16 +18,29 @@ from fedtier.link.standalone import standalone
 
 
 class EdgeStrategy(Aggregator):
-    """Averages the devices' updates, and trains the average further on public data."""
+    """Screens the devices' updates, averages them, and trains the average further on public data."""
 
     def __init__(
         self, name: str, settings: Settings, model: Model, shared: Examples, held: Examples, children: Children
     ) -> None:
-        tier = Tier(name, settings, model, shared, held, settings.edge.weighting, steps=settings.edge.steps)
+        tier = Tier(
+            name,
+            settings,
+            model,
+            shared,
+            held,
+            settings.edge.weighting,
+            steps=settings.edge.steps,
+            screen=settings.edge.screen,
+        )
         super().__init__(tier, settings.edge, children, settings.topology.fraction)
 
     @classmethod
     def alone(cls, module: nn.Module, public: Dataset[Any], settings: Mapping[str, object] | None = None) -> Self:
-        """For an ordinary Flower app. It scores nothing, so it fine-tunes on all of `public`."""
+        """For an ordinary Flower app. If it screens, it holds half of `public` back for that."""
         checked, model, rows = standalone(module, public, settings)
-        return cls("edge", checked, model, rows, rows.none(), OrdinaryChildren(model))
+        pools = split_public(rows, checked.seed)
+        shared, held = (
+            (pools.shared, joined([pools.edge_held, pools.server_held])) if checked.edge.screen else (rows, rows.none())
+        )
+        return cls("edge", checked, model, shared, held, OrdinaryChildren(model))

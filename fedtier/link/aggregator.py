@@ -15,8 +15,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from fedtier.common.aggregation import State, Tier, aggregate
-from fedtier.common.protocol import Turn
+from fedtier.common.protocol import Turn, pack, unpack
 from fedtier.common.sampling import asked
+from fedtier.common.screening import Record
 from fedtier.common.seeds import generator
 from fedtier.common.settings import Aggregation
 from fedtier.common.store import Store
@@ -49,6 +50,7 @@ class Aggregator(Strategy):
         self.state = State(tier.model.initial)
         self.outcome = Outcome([], [], 0)  # of the last round
         self.children, self._fraction = children, fraction
+        self._record = Record()
         self._evaluation: Strategy | None = None
 
     def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
@@ -66,7 +68,7 @@ class Aggregator(Strategy):
         answers = dict(sorted(self._poll.answers.items()))
         updates = {name: answer.update for name, answer in answers.items() if answer.update}
         examples = {name: answers[name].examples for name in updates}
-        after, judged = aggregate(self.tier, self.state, updates, examples, self._turn)
+        after, judged = aggregate(self.tier, self.state, updates, examples, self._turn, self._record)
         below = [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below]
         kept = sum(examples[verdict.node] for verdict in judged if verdict.verdict == "kept")
         self.outcome = Outcome(self._poll.verdicts(judged), below, kept)
@@ -79,6 +81,7 @@ class Aggregator(Strategy):
         tensors = {"parameters": self.state.weights.parameters, "buffers": self.state.weights.buffers}
         tensors |= {name: t for name in ("velocity", "residual") if (t := getattr(self.state, name)) is not None}
         store.put("state", safetensors.torch.save(tensors) if weights else None)
+        store.put("record", pack(self._record))
         self.children.save(store)
         if self._stock:
             self._stock.save(store)
@@ -89,6 +92,7 @@ class Aggregator(Strategy):
             self.state = State(
                 Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"), tensors.get("residual")
             )
+        self._record = unpack(store.get("record") or pack(Record()), Record)
         self.children.restore(store)
         if self._stock:
             self._stock.restore(store)

@@ -31,6 +31,7 @@ class Plan:
     test: Examples
     fingerprints: dict[str, str]  # by what they are of: a resumed run must have the same
     code: Code | None
+    backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
 
 
 def fingerprint(*parts: Examples) -> str:
@@ -66,6 +67,8 @@ def origin_of(settings: Settings, folder: Path) -> Origin:
 
 def load_plan(settings: Settings, folder: Path) -> Plan:
     """For a deployed server, which has no use for the devices' rows if it knows how many devices there are."""
+    if settings.attack.kind:
+        raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
     origin = origin_of(settings, folder)
     if settings.data.has_own_files and not settings.topology.devices and not settings.data.source:
         raise InputError("topology.devices is not set, and the server's files do not tell. Set it, and topology.edges.")

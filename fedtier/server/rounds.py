@@ -48,6 +48,8 @@ def run_rounds(
         began = time.perf_counter()
         outcome = drive(strategy.round((number, 0), roster), complete)
         metrics = evaluate(plan.model, strategy.state.weights, plan.test)
+        if plan.backdoor:
+            metrics["attack_success"] = evaluate(plan.model, strategy.state.weights, plan.backdoor)["accuracy"]
         strategy.save(Scope(folder.store, "server"))
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
         folder.commit(metrics, time.perf_counter() - began, edges, devices)

@@ -28,7 +28,9 @@ class ServerStrategy(Aggregator):
         own, flat = settings.server, not settings.topology.edges
         held = joined([pools.edge_held, pools.server_held]) if flat else pools.server_held
         steps = settings.edge.steps if flat and not own.strategy else 0
-        tier = Tier("server", settings, model, pools.shared, held, own.weighting, own.keep, steps, own.momentum)
+        tier = Tier(
+            "server", settings, model, pools.shared, held, own.weighting, own.keep, steps, own.momentum, own.screen
+        )
         super().__init__(tier, own, children, settings.topology.fraction if flat else 1.0)
 
     @classmethod

@@ -1,8 +1,11 @@
 """A simulation from its settings to its RUN, whichever Grid carries the devices."""
 
+import dataclasses
+import functools
 import hashlib
 import json
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from flwr.serverapp import Grid
 from fedtier.client.device import Device
 from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
+from fedtier.common.errors import InputError
 from fedtier.common.settings import Settings
 from fedtier.common.store import Scope
 from fedtier.common.threads import one_thread_per_operation
@@ -21,7 +25,9 @@ from fedtier.link.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
+from fedtier.simulation.attacks import backdoor_test
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid
+from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,12 @@ def load(settings: Settings, folder: Path) -> Simulation:
 
 
 def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
-    return Simulation(plan_for(settings, trial, origin), trial, origin.own)
+    plan = plan_for(settings, trial, origin)
+    if settings.attack.kind == "backdoor":
+        if not trial.task.classes or trial.task.integers:
+            raise InputError("attack.kind = 'backdoor' needs classes, and inputs that are no tokens. Choose another.")
+        plan = dataclasses.replace(plan, backdoor=backdoor_test(trial.test, trial.task))
+    return Simulation(plan, trial, origin.own)
 
 
 def default_out(plan: Plan, name: str) -> Path:
@@ -49,23 +60,37 @@ def default_out(plan: Plan, name: str) -> Path:
     )
 
 
+def _in_process(simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device]) -> Grid:
+    briefings, rows = Briefings(simulation.own), simulation.trial.devices
+    devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
+    return DeviceGrid(devices, simulation.plan.model.layout.size)
+
+
 def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
-    briefings = Briefings(simulation.own)
-    devices = [
-        Device(name, rows, Scope(folder.store, f"device/{name}"), briefings)
-        for name, rows in simulation.trial.devices.items()
-    ]
-    return run_over(DeviceGrid(devices, simulation.plan.model.layout.size), simulation, folder, watch)
+    return run_over(_in_process(simulation, folder, simulation.trial.devices, Device), simulation, folder, watch)
 
 
 def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
-    """Run the server, and the edges beside it. `devices` knows each device by `node_id(name)`."""
+    """Run the server, and the edges and attackers beside it. `devices` knows each device by `node_id(name)`."""
     plan, trial, briefings = simulation.plan, simulation.trial, Briefings(simulation.own)
-    edges = [
-        Edge(name, {member: node_id(member) for member in members}, Scope(folder.store, f"edge/{name}"), briefings)
-        for name, members in trial.edges.items()
-    ]
-    grid = EdgeGrid(edges, devices, in_turn=plan.model.random) if edges else devices
+    bad_edges, bad_devices = cast(plan.settings, trial)
+    grid = devices
+    if bad_devices:
+        attackers = _in_process(simulation, folder, bad_devices, functools.partial(Attacker, plan=plan))
+        grid = Tampering([attackers, devices], bad_devices, plan)
+    if trial.edges:
+        edges = [
+            (HostileEdge if name in bad_edges else Edge)(
+                name, _roster(members), Scope(folder.store, f"edge/{name}"), briefings
+            )
+            for name, members in trial.edges.items()
+        ]
+        grid = EdgeGrid(edges, grid, in_turn=plan.model.random)
+        grid = Tampering([grid], bad_edges, plan) if bad_edges else grid
     with one_thread_per_operation():
-        roster = {name: node_id(name) for name in trial.edges or trial.devices}
+        roster = _roster(trial.edges or trial.devices)
         return run_rounds(resume(plan, folder), plan, folder, roster, lambda poll: ask_everyone([poll], grid), watch)
+
+
+def _roster(names: Iterable[str]) -> dict[str, int]:
+    return {name: node_id(name) for name in names}

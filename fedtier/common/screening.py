@@ -1,0 +1,106 @@
+"""Which updates to believe, when most may be bad. Held rows decide; no majority does."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from fedtier.common.evidence import Bench, Evidence
+from fedtier.common.threads import each
+from fedtier.common.update import Update
+
+MOST_HARM = 0.15  # of the loss of a model that guesses
+LEAST_EFFECT = 0.01  # of the reference update's
+LEAST_YIELD = 0.12  # effect per length, of the reference update's
+LONGEST = 2.0  # times the reference update's length
+REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
+FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
+ALIKE = 0.98  # cosine above which updates share one vote
+BLOCK = 512  # updates compared with each other
+
+# A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
+MOST_EVIDENCE = 4.0
+DOUBT = 0.25
+MOST_STANDING = 12.0
+LEAST_STANDING = -2.5
+
+
+class Record(msgspec.Struct):
+    """What an aggregator remembers from round to round."""
+
+    standing: dict[str, float] = msgspec.field(default_factory=dict)
+    length: float = 0.0  # of recent reference updates
+
+
+@dataclass(frozen=True)
+class Screened:
+    updates: dict[str, Update]  # those that pass, clipped
+    shares: dict[str, float]  # of the mean
+    reasons: dict[str, str]  # for the others
+
+
+def fault(found: Evidence, reference: Evidence) -> str:
+    """What is wrong with this one update, if anything."""
+    if not math.isfinite(found.length + found.effect + found.agreement + found.harm):
+        return "its loss is not finite"
+    if found.harm > MOST_HARM:
+        return "it harms the model"
+    if found.effect <= LEAST_EFFECT * reference.effect:
+        return "it changes nothing"
+    if found.effect * reference.length < LEAST_YIELD * reference.effect * found.length:
+        return "it is noise"
+    return ""
+
+
+def standing_after(standing: float, found: Evidence) -> float:
+    """One round says little once the model is good, but a sender's evidence adds up. The bounds let it change."""
+    if not math.isfinite(found.agreement):
+        return standing
+    evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement)) + DOUBT
+    if found.harm > MOST_HARM:
+        evidence = min(evidence, 0.0)
+    return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))
+
+
+def votes(found: Sequence[Evidence]) -> list[float]:
+    """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
+    directions = torch.stack([evidence.direction for evidence in found])
+    copies = torch.ones(len(found))
+    # Sorted along one axis, copies are neighbours, so the cost stays linear.
+    for block in torch.split(directions[:, ::2].sum(1).argsort(stable=True), BLOCK):
+        copies[block] = (directions[block] @ directions[block].T > ALIKE).sum(1).clamp(min=1).float()
+    return copies.reciprocal().tolist()
+
+
+def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, record: Record) -> Screened:
+    """`reference` was trained on the held rows. `record` is brought up to date."""
+    yardstick, *evidence = each(bench.examine, [reference, *updates.values()])
+    if math.isfinite(yardstick.length):
+        record.length = max(yardstick.length, REFERENCE_FADING * record.length)
+    passed, reasons = {}, {}
+    for name, found in zip(updates, evidence, strict=True):
+        standing = record.standing[name] = standing_after(record.standing.get(name, 0.0), found)
+        if reason := fault(found, yardstick) or (
+            "its updates point the wrong way" if standing < LEAST_STANDING else ""
+        ):
+            reasons[name] = reason
+        else:
+            passed[name] = found
+    if not passed:
+        return Screened({}, {}, reasons)
+
+    clips = {
+        name: min(1.0, LONGEST * record.length / found.length) if found.length else 1.0
+        for name, found in passed.items()
+    }
+    effects = {name: clips[name] * found.effect for name, found in passed.items()}
+    full = min(FULL_EFFECT * yardstick.effect, max(effects.values()) / 2)
+    kept, shares = {}, {}
+    for name, vote in zip(passed, votes(list(passed.values())), strict=True):
+        presence = min(1.0, effects[name] / full) if full > 0 and effects[name] else 1.0
+        update, scale = updates[name], clips[name] / presence
+        kept[name] = update if scale == 1 else Update(update.values * scale, update.positions, update.buffers)
+        shares[name] = vote * presence
+    return Screened(kept, shares, reasons)
