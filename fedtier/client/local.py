@@ -4,9 +4,12 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from fedtier.common.briefing import Briefing
 from fedtier.common.compression import Rate, lossy, rate_of
-from fedtier.common.examples import Examples, joined
+from fedtier.common.examples import Examples, Task, joined
 from fedtier.common.inbox import Order
 from fedtier.common.metrics import quality
 from fedtier.common.model import Model
@@ -48,6 +51,17 @@ def rate_for(briefing: Briefing) -> Rate | None:
     return rate_of(settings, briefing.model.layout, settings.budget) if lossy(settings, settings.budget) else None
 
 
+def calibration(task: Task, y: Tensor) -> Tensor | None:
+    """The log of how much commoner each class is in these rows than in the fleet.
+
+    Added to the outputs in the loss, it explains the device's skew, which the weights then need not learn.
+    """
+    if not task.prior:
+        return None
+    counts = torch.bincount(y, minlength=task.outputs) + 0.5
+    return (counts / counts.sum() / torch.tensor(task.prior)).log()
+
+
 def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
     """Train on the device's rows together with the first sample."""
     settings = order.briefing.settings.client
@@ -61,6 +75,7 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))
     else:
         batches = batches_by_steps(len(rows), settings.batch, settings.steps or DEFAULT_STEPS, generator(*keys))
+    offsets = calibration(order.briefing.model.task, rows.y) if settings.calibrate else None
     l1 = strength(settings, len(own))
     return Job(
         order.briefing.model,
@@ -72,6 +87,7 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         l1,
         derive(*keys),
         settings.decay or 0.0,
+        offsets,
     )
 
 

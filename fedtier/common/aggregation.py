@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +23,7 @@ from fedtier.common.selection import Loss, candidate_losses, select
 from fedtier.common.settings import DEFAULT_STEPS, Keep, Settings, Weighting
 from fedtier.common.training import Job, train
 from fedtier.common.update import Update, Weights, applied, difference, finite, mean
-from fedtier.common.verdicts import Verdict
+from fedtier.common.verdicts import OUTRANKED, Verdict
 
 MOST_REFERENCE_STEPS = 200
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
@@ -45,6 +45,7 @@ class Tier:
     steps: int = 0  # of fine-tuning
     momentum: float = 0.0
     screen: bool = False
+    gain: float = 1.0
     combine: Combine | None = None  # in place of the mean
 
 
@@ -64,9 +65,13 @@ def aggregate(
     kept, losses = _choose(tier, base, passed, turn)
     step = _average(tier, base, passed, kept, examples, turn)
     weights = fine_tune(tier, applied(base, step) if step else base, turn)
-    after = with_momentum(state, weights, tier.momentum) if step else State(weights, state.velocity)
+    after = (
+        with_momentum(state, weights, tier.momentum, tier.settings.server.nesterov)
+        if step
+        else State(weights, state.velocity)
+    )
     if step and tier.keep == "auto" and state.velocity is not None and overshoots(tier, after.weights, weights, turn):
-        after = with_momentum(State(base), weights, tier.momentum)
+        after = with_momentum(State(base), weights, tier.momentum, tier.settings.server.nesterov)
     if not finite(after.weights.parameters, after.weights.buffers):
         return state, [Verdict(name, "rejected", "the round's result is not finite") for name in senders]
     return after, [
@@ -129,8 +134,21 @@ def _average(
     if tier.combine:
         step = tier.combine(base, updates, [examples[name] for name in kept], turn)
     else:
-        step = mean(base, updates, [passed.shares[name] for name in kept])
+        shares = [passed.shares[name] for name in kept]
+        step = extrapolated(mean(base, updates, shares), updates, shares, tier.gain)
     return Update(step.values, step.positions, tier.model.layout.rounded(step.buffers)) if step else None
+
+
+def extrapolated(step: Update, updates: Sequence[Update], shares: Sequence[float], most: float) -> Update:
+    """Lengthen the mean, up to `most` times, as far as the updates have cancelled out in it (Jhunjhunwala et al. 2023).
+
+    Sparse updates rarely share an entry, so their mean is short. Updates that agree are left as they are.
+    """
+    if most == 1:
+        return step
+    apart = sum(share * float(u.values @ u.values) for u, share in zip(updates, shares, strict=True)) / sum(shares)
+    gain = apart / (2 * float(step.values @ step.values) or math.inf)
+    return Update(step.values * min(most, gain), step.positions, step.buffers) if gain > 1 else step
 
 
 def fine_tune(tier: Tier, weights: Weights, turn: Turn) -> Weights:
@@ -146,14 +164,15 @@ def fine_tune(tier: Tier, weights: Weights, turn: Turn) -> Weights:
     )[0]
 
 
-def with_momentum(state: State, target: Weights, momentum: float) -> State:
+def with_momentum(state: State, target: Weights, momentum: float, nesterov: bool = False) -> State:
     """velocity ← momentum·velocity + (target − weights); weights ← weights + velocity. Buffers just follow."""
     if not momentum:
         return State(target)
     velocity = target.parameters - state.weights.parameters
     if state.velocity is not None:
         velocity = torch.add(velocity, state.velocity, alpha=momentum)
-    return State(Weights(state.weights.parameters + velocity, target.buffers), velocity)
+    parameters = target.parameters.add(velocity, alpha=momentum) if nesterov else state.weights.parameters + velocity
+    return State(Weights(parameters, target.buffers), velocity)
 
 
 def owed(before: State, after: State) -> Update:
@@ -177,4 +196,4 @@ def _verdict(name: str, kept: bool, reason: str | None, loss: float | None) -> V
         return Verdict(name, "rejected", reason or "too few updates for the strategy")
     if not math.isfinite(loss):
         return Verdict(name, "rejected", "its loss is not finite")
-    return Verdict(name, "rejected", "others have a lower loss", loss)
+    return Verdict(name, "rejected", OUTRANKED, loss)

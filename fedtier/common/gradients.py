@@ -28,39 +28,46 @@ class Gradient:
         return torch.empty_like(self.left).copy_(tensor) if self.right is None else tensor.contiguous()
 
 
+@dataclass(frozen=True, slots=True)
+class Targets:
+    y: Tensor  # (jobs, batch)
+    shares: Tensor  # (jobs, batch): of each row in its job's loss
+    offsets: Tensor  # (jobs, 1, outputs): added to the outputs
+
+
 def gradients(
-    model: Model, weights: Sequence[Tensor], buffers: dict[str, Tensor], inputs: Tensor, y: Tensor, shares: Tensor
+    model: Model, weights: Sequence[Tensor], buffers: dict[str, Tensor], inputs: Tensor, targets: Targets
 ) -> list[Gradient]:
-    """Of each job's sum of `shares` times its rows' losses. `y` and `shares` are (jobs, batch)."""
     if model.perceptron:
-        return _by_hand(model, weights, inputs.flatten(2), y, shares)
+        return _by_hand(model, weights, inputs.flatten(2), targets)
     with torch.enable_grad():
-        return _by_autograd(model, weights, buffers, inputs, y, shares)
+        return _by_autograd(model, weights, buffers, inputs, targets)
 
 
 def _by_autograd(
-    model: Model, weights: Sequence[Tensor], buffers: dict[str, Tensor], inputs: Tensor, y: Tensor, shares: Tensor
+    model: Model, weights: Sequence[Tensor], buffers: dict[str, Tensor], inputs: Tensor, targets: Targets
 ) -> list[Gradient]:
-    alone = len(shares) == 1
+    alone = len(inputs) == 1
     leaves = [(w[0] if alone else w).detach().requires_grad_() for w in weights]
     tensors = named(model.layout.parameters, leaves) | buffers
     if alone:
         outputs = model.forward(tensors, inputs[0], training=True)
         buffers.update({name: tensors[name].detach() for name in buffers})
     else:
-        outputs = vmap(model.forward)(tensors, inputs, training=True).flatten(0, 1)
-    found = torch.autograd.grad(model.losses(outputs, y.flatten()) @ shares.flatten(), leaves, materialize_grads=True)
+        outputs = vmap(model.forward)(tensors, inputs, training=True)
+    losses = model.losses((outputs + targets.offsets).flatten(0, 1), targets.y.flatten())
+    found = torch.autograd.grad(losses @ targets.shares.flatten(), leaves, materialize_grads=True)
     return [Gradient(gradient.to_dense()[None] if alone else gradient) for gradient in found]
 
 
-def _by_hand(model: Model, weights: Sequence[Tensor], inputs: Tensor, y: Tensor, shares: Tensor) -> list[Gradient]:
+def _by_hand(model: Model, weights: Sequence[Tensor], inputs: Tensor, targets: Targets) -> list[Gradient]:
     """Back-propagation through a perceptron: a dozen products, where autograd and vmap would cost more than they."""
     layers = list(zip(weights[0::2], weights[1::2], strict=True))
     seen = [inputs]
     for weight, bias in layers:
         outputs = torch.bmm(seen[-1], weight.mT).add_(bias[:, None])
         seen.append(outputs.relu_() if len(seen) < len(layers) else outputs)
-    error = model.slopes(seen.pop(), y).mul_(shares[..., None])
+    error = model.slopes(seen.pop().add_(targets.offsets), targets.y).mul_(targets.shares[..., None])
     found: list[Gradient] = []
     for (weight, _), before in zip(reversed(layers), reversed(seen), strict=True):
         found[:0] = [Gradient(error.mT, before), Gradient(error.sum(1))]

@@ -8,12 +8,15 @@ _HIERARCHICAL: Layer = _EQUAL | {"edge.steps": 5}
 _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
 _DEFAULT = _PUBLISHED | {
+    "client.l1": 1e-5,
+    "client.mix": 0.1,
+    "client.calibrate": True,
+    "edge.screen": True,
+    "edge.gain": 2.0,
+    "server.screen": True,
     "server.keep": "auto",
     "server.momentum": 0.7,
-    "edge.screen": True,
-    "server.screen": True,
-    "client.mix": 0.1,
-    "client.l1": 1e-5,
+    "server.nesterov": True,
 }
 
 
@@ -32,7 +35,7 @@ PRESETS: dict[str, Layer] = {
     | _sending("edge", 0.4, 3, 8000)
     | _sending("server", 0.16, 2, 8000),
     "lean": _DEFAULT
-    | _sending("client", 0.009, 2, 1000)
+    | _sending("client", 0.005, 2, 2500)
     | _sending("edge", 0.25, 2, 8000)
     | _sending("server", 0.06, 2, 8000),
 }

@@ -17,7 +17,8 @@ LEAST_YIELD = 0.12  # effect per length, of the reference update's
 LONGEST = 2.0  # times the reference update's length
 REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
-ALIKE = 0.98  # cosine above which updates share one vote
+ALIKE = 0.995  # cosine above which updates share one vote
+COPIED = 0.9999  # and above which that vote shrinks with their number
 BLOCK = 512  # updates compared with each other
 
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
@@ -67,11 +68,12 @@ def standing_after(standing: float, found: Evidence) -> float:
 def votes(found: Sequence[Evidence]) -> list[float]:
     """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
     directions = torch.stack([evidence.direction for evidence in found])
-    copies = torch.ones(len(found))
+    crowds = torch.ones(len(found))
     # Sorted along one axis, copies are neighbours, so the cost stays linear.
     for block in torch.split(directions[:, ::2].sum(1).argsort(stable=True), BLOCK):
-        copies[block] = (directions[block] @ directions[block].T > ALIKE).sum(1).clamp(min=1).float()
-    return copies.reciprocal().tolist()
+        cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
+        crowds[block] = ((cosines > ALIKE).sum(1) * (cosines > COPIED).sum(1)).float()
+    return crowds.reciprocal().tolist()
 
 
 def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, record: Record) -> Screened:

@@ -135,6 +135,8 @@ class Server(Aggregation):
     """Rows of the second sample, on which candidates are scored."""
     momentum: Momentum = 0.0
     """Momentum on the server's step, from 0 to below 1."""
+    nesterov: bool = False
+    """Whether momentum looks a step ahead, which keeps it steady although compression delays the updates."""
     wait: Annotated[float, Field(ge=0, le=1e9)] = 60.0
     """Seconds after the last node has joined at which a deployed run starts with only a quorum of its fleet."""
 
@@ -144,6 +146,8 @@ class Edge(Aggregation):
     """Edge rounds per server round."""
     steps: Count = 0
     """Fine-tuning steps on the shared pool per edge round."""
+    gain: Annotated[float, Field(ge=1, le=100)] = 1.0
+    """The most by which the mean of the devices' updates is lengthened, where they have cancelled out in it."""
     lr: Rate | None = None
     """Learning rate of fine-tuning. Unset: that of the devices."""
 
@@ -171,6 +175,8 @@ class Client(Sender):
     """Rows of the first sample, on which a device trains and validates. 0 turns both off."""
     mix: Rate | None = None
     """Rows of the first sample that a device trains on, at most, for each row of its own. Unset: all of them."""
+    calibrate: bool = False
+    """Whether a device allows for its own mix of classes, so that its update does not pull the model towards it."""
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy (or R²) on the first sample that an update may lose and still be sent."""
     train: Annotated[list[str], Field(min_length=1)] = Field(default_factory=lambda: ["*"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.examples import Examples, Rows, joined
-from fedtier.common.gradients import Gradient, gradients
+from fedtier.common.gradients import Gradient, Targets, gradients
 from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
 from fedtier.common.seeds import torch_seeded
@@ -32,6 +32,7 @@ class Job:
     l1: float = 0.0
     seed: int = 0  # for dropout
     decay: float = 0.0
+    offsets: Tensor | None = None  # (outputs,): added to the outputs in the loss
 
 
 def proximal_step(delta: Tensor, threshold: float) -> Tensor:
@@ -71,12 +72,21 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
     buffers = named(layout.buffers, split(layout.buffers, first.start.buffers.clone()))
     rows = joined([job.rows for job in jobs])
     importance = torch.cat([model.task.row_weights(job.rows.y) for job in jobs])
+    offsets = torch.stack([torch.zeros(model.task.outputs) if job.offsets is None else job.offsets for job in jobs])[
+        :, None
+    ]
 
     with torch_seeded(first.seed) if model.random else nullcontext():
         for batch, shares in _schedule(jobs):
             x = rows.x.index_select(0, batch.flatten()).view(*batch.shape, *model.task.shape)
             weights = [state.weights[: len(batch)] for state in states]
-            found = gradients(model, weights, buffers, model.task.inputs(x), rows.y[batch], shares * importance[batch])
+            found = gradients(
+                model,
+                weights,
+                buffers,
+                model.task.inputs(x),
+                Targets(rows.y[batch], shares * importance[batch], offsets[: len(batch)]),
+            )
             for state, gradient in zip(states, found, strict=True):
                 state.step(gradient, first, len(batch))
 

@@ -16,6 +16,7 @@ Kind = Literal[
     "failed",  # the node could not do the work
     "missing",  # it did not answer in time
 ]
+OUTRANKED = "others have a lower loss"  # the one reason for a rejection that finds no fault
 
 
 class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -32,6 +32,7 @@ class EdgeStrategy(Aggregator):
             settings.edge.weighting,
             steps=settings.edge.steps,
             screen=settings.edge.screen,
+            gain=settings.edge.gain,
         )
         super().__init__(tier, settings.edge, children, settings.topology.fraction)
 

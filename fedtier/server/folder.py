@@ -20,6 +20,7 @@ from fedtier.server.plan import Plan
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.sqlite"
+MOST_REASONS = 12  # counted apart for one node; a node can make up any number
 LINKS = ("device_up", "device_down", "edge_up", "edge_down")
 
 
@@ -35,10 +36,16 @@ class Totals(msgspec.Struct):
     history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
     absent: set[str] = msgspec.field(default_factory=set)  # did not answer when last asked
     edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
+    nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # by node, how often each verdict fell
 
     def count(self, edges: list[Verdict], devices: list[Verdict]) -> None:
         self.verdicts = dict(Counter(self.verdicts) + Counter(verdict.verdict for verdict in devices))
         self.edge_verdicts = dict(Counter(self.edge_verdicts) + Counter(verdict.verdict for verdict in edges))
+        for verdict in edges + devices:
+            tally = self.nodes.setdefault(verdict.node, {})
+            said = f"{verdict.verdict}: {verdict.reason}" if verdict.reason else verdict.verdict
+            said = said if said in tally or len(tally) < MOST_REASONS else verdict.verdict
+            tally[said] = tally.get(said, 0) + 1
         # A device that has moved may be missed by one edge in the round in which it answers another.
         for verdict in sorted(edges + devices, key=lambda v: (v.edge_round, v.verdict not in ("missing", "failed"))):
             if verdict.verdict not in ("missing", "failed"):
@@ -46,6 +53,17 @@ class Totals(msgspec.Struct):
                 self.edges[verdict.node] = verdict.edge
             elif self.edges.get(verdict.node, verdict.edge) == verdict.edge:
                 self.absent.add(verdict.node)
+
+    def by_node(self) -> dict[str, dict[str, object]]:
+        """Every node's verdicts and, for an edge, the sum of its devices'."""
+        below: dict[str, Counter[str]] = {}
+        for device, edge in self.edges.items():
+            below.setdefault(edge, Counter()).update(self.nodes[device])
+        found: dict[str, dict[str, object]] = {name: {"verdicts": self.nodes[name]} for name in sorted(self.nodes)}
+        for name, entry in found.items():
+            entry |= {"edge": self.edges[name]} if self.edges.get(name) else {}
+            entry |= {"devices": dict(below[name])} if name in below else {}
+        return found
 
     def missing(self) -> list[str]:
         """The nodes that were absent at the end, and the devices cut off with them."""

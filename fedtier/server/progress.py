@@ -4,17 +4,20 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.metrics import Metrics
+from fedtier.common.verdicts import OUTRANKED
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.rounds import Summary, Watcher
 
 log = logging.getLogger(__name__)
+MOST_SUSPECTS = 5
 
 
 def _headline(metrics: Metrics) -> str:
@@ -59,6 +62,23 @@ def _counts(verdicts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in sorted(verdicts.items()))
 
 
+def _suspects(nodes: dict[str, Any]) -> str:
+    """The nodes that were found at fault more often than not, each with its commonest fault."""
+    lines = []
+    for name, node in nodes.items():
+        faults = {
+            said: n
+            for said, n in node["verdicts"].items()
+            if said.startswith(("rejected", "malformed", "abstained")) and not said.endswith(OUTRANKED)
+        }
+        if 2 * sum(faults.values()) > (asked := sum(node["verdicts"].values())):
+            lines.append(
+                f"{name!r}, {sum(faults.values())} of {asked} times {max(faults, key=faults.__getitem__)!r:.80}"
+            )
+    more = [f"and {len(lines) - MOST_SUSPECTS} more, in summary.json"] if len(lines) > MOST_SUSPECTS else []
+    return ("\n" + " " * 10).join(lines[:MOST_SUSPECTS] + more)
+
+
 def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
     lines = {
@@ -68,6 +88,8 @@ def describe(summary: Summary, out: Path) -> str:
         "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
         "updates": _counts(summary["verdicts"]),
         "of edges": _counts(summary["edge_verdicts"]),
+        "suspect": _suspects(summary["nodes"]),
+        "attack": f"succeeds on {metrics['attack_success']:.1%}" if "attack_success" in metrics else "",
         "missing": ", ".join(summary["missing"]),
         "saved in": str(out),
     }

@@ -82,4 +82,5 @@ def _summary(plan: Plan, totals: Totals) -> Summary:
         "verdicts": totals.verdicts,
         "edge_verdicts": totals.edge_verdicts,
         "missing": totals.missing(),
+        "nodes": totals.by_node(),
     }

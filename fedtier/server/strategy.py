@@ -29,7 +29,17 @@ class ServerStrategy(Aggregator):
         held = joined([pools.edge_held, pools.server_held]) if flat else pools.server_held
         steps = settings.edge.steps if flat and not own.strategy else 0
         tier = Tier(
-            "server", settings, model, pools.shared, held, own.weighting, own.keep, steps, own.momentum, own.screen
+            "server",
+            settings,
+            model,
+            pools.shared,
+            held,
+            own.weighting,
+            own.keep,
+            steps,
+            own.momentum,
+            own.screen,
+            settings.edge.gain if flat else 1.0,
         )
         super().__init__(tier, own, children, settings.topology.fraction if flat else 1.0)
 
