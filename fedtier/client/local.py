@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.briefing import Briefing
-from fedtier.common.compression import Rate, lossy, rate_of
+from fedtier.common.compression import Rate, rate_of
 from fedtier.common.examples import Examples, Task, joined
 from fedtier.common.inbox import Order
 from fedtier.common.metrics import quality
@@ -48,7 +48,7 @@ def yardstick_for(order: Order) -> Yardstick:
 @functools.lru_cache(maxsize=1)
 def rate_for(briefing: Briefing) -> Rate | None:
     settings = briefing.settings.client
-    return rate_of(settings, briefing.model.layout, settings.budget) if lossy(settings, settings.budget) else None
+    return rate_of(settings, briefing.model.layout, settings.budget)
 
 
 def calibration(task: Task, y: Tensor) -> Tensor | None:

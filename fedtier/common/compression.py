@@ -16,6 +16,7 @@ from fedtier.common.update import Update
 
 Floats = npt.NDArray[np.float32]
 SMALL_TENSOR = 4096  # entries
+SMALL_MODEL = 1 << 15  # trained parameters
 SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of the entries sent
 FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
@@ -47,8 +48,8 @@ def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate |
         counts = range(1, layout.size + 1)
         return with_entries(bisect.bisect(counts, budget, key=lambda n: most_bytes(with_entries(n), layout)))
     entries = math.ceil(sender.density * layout.size)
-    if sender.least <= entries or SMALL_SHARE * sender.least < layout.size:
-        return with_entries(max(entries, sender.least))
+    if sender.least <= entries or layout.size > SMALL_MODEL:
+        return with_entries(entries)
     # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
     rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
     return rate if 2 * most_bytes(rate, layout) <= dense_size(layout) else None

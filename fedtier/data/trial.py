@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 import torch
 
@@ -117,6 +118,12 @@ def assemble(
     sites: Sequence[str] | None = None,
 ) -> Trial:
     """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges."""
+    if task.classes:
+        counts = sum(
+            torch.bincount(rows.y, minlength=task.outputs).double() for rows in devices.values()
+        ) + torch.tensor(0.5)
+        known = devices and not task.shares
+        task = msgspec.structs.replace(task, prior=tuple((counts / counts.sum()).tolist()) if known else ())
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
     return Trial(task, test, split_public(public, settings.seed), dict(devices), tree)
 
