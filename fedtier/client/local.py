@@ -22,6 +22,8 @@ from fedtier.common.training import Job
 from fedtier.common.update import Weights, applied, difference, finite
 
 REFERENCE_ROWS = 500
+# Full class weights make a device's few rows of some class count like hundreds. Calibration takes over half the job.
+WEIGHTING = 0.5
 
 
 def strength(settings: Client, rows: int) -> float:
@@ -56,9 +58,11 @@ def calibration(task: Task, y: Tensor) -> Tensor | None:
 
     Added to the outputs in the loss, it explains the device's skew, which the weights then need not learn.
     """
-    if not task.prior:
+    if not task.prior and not task.shares:
         return None
     counts = torch.bincount(y, minlength=task.outputs) + 0.5
+    if task.shares:
+        return (1 - WEIGHTING) * (counts / counts.mean()).log()
     return (counts / counts.sum() / torch.tensor(task.prior)).log()
 
 
@@ -88,6 +92,7 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         derive(*keys),
         settings.decay or 0.0,
         offsets,
+        WEIGHTING if settings.calibrate else 1.0,
     )
 
 

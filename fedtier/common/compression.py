@@ -17,6 +17,7 @@ from fedtier.common.update import Update
 Floats = npt.NDArray[np.float32]
 SMALL_TENSOR = 4096  # entries
 SMALL_MODEL = 1 << 15  # trained parameters
+FEWEST = 400  # entries to which `least` still holds a larger model
 SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of the entries sent
 FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
@@ -49,7 +50,7 @@ def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate |
         return with_entries(bisect.bisect(counts, budget, key=lambda n: most_bytes(with_entries(n), layout)))
     entries = math.ceil(sender.density * layout.size)
     if sender.least <= entries or layout.size > SMALL_MODEL:
-        return with_entries(entries)
+        return with_entries(max(entries, min(sender.least, FEWEST)))
     # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
     rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
     return rate if 2 * most_bytes(rate, layout) <= dense_size(layout) else None

@@ -14,6 +14,8 @@ from fedtier.common.examples import Examples
 from fedtier.common.model import Model
 from fedtier.common.update import Update, Weights, applied
 
+TEMPERINGS = (0.85, 0.7, 0.55, 0.4, 0.25)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -28,12 +30,14 @@ class Bench:
     """The held rows and the model as it stands. Each update then costs one forward pass."""
 
     def __init__(self, model: Model, base: Weights, rows: Examples) -> None:
-        self._model, self._base, self._rows = model, base, rows
+        self.model, self.base, self.rows = model, base, rows
         self._weights = model.task.row_weights(rows.y)
         self._outputs = model.outputs(base, rows.x)
         self._level = self._unbiased(self._outputs)
         self._losses = model.losses(self._level, rows.y)
-        self._downhill = -model.slopes(self._level, rows.y)
+        # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
+        tempered = [self._level, *(self._unbiased(self._outputs * factor) for factor in TEMPERINGS)]
+        self._downhill = -model.slopes(min(tempered, key=lambda z: float(self._mean(model.losses(z, rows.y)))), rows.y)
         self._guessing = math.log(model.task.outputs) if model.task.classes else float(rows.y.var(correction=0)) or 1.0
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -42,8 +46,8 @@ class Bench:
     def _unbiased(self, outputs: Tensor) -> Tensor:
         """With the constant added to each output that suits these rows best."""
         for _ in range(10):  # these steps never overshoot: no loss here is curved by more than 2
-            outputs = outputs - self._mean(self._model.slopes(outputs, self._rows.y)) * (
-                2 if self._model.task.classes else 0.5
+            outputs = outputs - self._mean(self.model.slopes(outputs, self.rows.y)) * (
+                2 if self.model.task.classes else 0.5
             )
         return outputs
 
@@ -52,14 +56,14 @@ class Bench:
         return float(weighted.mean()), float(weighted.std(correction=0)) / math.sqrt(len(values))
 
     def examine(self, update: Update) -> Evidence:
-        change = self._model.outputs(applied(self._base, update), self._rows.x) - self._outputs
-        if self._model.task.classes:
+        change = self.model.outputs(applied(self.base, update), self.rows.x) - self._outputs
+        if self.model.task.classes:
             change -= change.mean(1, keepdim=True)  # which softmax does not see
         effect = float(torch.linalg.vector_norm(change.double())) / math.sqrt(change.numel())
         if len(change) > 1:
             change -= self._mean(change)
         gain, spread = self._mean_and_error((self._downhill * change).sum(1))
-        rise, error = self._mean_and_error(self._model.losses(self._level + change, self._rows.y) - self._losses)
+        rise, error = self._mean_and_error(self.model.losses(self._level + change, self.rows.y) - self._losses)
         direction = torch.nn.functional.normalize(change.flatten(), dim=0)
         length = float(torch.linalg.vector_norm(update.values))
         return Evidence(

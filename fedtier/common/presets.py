@@ -35,7 +35,7 @@ PRESETS: dict[str, Layer] = {
     | _sending("edge", 0.4, 3, 8000)
     | _sending("server", 0.16, 2, 8000),
     "lean": _DEFAULT
-    | _sending("client", 0.005, 2, 2500)
+    | _sending("client", 0.002, 2, 2500)
     | _sending("edge", 0.25, 2, 8000)
     | _sending("server", 0.06, 2, 8000),
 }

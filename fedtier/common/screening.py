@@ -24,6 +24,7 @@ BLOCK = 512  # updates compared with each other
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
 MOST_EVIDENCE = 4.0
 DOUBT = 0.25
+CHANCE = 2.0  # standard errors of disagreement that do not count against a sender in good standing
 MOST_STANDING = 12.0
 LEAST_STANDING = -2.5
 
@@ -59,7 +60,9 @@ def standing_after(standing: float, found: Evidence) -> float:
     """One round says little once the model is good, but a sender's evidence adds up. The bounds let it change."""
     if not math.isfinite(found.agreement):
         return standing
-    evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement)) + DOUBT
+    evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
+    # The same rows judge every round, so what chance makes of a sender would add up like guilt.
+    evidence = 0.0 if standing >= LEAST_STANDING and -CHANCE < evidence < 0 else evidence + DOUBT
     if found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
     return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))

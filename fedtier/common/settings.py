@@ -108,7 +108,7 @@ class Sender(Section):
     bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
     """Bits of each value sent, with its sign: 1 to 8, or 32 for exact values."""
     least: Count = 0
-    """Entries sent, whatever the density, of a model of up to 32,768 parameters. Setting `density` clears it."""
+    """Entries sent whatever the density; above 32,768 parameters, 400 at most. Setting `density` clears it."""
 
 
 class Aggregation(Sender):

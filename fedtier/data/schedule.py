@@ -7,7 +7,7 @@ import torch
 from fedtier.common.settings import Settings
 from fedtier.data.trial import Trial
 
-DECAY_ROWS = 12.0  # decay = this / effective rows: a fixed prior, which more data outweighs
+DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
 MOST_DECAY = 0.04
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
 STEPS = (20, 200)  # for a device of average size: at least, and at most

@@ -1,37 +1,57 @@
-"""An attacker that knows our screening and the shared rows, and does as much harm as they let through."""
+"""Attackers that know our screening, pool their rows to stand in for the held ones, and do the most that passes."""
 
-import dataclasses
+import functools
+from collections.abc import Sequence
 
-import torch
+from torch.nn.functional import normalize
 
 from fedtier.common.aggregation import reference_update
-from fedtier.common.evidence import Bench
+from fedtier.common.briefing import Briefing
+from fedtier.common.evidence import Bench, Evidence
+from fedtier.common.examples import Examples, joined
 from fedtier.common.inbox import Order
+from fedtier.common.protocol import Turn
+from fedtier.common.sampling import class_wise
 from fedtier.common.screening import LONGEST, fault
-from fedtier.common.training import Job, train
-from fedtier.common.update import Update, difference
-from fedtier.simulation.attacks import flipped_labels
+from fedtier.common.seeds import generator
+from fedtier.common.update import Update, Weights
 
-POISONS = (1.0, 0.7, 0.5, 0.35, 0.2, 0.1)
+STAND_INS = 500  # rows, as many as a flat server scores on
+HALVINGS = 4
+LEAST_AGREEMENT = -0.25  # at which a sender's standing neither rises nor falls
 
 
-def adaptive_update(order: Order, job: Job, honest: Update) -> Update:
-    """The most poisonous blend of an honest and a mislabelled update that passes, as long as clipping allows.
+class Conspiracy:
+    def __init__(self, rows: Sequence[Examples], seed: int) -> None:
+        pooled = joined(rows)
+        self._rows = pooled.take(class_wise(pooled.y, STAND_INS, generator(seed, "conspiracy")))
+        self._study = functools.lru_cache(maxsize=8)(self._studied)
 
-    Each attacker blends its own two, so no two are copies, and each keeps its standing by agreeing with the rows.
-    """
-    model, settings, shared = order.briefing.model, order.briefing.settings, order.briefing.shared
-    poison = difference(train([dataclasses.replace(job, rows=flipped_labels(job.rows, model.task))])[0], order.weights)
-    if not len(shared):
-        return poison
-    rows = shared.take(torch.arange(len(shared)).numpy()[:: max(1, len(shared) // 250)])
-    bench = Bench(model, order.weights, rows)
-    reference = bench.examine(reference_update(model, settings, order.weights, rows, (*order.turn, "adaptive")))
-    good, bad = (torch.nn.functional.normalize(update.values, dim=0) for update in (honest, poison))
-    length = max(LONGEST * reference.length, float(torch.linalg.vector_norm(honest.values)))
-    for share in POISONS:
-        blend = Update(length * torch.nn.functional.normalize(good.lerp(bad, share), dim=0), None, honest.buffers)
-        found = bench.examine(blend)
-        if not fault(found, reference) and found.agreement >= 0:
-            return blend
-    return honest
+    def _studied(self, briefing: Briefing, weights: Weights, turn: Turn) -> tuple[Bench, Update, Evidence]:
+        """A copy of the screening, and a cover: an update that is good for the shared rows and for half of theirs."""
+        order = generator(briefing.settings.seed, "conspiracy", *turn).permutation(len(self._rows))
+        tested, trained = self._rows.take(order[::2]), joined([self._rows.take(order[1::2]), briefing.shared])
+        bench = Bench(briefing.model, weights, tested)
+        cover, reference = (
+            reference_update(
+                briefing.model, briefing.settings, weights, rows if len(rows) else tested, (*turn, "conspiracy")
+            )
+            for rows in (trained, tested)
+        )
+        return bench, cover, bench.examine(reference)
+
+    def disguised(self, order: Order, poison: Update) -> Update:
+        """The blend with the most poison that passes, as long as clipping allows. No two attackers' are copies."""
+        bench, cover, reference = self._study(order.briefing, order.weights, order.turn)
+        good, bad = normalize(cover.values, dim=0), normalize(poison.values, dim=0)
+
+        def blend(share: float) -> Update:
+            return Update(LONGEST * reference.length * normalize(good.lerp(bad, share), dim=0), None, poison.buffers)
+
+        passes, step = 0.1, 0.9
+        for _ in range(HALVINGS):
+            step /= 2
+            found = bench.examine(blend(passes + step))
+            if not fault(found, reference) and found.agreement >= LEAST_AGREEMENT:
+                passes += step
+        return blend(passes)

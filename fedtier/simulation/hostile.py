@@ -27,7 +27,7 @@ from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.server.plan import Plan
 from fedtier.simulation import attacks
-from fedtier.simulation.adaptive import adaptive_update
+from fedtier.simulation.adaptive import Conspiracy
 
 CLAIMED_ROWS = 1_000_000
 IN_THE_ROWS = ("label", "backdoor", "adaptive")  # the other kinds are made of updates
@@ -49,13 +49,18 @@ def cast(settings: Settings, trial: Trial) -> tuple[list[str], list[str]]:
 class Attacker(Device):
     """Trains on its own rows alone, poisoned or not, and leaves the rest to `Tampering`."""
 
-    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan) -> None:
+    def __init__(
+        self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan, conspiracy: Conspiracy | None
+    ) -> None:
+        self._conspiracy = conspiracy
         attack, task = plan.settings.attack, plan.model.task
         if attack.kind == "backdoor":
             rows = attacks.with_backdoor(rows, task, generator(plan.settings.seed, "backdoor", name))
-        super().__init__(name, attacks.flipped_labels(rows, task) if attack.kind == "label" else rows, store, briefings)
+        super().__init__(
+            name, attacks.flipped_labels(rows, task) if attack.kind in ("label", "adaptive") else rows, store, briefings
+        )
         # The other kinds are made of the honest devices' updates, as long as there are some.
-        self._kind, self._trains = attack.kind, attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
+        self._trains = attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
 
     def prepare(self, request: Request) -> Prepared | Reply:
         step = super().prepare(request)
@@ -68,8 +73,8 @@ class Attacker(Device):
 
     def finish(self, prepared: Prepared, trained: Weights) -> Reply:
         order, update = prepared.order, difference(trained, prepared.order.weights)
-        if self._kind == "adaptive":
-            update = adaptive_update(order, prepared.job, update)
+        if self._conspiracy:
+            update = self._conspiracy.disguised(order, update)
         return Reply(order.turn, "update", memoryview(encode(update, order.briefing.model.layout)), CLAIMED_ROWS)
 
 

@@ -25,6 +25,7 @@ from fedtier.link.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
+from fedtier.simulation.adaptive import Conspiracy
 from fedtier.simulation.attacks import backdoor_test
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid
 from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast
@@ -76,7 +77,11 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
     bad_edges, bad_devices = cast(plan.settings, trial)
     grid = devices
     if bad_devices:
-        attackers = _in_process(simulation, folder, bad_devices, functools.partial(Attacker, plan=plan))
+        rows, adaptive = [trial.devices[name] for name in bad_devices], plan.settings.attack.kind == "adaptive"
+        conspiracy = Conspiracy(rows, plan.settings.seed) if adaptive else None
+        attackers = _in_process(
+            simulation, folder, bad_devices, functools.partial(Attacker, plan=plan, conspiracy=conspiracy)
+        )
         grid = Tampering([attackers, devices], bad_devices, plan)
     if trial.edges:
         edges = [

@@ -1,0 +1,92 @@
+"""Accuracy under attack, for fedtier and for other defences, as a Markdown table on standard output."""
+
+import argparse
+import contextlib
+import logging
+import tempfile
+from collections import Counter
+from pathlib import Path
+from statistics import mean
+
+from benchmarks import rivals
+from benchmarks.presets import WORKLOAD, show
+from fedtier.common.config import load_settings
+from fedtier.common.examples import Examples, joined
+from fedtier.common.metrics import evaluate
+from fedtier.common.sampling import batches_by_steps
+from fedtier.common.seeds import generator
+from fedtier.common.training import Job, train
+from fedtier.simulation.api import run
+from fedtier.simulation.hostile import cast
+from fedtier.simulation.run import Simulation, default_out, load
+
+KINDS = ["none", "sign", "label", "noise", "nan", "alie", "ipm", "stall", "backdoor", "adaptive"]
+DEFENCES = ["default", "fedavg", *rivals.FLAT, *rivals.IN_OUR_PLACE, "public rows alone", "shared pool alone"]
+ALONE_STEPS = 1500
+
+
+def score(metrics: dict) -> float:
+    return 100 * metrics.get("balanced_accuracy", metrics.get("r2"))
+
+
+def alone(simulation: Simulation, rows: Examples) -> float:
+    model, settings = simulation.plan.model, simulation.plan.settings
+    batches = batches_by_steps(len(rows), settings.client.batch, ALONE_STEPS, generator(settings.seed, "alone"))
+    job = Job(model, model.initial, rows, batches, settings.client.lr, decay=settings.client.decay or 0.0)
+    return score(evaluate(model, train([job])[0], simulation.trial.test))
+
+
+def honest_rejected(simulation: Simulation, summary: dict) -> float:
+    bad, counts = set(cast(simulation.plan.settings, simulation.trial)[1]), Counter()
+    for name in simulation.trial.devices.keys() & summary["nodes"].keys() - bad:
+        counts.update(summary["nodes"][name]["verdicts"])
+    return 100 * sum(n for said, n in counts.items() if said.startswith("rejected")) / max(1, counts.total())
+
+
+def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -> str:
+    base = load_settings(arguments.config, arguments.set)
+    given = {key: base.flattened()[key] for key in (text.partition("=")[0] for text in arguments.set)}
+    own, admitted = rivals.settings_of(defence, base, 0 if kind == "none" else arguments.fraction)
+    if kind != "none":
+        own |= {"attack.kind": kind, "attack.fraction": arguments.fraction, "attack.edges": arguments.edges}
+    scores, rejected, successes = [], [], []
+    for seed in arguments.seeds:
+        simulation = load(load_settings(arguments.config, given | own | {"seed": seed}), arguments.config.parent)
+        pools = simulation.trial.pools
+        if defence.endswith("alone"):
+            scores.append(alone(simulation, pools.shared if "shared" in defence else joined([*vars(pools).values()])))
+            continue
+        with rivals.in_force(defence, simulation):
+            result = run(simulation, folder / default_out(simulation.plan, defence).name, "", "local", progress=False)
+        scores.append(score(result.metrics))
+        rejected.append(honest_rejected(simulation, result.summary))
+        successes += [100 * result.metrics["attack_success"]] if kind == "backdoor" else []
+    text = f"{mean(scores):.1f}{'' if admitted else ' †'}" + (f" [{mean(successes):.0f}]" if successes else "")
+    return text + (f" ({mean(rejected):.1f})" if defence == "default" else "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fraction", type=float, default=0.6, help="share of bad devices (default: 0.6)")
+    parser.add_argument("--edges", type=int, default=0, help="number of bad edges")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--defences", nargs="+", choices=DEFENCES, default=DEFENCES)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="default: 0 1 2")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `fedtier simulate`")
+    parser.add_argument("--config", type=Path, default=WORKLOAD, help="another workload")
+    parser.add_argument("--keep", type=Path, help="a folder for the RUNs; those that it holds are not run again")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    print("Balanced accuracy, %. (Honest updates rejected, %.) [Backdoor's success, %.] † Told of fewer attackers.\n")
+    show(["defence", *arguments.kinds])
+    show(["---"] + ["---:"] * len(arguments.kinds))
+    with contextlib.nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory() as folder:
+        for defence in arguments.defences:
+            if defence.endswith("alone"):
+                show([defence, *[cell(defence, "none", arguments, Path(folder))] * len(arguments.kinds)])
+            else:
+                show([defence, *(cell(defence, kind, arguments, Path(folder)) for kind in arguments.kinds)])
+
+
+if __name__ == "__main__":
+    main()
