@@ -10,15 +10,17 @@ from statistics import mean
 
 from benchmarks import rivals
 from benchmarks.presets import WORKLOAD, show
+from benchmarks.scenarios import RARE, SCENARIOS
 from fedtier.common.config import load_settings
 from fedtier.common.examples import Examples, joined
 from fedtier.common.metrics import evaluate
 from fedtier.common.sampling import batches_by_steps
 from fedtier.common.seeds import generator
 from fedtier.common.training import Job, train
+from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
 from fedtier.simulation.hostile import cast
-from fedtier.simulation.run import Simulation, default_out, load
+from fedtier.simulation.run import Simulation, default_out, load, prepare
 
 KINDS = ["none", "sign", "label", "noise", "nan", "alie", "ipm", "stall", "backdoor", "adaptive"]
 DEFENCES = ["default", "fedavg", *rivals.FLAT, *rivals.IN_OUR_PLACE, "public rows alone", "shared pool alone"]
@@ -49,9 +51,14 @@ def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -
     own, admitted = rivals.settings_of(defence, base, 0 if kind == "none" else arguments.fraction)
     if kind != "none":
         own |= {"attack.kind": kind, "attack.fraction": arguments.fraction, "attack.edges": arguments.edges}
-    scores, rejected, successes = [], [], []
+    scores, rejected, successes, recalls = [], [], [], []
     for seed in arguments.seeds:
         simulation = load(load_settings(arguments.config, given | own | {"seed": seed}), arguments.config.parent)
+        if arguments.scenario:
+            settings = simulation.plan.settings
+            simulation = prepare(
+                settings, SCENARIOS[arguments.scenario](simulation.trial, settings), Origin(settings.model)
+            )
         pools = simulation.trial.pools
         if defence.endswith("alone"):
             scores.append(alone(simulation, pools.shared if "shared" in defence else joined([*vars(pools).values()])))
@@ -60,8 +67,11 @@ def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -
             result = run(simulation, folder / default_out(simulation.plan, defence).name, "", "local", progress=False)
         scores.append(score(result.metrics))
         rejected.append(honest_rejected(simulation, result.summary))
+        if arguments.scenario == "rare-class":
+            recalls.append(100 * result.metrics["recall"][simulation.trial.task.classes[RARE]])
         successes += [100 * result.metrics["attack_success"]] if kind == "backdoor" else []
     text = f"{mean(scores):.1f}{'' if admitted else ' †'}" + (f" [{mean(successes):.0f}]" if successes else "")
+    text += f", its recall {mean(recalls):.1f}" if recalls else ""
     return text + (f" ({mean(rejected):.1f})" if defence == "default" else "")
 
 
@@ -73,6 +83,7 @@ def main() -> None:
     parser.add_argument("--defences", nargs="+", choices=DEFENCES, default=DEFENCES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="default: 0 1 2")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `fedtier simulate`")
+    parser.add_argument("--scenario", choices=SCENARIOS)
     parser.add_argument("--config", type=Path, default=WORKLOAD, help="another workload")
     parser.add_argument("--keep", type=Path, help="a folder for the RUNs; those that it holds are not run again")
     arguments = parser.parse_args()

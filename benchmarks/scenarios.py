@@ -1,0 +1,35 @@
+"""Trials of images in which screening could wrong honest devices."""
+
+import dataclasses
+
+import torch
+
+from fedtier.common.examples import Examples, Pools, joined
+from fedtier.data.trial import Trial, assemble
+
+RARE = 8  # the class
+HOLDERS = 3
+
+
+def rare_class(trial: Trial, settings) -> Trial:
+    """Only the three devices with most of one class keep their rows of it."""
+    holders = sorted(trial.devices, key=lambda name: -int((trial.devices[name].y == RARE).sum()))[:HOLDERS]
+    devices = {
+        name: rows if name in holders else rows.take((rows.y != RARE).nonzero()[:, 0].numpy())
+        for name, rows in trial.devices.items()
+    }
+    task = assemble(trial.task, trial.test, joined([*vars(trial.pools).values()]), devices, settings).task
+    return dataclasses.replace(trial, task=task, devices=devices)
+
+
+def unlike_public(trial: Trial, settings) -> Trial:
+    """The public images are from another camera: half as bright, two pixels off, and blurred."""
+
+    def changed(rows: Examples) -> Examples:
+        blurred = torch.nn.functional.avg_pool2d(rows.x.float().roll((2, 2), (-2, -1)), 3, 1, 1)
+        return Examples((blurred / 2).to(rows.x.dtype), rows.y)
+
+    return dataclasses.replace(trial, pools=Pools(*map(changed, vars(trial.pools).values())))
+
+
+SCENARIOS = {"rare-class": rare_class, "unlike-public": unlike_public}
