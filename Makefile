@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests check our attacks against this. Its attacks need NumPy, SciPy and PyTorch, and none of its other dependencies.
+ORACLE := byzfl==0.0.11
 
 .PHONY: install demo test lint
 
@@ -25,6 +27,7 @@ $(VENV)/.user: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[all]"
 	touch $@
 
-$(VENV)/.developer: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.developer: Makefile pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-deps $(ORACLE)
 	touch $@ $(VENV)/.user

@@ -64,6 +64,7 @@ def test_batchnorm_keeps_whole_counters_and_positive_variances(tmp_path, preset)
     # Variances fall fast from 1 on such small inputs: momentum would carry them below zero.
     devices = [TensorDataset(x / 100, y) for x, y in (blobs(rows, rows).tensors for rows in (1, 5, 20, 31))]
     settings = {"preset": preset, "server.momentum": 0.9, "client.l1": 5.0, "client.sample": 0, "edge.steps": 0}
+    settings |= {"edge.screen": False, "server.screen": False}  # the held rows are a hundred times these
     state = train_blobs(tmp_path, settings, model=network(nn.BatchNorm1d(6)), train=devices).state_dict()
     assert state["1.num_batches_tracked"].dtype == torch.int64
     assert state["1.num_batches_tracked"] == 3 * 2 * 3  # server rounds × edge rounds × steps

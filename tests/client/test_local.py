@@ -1,0 +1,53 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fedtier.client.local import WEIGHTING, calibration, job_for
+from fedtier.common.briefing import Briefing
+from fedtier.common.config import load_settings
+from fedtier.common.examples import Examples, Task
+from fedtier.common.model import Model
+from fedtier.common.training import train
+from tests.builders import PLAIN, blobs, network
+
+TASK = Task((4,), ("a", "b", "c"), prior=(0.5, 0.25, 0.25))
+SAMPLE = Examples(*blobs(30, 1).tensors)
+
+
+def job(settings, own, sample=SAMPLE):
+    model = Model(network(), TASK)
+    briefing = Briefing(load_settings(None, PLAIN | settings), model, sample, sample.none(), b"")
+    return job_for(SimpleNamespace(briefing=briefing, weights=model.initial, turn=(1, 1)), "d", own, sample)
+
+
+def test_calibration_is_the_log_of_the_devices_share_over_the_fleets():
+    # With half a row added to each class: 4.5, 0.5 and 2.5 of 7.5.
+    offsets = calibration(TASK, torch.tensor([0, 0, 0, 0, 2, 2]))
+    assert offsets.exp().tolist() == pytest.approx([0.6 / 0.5, (1 / 15) / 0.25, (1 / 3) / 0.25])
+
+
+def test_with_weighted_classes_calibration_does_what_the_weights_leave():
+    task, y = Task((4,), ("a", "b"), shares=(0.9, 0.1)), torch.tensor([0] * 4 + [1])
+    offsets, weights = calibration(task, y), task.row_weights(y, WEIGHTING)
+    assert (offsets[0] - offsets[1]).exp() == pytest.approx((4.5 / 1.5) ** (1 - WEIGHTING))
+    assert weights[4] / weights[0] == pytest.approx(4**WEIGHTING)
+
+
+@pytest.mark.parametrize("task", [Task((4,), ()), Task((4,), ("a", "b"))])
+def test_nothing_is_calibrated_in_regression_or_without_the_fleets_mix(task):
+    assert calibration(task, torch.tensor([0, 1])) is None
+
+
+def test_a_calibrated_device_with_one_class_hardly_pulls_the_model_towards_it():
+    own, pulls = Examples(*blobs(60, classes=(1,)).tensors), {}
+    for calibrate in (False, True):
+        work = job({"client.calibrate": calibrate}, own, SAMPLE.none())
+        pulls[calibrate] = (train([work])[0].parameters - work.start.parameters)[-2]  # the bias of class 1
+    assert 0 < pulls[True] < pulls[False] / 5
+
+
+@pytest.mark.parametrize(("mix", "each"), [({"client.mix": 0.1}, 2), ({"client.mix": 5.0}, 10), ({}, 10)])
+def test_mix_limits_the_first_sample_class_by_class_and_keeps_every_own_row(mix, each):
+    rows = job(mix, Examples(*blobs(55, classes=(0,)).tensors)).rows
+    assert torch.bincount(rows.y).tolist() == [55 + each, each, each]
