@@ -56,9 +56,8 @@ def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -
         simulation = load(load_settings(arguments.config, given | own | {"seed": seed}), arguments.config.parent)
         if arguments.scenario:
             settings = simulation.plan.settings
-            simulation = prepare(
-                settings, SCENARIOS[arguments.scenario](simulation.trial, settings), Origin(settings.model)
-            )
+            trial = SCENARIOS[arguments.scenario](simulation.trial, settings)
+            simulation = prepare(settings, trial, Origin(settings.model))
         pools = simulation.trial.pools
         if defence.endswith("alone"):
             scores.append(alone(simulation, pools.shared if "shared" in defence else joined([*vars(pools).values()])))

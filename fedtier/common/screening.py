@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 import torch
 
 from fedtier.common.evidence import Bench, Evidence
+from fedtier.common.seeds import generator
 from fedtier.common.threads import each
 from fedtier.common.update import Update
 
@@ -18,7 +20,7 @@ LONGEST = 2.0  # times the reference update's length
 REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
 ALIKE = 0.995  # cosine above which updates share one vote
-COPIED = 0.9999  # and above which that vote shrinks with their number
+COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
 BLOCK = 512  # updates compared with each other
 
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
@@ -71,16 +73,29 @@ def standing_after(standing: float, found: Evidence) -> float:
 def votes(found: Sequence[Evidence]) -> list[float]:
     """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
     directions = torch.stack([evidence.direction for evidence in found])
-    crowds = torch.ones(len(found))
+    lengths, crowds = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found))
+    axis = torch.from_numpy(generator("votes").standard_normal(directions.shape[1], np.float32))
     # Sorted along one axis, copies are neighbours, so the cost stays linear.
-    for block in torch.split(directions[:, ::2].sum(1).argsort(stable=True), BLOCK):
+    for block in torch.split((directions @ axis).argsort(stable=True), BLOCK):
         cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
-        crowds[block] = ((cosines > ALIKE).sum(1) * (cosines > COPIED).sum(1)).float()
+        copies = (cosines > COPIED) & torch.isclose(lengths[block, None], lengths[block], rtol=1 - COPIED)
+        crowds[block] = ((cosines > ALIKE).sum(1) * copies.sum(1)).float()
     return crowds.reciprocal().tolist()
+
+
+def with_bounded_buffers(update: Update, bench: Bench, reference: Update) -> Update:
+    """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
+    buffers, base = update.buffers.clone(), bench.base.buffers
+    for span in (slot.span for slot in bench.model.layout.buffers if slot.dtype.is_floating_point):
+        most = LONGEST * float(base[span].norm() + (reference.buffers[span] - base[span]).norm().nan_to_num(0, 0))
+        if (moved := float((buffers[span] - base[span]).norm())) > most > 0:
+            buffers[span] = base[span].lerp(buffers[span], most / moved)
+    return Update(update.values, update.positions, buffers)
 
 
 def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, record: Record) -> Screened:
     """`reference` was trained on the held rows. `record` is brought up to date."""
+    updates = {name: with_bounded_buffers(update, bench, reference) for name, update in updates.items()}
     yardstick, *evidence = each(bench.examine, [reference, *updates.values()])
     if math.isfinite(yardstick.length):
         record.length = max(yardstick.length, REFERENCE_FADING * record.length)
@@ -96,10 +111,9 @@ def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, recor
     if not passed:
         return Screened({}, {}, reasons)
 
-    clips = {
-        name: min(1.0, LONGEST * record.length / found.length) if found.length else 1.0
-        for name, found in passed.items()
-    }
+    # With no reference to go by yet, the most modest update stands in for it.
+    longest = LONGEST * (record.length or min(found.length for found in passed.values()))
+    clips = {name: min(1.0, longest / found.length) if found.length else 1.0 for name, found in passed.items()}
     effects = {name: clips[name] * found.effect for name, found in passed.items()}
     full = min(FULL_EFFECT * yardstick.effect, max(effects.values()) / 2)
     kept, shares = {}, {}
