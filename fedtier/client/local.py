@@ -22,7 +22,7 @@ from fedtier.common.training import Job
 from fedtier.common.update import Weights, applied, difference, finite
 
 REFERENCE_ROWS = 500
-# Full class weights make a device's few rows of some class count like hundreds. Calibration takes over half the job.
+# Full class weights make a few rows of a rare class count like hundreds. Calibration takes over half the job.
 WEIGHTING = 0.5
 
 
@@ -53,17 +53,24 @@ def rate_for(briefing: Briefing) -> Rate | None:
     return rate_of(settings, briefing.model.layout, settings.budget)
 
 
-def calibration(task: Task, y: Tensor) -> Tensor | None:
-    """The log of how much commoner each class is in these rows than in the fleet.
+def calibration(task: Task, y: Tensor, own: int) -> tuple[Tensor | None, Tensor | None]:
+    """Offsets to the outputs in the loss, and the rows' weights. The first `own` of `y` are the device's labels.
 
-    Added to the outputs in the loss, it explains the device's skew, which the weights then need not learn.
+    An offset is the log of how much commoner a class is in these rows than the model should take it to be. It explains
+    the device's skew, which the weights then need not learn.
     """
     if not task.prior and not task.shares:
-        return None
+        return None, None
     counts = torch.bincount(y, minlength=task.outputs) + 0.5
-    if task.shares:
-        return (1 - WEIGHTING) * (counts / counts.mean()).log()
-    return (counts / counts.sum() / torch.tensor(task.prior)).log()
+    if not task.shares:
+        return (counts / counts.sum() / torch.tensor(task.prior)).log(), None
+    # Where a row was recorded often tells something of its class, which balancing each device by itself would lose.
+    # So a device goes by its own rows only if nobody knows the fleet's.
+    shares = torch.tensor(task.prior) if task.prior else counts / counts.sum()
+    importance = (shares**-WEIGHTING / (shares ** (1 - WEIGHTING)).sum())[y]
+    if task.prior:
+        importance[own:] *= task.outputs * shares[y[own:]]  # the first sample is balanced already
+    return (1 - WEIGHTING) * (shares * task.outputs).log(), importance
 
 
 def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
@@ -79,7 +86,9 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))
     else:
         batches = batches_by_steps(len(rows), settings.batch, settings.steps or DEFAULT_STEPS, generator(*keys))
-    offsets = calibration(order.briefing.model.task, rows.y) if settings.calibrate else None
+    offsets, importance = (
+        calibration(order.briefing.model.task, rows.y, len(own)) if settings.calibrate else (None, None)
+    )
     l1 = strength(settings, len(own))
     return Job(
         order.briefing.model,
@@ -92,7 +101,7 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         derive(*keys),
         settings.decay or 0.0,
         offsets,
-        WEIGHTING if settings.calibrate else 1.0,
+        importance,
     )
 
 

@@ -26,6 +26,7 @@ from fedtier.common.update import Update, Weights, applied, difference, finite, 
 from fedtier.common.verdicts import OUTRANKED, Verdict
 
 MOST_REFERENCE_STEPS = 200
+RECENCY = 6
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
 # Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
 Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
@@ -173,6 +174,12 @@ def with_momentum(state: State, target: Weights, momentum: float, nesterov: bool
         velocity = torch.add(velocity, state.velocity, alpha=momentum)
     parameters = target.parameters.add(velocity, alpha=momentum) if nesterov else state.weights.parameters + velocity
     return State(Weights(parameters, target.buffers), velocity)
+
+
+def running_average(average: Weights, latest: Weights, rounds: int) -> Weights:
+    """Mostly of the last fifth of the rounds, however many there will be (Shamir and Zhang 2013)."""
+    share = (RECENCY + 1) / (rounds + RECENCY)
+    return Weights(average.parameters.lerp(latest.parameters, share), average.buffers.lerp(latest.buffers, share))
 
 
 def owed(before: State, after: State) -> Update:

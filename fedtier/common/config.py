@@ -150,7 +150,13 @@ def _displaced(given: Layer) -> Layer:
     """What of the preset gives way to the user's choices. A stock strategy replaces all that it does on its tier."""
     layer: Layer = {f"{tier}.least": 0 for tier in ("client", "edge", "server") if f"{tier}.density" in given}
     if given.get("server.strategy"):
-        layer |= {"server.keep": "all", "server.momentum": 0.0, "server.screen": False, "server.nesterov": False}
+        layer |= {
+            "server.keep": "all",
+            "server.momentum": 0.0,
+            "server.screen": False,
+            "server.nesterov": False,
+            "server.averaging": False,
+        }
     if given.get("edge.strategy"):
         layer |= {"edge.steps": 0, "edge.screen": False}
     return layer

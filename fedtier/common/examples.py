@@ -53,7 +53,7 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     integers: bool = False  # the model takes whole numbers, such as tokens
     schema: Schema = Schema()
     shares: tuple[float, ...] = ()  # of each class in the fleet. Given, the classes are weighted to count the same
-    prior: tuple[float, ...] = ()  # the same, where the classes are not weighted and the server knows it
+    prior: tuple[float, ...] = ()  # the same, weighted or not, if it is known and not just taken from the public rows
     centre: float = 0.0  # for regression: label = centre + scale · output
     scale: float = 1.0
 

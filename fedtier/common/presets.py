@@ -17,6 +17,7 @@ _DEFAULT = _PUBLISHED | {
     "server.keep": "auto",
     "server.momentum": 0.7,
     "server.nesterov": True,
+    "server.averaging": True,
 }
 
 

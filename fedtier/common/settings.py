@@ -137,6 +137,8 @@ class Server(Aggregation):
     """Momentum on the server's step, from 0 to below 1."""
     nesterov: bool = False
     """Whether momentum looks a step ahead, which keeps it steady although compression delays the updates."""
+    averaging: bool = False
+    """Whether the run's model is a running average of the last rounds' models, which evens out their noise."""
     wait: Annotated[float, Field(ge=0, le=1e9)] = 60.0
     """Seconds after the last node has joined at which a deployed run starts with only a quorum of its fleet."""
 

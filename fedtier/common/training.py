@@ -33,7 +33,7 @@ class Job:
     seed: int = 0  # for dropout
     decay: float = 0.0
     offsets: Tensor | None = None  # (outputs,): added to the outputs in the loss
-    weighting: float = 1.0  # power of the class weights, where the task has them
+    importance: Tensor | None = None  # of each row. None: as the task weighs the classes among these rows
 
 
 def proximal_step(delta: Tensor, threshold: float) -> Tensor:
@@ -72,7 +72,9 @@ def _train_together(jobs: Sequence[Job]) -> list[Weights]:
     states = [_Moving(torch.stack(parts)) for parts in starts]
     buffers = named(layout.buffers, split(layout.buffers, first.start.buffers.clone()))
     rows = joined([job.rows for job in jobs])
-    importance = torch.cat([model.task.row_weights(job.rows.y, job.weighting) for job in jobs])
+    importance = torch.cat(
+        [model.task.row_weights(job.rows.y) if job.importance is None else job.importance for job in jobs]
+    )
     offsets = torch.stack([torch.zeros(model.task.outputs) if job.offsets is None else job.offsets for job in jobs])[
         :, None
     ]

@@ -10,6 +10,9 @@ from fedtier.data.trial import Trial
 DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
 MOST_DECAY = 0.04
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
+MUCH_DATA = 5000  # effective rows
+SHORT_VISIT = 50  # steps
+BOLD_RATE = 0.15
 STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 
@@ -25,10 +28,10 @@ def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
     if not trial.task.schema.features or settings.model.source != "mlp":
         return settings
+    y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
+    effective = effective_rows(y, bool(trial.task.shares))
     if client.decay is None:
-        y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
-        rows = effective_rows(y, bool(trial.task.shares))
-        chosen["decay"] = float(f"{min(MOST_DECAY, DECAY_ROWS / rows):.1g}") if trial.devices else UNKNOWN_DECAY
+        chosen["decay"] = float(f"{min(MOST_DECAY, DECAY_ROWS / effective):.1g}") if trial.devices else UNKNOWN_DECAY
     if client.steps is None and client.epochs is None and trial.devices:
         passes = [len(rows) / client.batch for rows in trial.devices.values()]
         usual = sum(passes) / len(passes)
@@ -37,4 +40,12 @@ def suited(settings: Settings, trial: Trial) -> Settings:
             chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
         else:
             chosen["steps"] = STEPS[1]
+        # With much data and short visits, the rounds end long before the model has learnt what it could.
+        if (
+            trial.task.classes
+            and effective >= MUCH_DATA
+            and usual <= SHORT_VISIT
+            and "lr" not in client.model_fields_set
+        ):
+            chosen["lr"] = BOLD_RATE
     return settings.model_copy(update={"client": client.model_copy(update=chosen)})

@@ -122,8 +122,8 @@ def assemble(
         counts = sum(
             torch.bincount(rows.y, minlength=task.outputs).double() for rows in devices.values()
         ) + torch.tensor(0.5)
-        known = devices and not task.shares
-        task = msgspec.structs.replace(task, prior=tuple((counts / counts.sum()).tolist()) if known else ())
+        prior = task.shares or tuple((counts / counts.sum()).tolist())
+        task = msgspec.structs.replace(task, prior=prior if devices or (task.shares and settings.data.shares) else ())
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
     return Trial(task, test, split_public(public, settings.seed), dict(devices), tree)
 

@@ -26,7 +26,7 @@ def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     strategy.restore(Scope(folder.store, "server"))
     # No fingerprint sees into a model's code, but its outputs do.
     if was := folder.totals.metrics.get("loss"):
-        now = evaluate(plan.model, strategy.state.weights, plan.test)["loss"]
+        now = evaluate(plan.model, strategy.result()[0], plan.test)["loss"]
         if not math.isclose(now, was, rel_tol=1e-3, abs_tol=1e-5):
             raise InputError(
                 f"{folder.path} holds another run: the model's code differs, for its test loss was {was:.4g} and is "
@@ -47,9 +47,10 @@ def run_rounds(
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
         outcome = drive(strategy.round((number, 0), roster), complete)
-        metrics = evaluate(plan.model, strategy.state.weights, plan.test)
+        weights = strategy.result()[0]
+        metrics = evaluate(plan.model, weights, plan.test)
         if plan.backdoor:
-            metrics["attack_success"] = evaluate(plan.model, strategy.state.weights, plan.backdoor)["accuracy"]
+            metrics["attack_success"] = evaluate(plan.model, weights, plan.backdoor)["accuracy"]
         strategy.save(Scope(folder.store, "server"))
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
         folder.commit(metrics, time.perf_counter() - began, edges, devices)
@@ -57,7 +58,7 @@ def run_rounds(
 
     summary = _summary(plan, folder.totals)
     _warn_if_futile(plan, folder.totals)
-    folder.finish(saved_model(plan.model, strategy.state.weights, plan.settings.model), summary)
+    folder.finish(saved_model(plan.model, strategy.result()[0], plan.settings.model), summary)
     return summary
 
 

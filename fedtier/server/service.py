@@ -81,7 +81,7 @@ class ServerService:
         self._enter("finishing")
         self._house()
         final = (folder.run, folder.totals.rounds)
-        farewell = Farewell(self._muster, strategy.children, store, final, strategy.state.weights)
+        farewell = Farewell(self._muster, strategy.children, store, final, strategy.parting())
         while True:
             farewell.serve()
             if time.monotonic() >= linger and farewell.done(self._rules.deadline or PATIENCE):

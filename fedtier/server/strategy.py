@@ -3,18 +3,25 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import safetensors.torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedtier.common.aggregation import Tier
+from fedtier.common.aggregation import State, Tier, published, running_average
 from fedtier.common.briefing import Briefing, frozen_digest
+from fedtier.common.compression import rate_of
 from fedtier.common.examples import Pools, joined
+from fedtier.common.feed import digest_of_weights
 from fedtier.common.model import Model
+from fedtier.common.protocol import Turn
 from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
-from fedtier.link.aggregator import Aggregator
+from fedtier.common.store import Store
+from fedtier.common.update import Weights
+from fedtier.link.aggregator import Aggregator, Outcome
 from fedtier.link.children import Children, OurChildren
 from fedtier.link.ordinary import OrdinaryChildren
+from fedtier.link.poll import Exchange
 from fedtier.link.standalone import standalone
 
 
@@ -42,6 +49,43 @@ class ServerStrategy(Aggregator):
             settings.edge.gain if flat else 1.0,
         )
         super().__init__(tier, own, children, settings.topology.fraction if flat else 1.0)
+
+        self._average = model.initial
+
+    def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
+        outcome = yield from super().round(turn, roster)
+        if self.tier.settings.server.averaging:
+            self._average = running_average(self._average, self.state.weights, turn[0])
+        return outcome
+
+    def result(self) -> tuple[Weights, bytes | None]:
+        """The run's model and, on a compressed link, the change that takes a child there from the last round's."""
+        settings, layout = self.tier.settings.server, self.tier.model.layout
+        if not settings.averaging:
+            return self.state.weights, None
+        average = Weights(self._average.parameters, layout.rounded(self._average.buffers))
+        if (rate := rate_of(settings, layout)) is None:
+            return average, None
+        state, change = published(State(self.state.weights), State(average), layout, rate)
+        return state.weights, change
+
+    def parting(self) -> Weights:
+        """The run's model, made ready for the children to fetch. No round may follow."""
+        weights, change = self.result()
+        if change and isinstance(self.children, OurChildren):
+            feed = self.children.feed
+            feed.follow(feed.anchor, [change], digest_of_weights(weights), weights)
+        return weights
+
+    def save(self, store: Store, *, weights: bool = True) -> None:
+        super().save(store, weights=weights)
+        if self.tier.settings.server.averaging:
+            store.put("average", safetensors.torch.save(vars(self._average)))
+
+    def restore(self, store: Store) -> None:
+        super().restore(store)
+        if saved := store.get("average"):
+            self._average = Weights(**safetensors.torch.load(saved))
 
     @classmethod
     def for_fleet(cls, run: str, settings: Settings, model: Model, pools: Pools) -> Self:
