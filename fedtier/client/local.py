@@ -86,8 +86,9 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))
     else:
         batches = batches_by_steps(len(rows), settings.batch, settings.steps or DEFAULT_STEPS, generator(*keys))
+    # Without the first sample, a device with one class would have nothing to tell it from, and would learn nothing.
     offsets, importance = (
-        calibration(order.briefing.model.task, rows.y, len(own)) if settings.calibrate else (None, None)
+        calibration(order.briefing.model.task, rows.y, len(own)) if settings.calibrate and len(sample) else (None, None)
     )
     l1 = strength(settings, len(own))
     return Job(

@@ -179,7 +179,7 @@ def with_momentum(state: State, target: Weights, momentum: float, nesterov: bool
 def running_average(average: Weights, latest: Weights, rounds: int) -> Weights:
     """Mostly of the last fifth of the rounds, however many there will be (Shamir and Zhang 2013)."""
     share = (RECENCY + 1) / (rounds + RECENCY)
-    return Weights(average.parameters.lerp(latest.parameters, share), average.buffers.lerp(latest.buffers, share))
+    return Weights(average.parameters.lerp(latest.parameters, share), latest.buffers)
 
 
 def owed(before: State, after: State) -> Update:

@@ -66,11 +66,11 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         """Of `Examples.x`."""
         return torch.uint8 if self.white else torch.int64 if self.integers else torch.float32
 
-    def row_weights(self, y: Tensor, power: float = 1.0) -> Tensor:
-        """With a mean of 1 and, at a `power` of 1, the same sum for every class among these rows."""
+    def row_weights(self, y: Tensor) -> Tensor:
+        """With a mean of 1 and the same sum for every class among these rows."""
         if not self.shares:
             return torch.ones(len(y))
-        weights = (np.bincount(y.numpy()).clip(1) ** -power)[y.numpy()]
+        weights = (np.bincount(y.numpy()).clip(1) ** -1.0)[y.numpy()]
         return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
 
     def inputs(self, x: Tensor) -> Tensor:

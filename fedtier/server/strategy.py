@@ -63,10 +63,9 @@ class ServerStrategy(Aggregator):
         settings, layout = self.tier.settings.server, self.tier.model.layout
         if not settings.averaging:
             return self.state.weights, None
-        average = Weights(self._average.parameters, layout.rounded(self._average.buffers))
         if (rate := rate_of(settings, layout)) is None:
-            return average, None
-        state, change = published(State(self.state.weights), State(average), layout, rate)
+            return self._average, None
+        state, change = published(State(self.state.weights), State(self._average), layout, rate)
         return state.weights, change
 
     def parting(self) -> Weights:

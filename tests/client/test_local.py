@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,26 +24,34 @@ def job(settings, own, sample=SAMPLE):
 
 def test_calibration_is_the_log_of_the_devices_share_over_the_fleets():
     # With half a row added to each class: 4.5, 0.5 and 2.5 of 7.5.
-    offsets = calibration(TASK, torch.tensor([0, 0, 0, 0, 2, 2]))
+    offsets, _ = calibration(TASK, torch.tensor([0, 0, 0, 0, 2, 2]), 6)
     assert offsets.exp().tolist() == pytest.approx([0.6 / 0.5, (1 / 15) / 0.25, (1 / 3) / 0.25])
 
 
 def test_with_weighted_classes_calibration_does_what_the_weights_leave():
     task, y = Task((4,), ("a", "b"), shares=(0.9, 0.1)), torch.tensor([0] * 4 + [1])
-    offsets, weights = calibration(task, y), task.row_weights(y, WEIGHTING)
+    offsets, weights = calibration(task, y, 5)
     assert (offsets[0] - offsets[1]).exp() == pytest.approx((4.5 / 1.5) ** (1 - WEIGHTING))
-    assert weights[4] / weights[0] == pytest.approx(4**WEIGHTING)
+    assert weights[4] / weights[0] == pytest.approx((4.5 / 1.5) ** WEIGHTING)
+
+
+def test_where_the_fleets_shares_are_known_every_device_weighs_its_classes_by_them():
+    task = Task((4,), ("a", "b"), shares=(0.9, 0.1), prior=(0.9, 0.1))
+    offsets, weights = calibration(task, torch.tensor([1, 1, 0, 0, 1]), 3)  # the last two are of the first sample
+    assert (offsets[0] - offsets[1]).exp() == pytest.approx(9 ** (1 - WEIGHTING))
+    assert weights[0] / weights[2] == pytest.approx(9**WEIGHTING)
+    assert (weights[3:] / weights[[2, 0]]).tolist() == pytest.approx([1.8, 0.2])
 
 
 @pytest.mark.parametrize("task", [Task((4,), ()), Task((4,), ("a", "b"))])
 def test_nothing_is_calibrated_in_regression_or_without_the_fleets_mix(task):
-    assert calibration(task, torch.tensor([0, 1])) is None
+    assert calibration(task, torch.tensor([0, 1]), 2) == (None, None)
 
 
 def test_a_calibrated_device_with_one_class_hardly_pulls_the_model_towards_it():
     own, pulls = Examples(*blobs(60, classes=(1,)).tensors), {}
     for calibrate in (False, True):
-        work = job({"client.calibrate": calibrate}, own, SAMPLE.none())
+        work = job({"client.calibrate": calibrate}, own, SAMPLE.take(np.arange(3)))
         pulls[calibrate] = (train([work])[0].parameters - work.start.parameters)[-2]  # the bias of class 1
     assert 0 < pulls[True] < pulls[False] / 5
 

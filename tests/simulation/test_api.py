@@ -9,7 +9,19 @@ import fedtier
 from fedtier.common.examples import Examples
 from fedtier.common.presets import PRESETS
 from fedtier.common.sampling import split_public
-from tests.builders import PLAIN, blobs, history, model_bytes, network, tied_network, train_blobs, verdicts
+from tests.builders import (
+    PLAIN,
+    blobs,
+    history,
+    model_bytes,
+    network,
+    targets,
+    tied_network,
+    train_blobs,
+    train_scalar,
+    verdicts,
+    weight,
+)
 
 
 def test_the_files_of_a_run_describe_the_saved_model_and_add_up(tmp_path):
@@ -139,3 +151,10 @@ def test_held_rows_are_never_trained_on(tmp_path):
         inputs[rows] += 1
         train_blobs(tmp_path / name, {"server.keep": "all"}, public=TensorDataset(inputs, y))
     assert model_bytes(tmp_path / "held") == model_bytes(tmp_path / "none") != model_bytes(tmp_path / "shared")
+
+
+def test_with_averaging_the_runs_model_is_the_running_average_of_its_rounds(tmp_path):
+    # The rounds end at 4 and 6, each halfway to 8. The second enters the average with a share of 7/8.
+    result = train_scalar(tmp_path, [targets(8)], {"server.rounds": 2, "server.averaging": True})
+    assert weight(result) == pytest.approx(4 + 7 / 8 * 2)
+    assert result.metrics["rmse"] == pytest.approx(5.75)
