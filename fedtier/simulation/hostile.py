@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 import msgspec
 import torch
@@ -14,6 +15,7 @@ from fedtier.client.device import Device, Prepared
 from fedtier.client.local import job_for
 from fedtier.common.briefing import Briefings
 from fedtier.common.codec import decode, encode
+from fedtier.common.errors import MalformedError
 from fedtier.common.examples import Examples
 from fedtier.common.inbox import Order
 from fedtier.common.protocol import Reply, Request, pack, unpack
@@ -112,15 +114,18 @@ class Tampering(ThinGrid):
                 replies[node] = answer(sent[node], pack(msgspec.structs.replace(said[node], examples=CLAIMED_ROWS)))
             return list(replies.values())
 
-        def read(node: int) -> Update:
-            update = decode(said[node].update or b"", layout)
-            return Update(update.add_to(torch.zeros(layout.size)), None, update.buffers)
-
-        others = [node for node in said if node not in self._bad and said[node].update]
-        honest = torch.stack([read(node).values for node in (others if len(others) > 1 else others + bad)])
+        dense: dict[int, Update] = {}
+        for node, reply in said.items():
+            with suppress(MalformedError):  # no update, or one from a model that the attack has already wrecked
+                update = decode(reply.update or b"", layout)
+                dense[node] = Update(update.add_to(torch.zeros(layout.size)), None, update.buffers)
+        others, bad = [node for node in dense if node not in self._bad], [node for node in bad if node in dense]
+        if not bad:
+            return list(replies.values())
+        honest = torch.stack([dense[node].values for node in (others if len(others) > 1 else others + bad)])
         common = self._common(honest, len(others) + len(bad), len(bad))
         for node in bad:
-            own = read(node)
+            own = dense[node]
             values = self._individual(own.values, honest, node, said[node]) if common is None else common
             update = memoryview(encode(Update(values, None, own.buffers), layout))
             replies[node] = answer(

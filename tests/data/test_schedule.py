@@ -39,3 +39,10 @@ def test_the_users_choices_and_other_models_are_left_alone():
     assert (chosen.steps, chosen.epochs, chosen.decay) == (3, None, 0)
     for client in (client_for([100], {"model.source": "mine:model"}), client_for([100], task=Task((1,), ("a", "b")))):
         assert (client.steps, client.epochs, client.decay) == (None, None, None)
+
+
+def test_much_data_in_short_visits_gets_a_higher_rate_unless_one_is_set():
+    usual = settings_of({}).client.lr
+    assert client_for([300] * 20).lr > usual
+    assert client_for([300] * 5).lr == client_for([1000] * 20).lr == usual
+    assert client_for([300] * 20, {"client.lr": usual}).lr == usual

@@ -13,7 +13,7 @@ from fedtier.common.store import Checkpoint, Scope
 from fedtier.server.progress import describe
 from fedtier.simulation import hostile
 from fedtier.simulation.attacks import TARGET, triggered
-from tests.builders import blobs, history, model_bytes, network, verdicts
+from tests.builders import blobs, history, model_bytes, network, targets, train_scalar, verdicts
 from tests.flower_runtime import free_port
 
 # Without fine-tuning, whatever the model learns has come through the devices.
@@ -226,3 +226,10 @@ def test_a_deployed_server_refuses_attacks(cli, tmp_path, monkeypatch):
     assert done.returncode == 2
     assert "Remove [attack] to deploy" in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_an_attack_has_wrecked_still_ends_and_says_so(tmp_path):
+    attack = {"attack.kind": "sign", "attack.fraction": 0.5, "attack.scale": 1e6, "server.rounds": 12}
+    result = train_scalar(tmp_path, [targets(8)] * 4, attack | {"client.lr": 100.0})
+    assert result.summary["rounds"] == 12
+    assert result.summary["verdicts"]["malformed"] > 0
