@@ -127,9 +127,9 @@ class Tampering(ThinGrid):
         for node in bad:
             own = dense[node]
             values = self._individual(own.values, honest, node, said[node]) if common is None else common
-            update = memoryview(encode(Update(values, None, own.buffers), layout))
+            forged = memoryview(encode(Update(values, None, own.buffers), layout))
             replies[node] = answer(
-                sent[node], pack(msgspec.structs.replace(said[node], update=update, examples=CLAIMED_ROWS))
+                sent[node], pack(msgspec.structs.replace(said[node], update=forged, examples=CLAIMED_ROWS))
             )
         return list(replies.values())
 
