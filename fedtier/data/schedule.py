@@ -4,11 +4,10 @@ import math
 
 import torch
 
+from fedtier.common.decay import decay_for, effective_rows, follows_data
 from fedtier.common.settings import Settings
 from fedtier.data.trial import Trial
 
-DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
-MOST_DECAY = 0.04
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
 MUCH_DATA = 5000  # effective rows
 SHORT_VISIT = 50  # steps
@@ -16,22 +15,14 @@ BOLD_RATE = 0.15
 STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 
-def effective_rows(y: torch.Tensor, weighted: bool) -> float:
-    """Weighted rows count for less: a few dozen positives are a small data set, among however many negatives."""
-    if not weighted:
-        return len(y)
-    counts = torch.bincount(y).double()
-    return float(counts.count_nonzero() ** 2 / (1 / counts[counts > 0]).sum())
-
-
 def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
-    if not trial.task.schema.features or settings.model.source != "mlp":
+    if not follows_data(settings, trial.task):
         return settings
     y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
     effective = effective_rows(y, bool(trial.task.shares))
     if client.decay is None:
-        chosen["decay"] = float(f"{min(MOST_DECAY, DECAY_ROWS / effective):.1g}") if trial.devices else UNKNOWN_DECAY
+        chosen["decay"] = decay_for(effective) if trial.devices else UNKNOWN_DECAY
     if client.steps is None and client.epochs is None and trial.devices:
         passes = [len(rows) / client.batch for rows in trial.devices.values()]
         usual = sum(passes) / len(passes)

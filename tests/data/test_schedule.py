@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from fedtier.common.decay import MOST_DECAY, effective_rows
 from fedtier.common.examples import Examples, Pools, Task
 from fedtier.common.schema import Feature, Schema
-from fedtier.data.schedule import MOST_DECAY, STEPS, UNKNOWN_DECAY, effective_rows, suited
+from fedtier.data.schedule import STEPS, UNKNOWN_DECAY, suited
 from fedtier.data.trial import Trial
 from tests.data.trials import settings_of
 
