@@ -48,9 +48,8 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
             batch = batch.repeat(2) if len(batch) == 1 else batch  # BatchNorm refuses a single row
             some = rows.take(batch)
             outputs = model.forward(tensors, model.task.inputs(some.x), training=True)
-            optimiser.step(
-                model.losses(outputs, some.y) @ importance[batch] / len(batch), rate(step, steps, layout.size)
-            )
+            loss = model.losses(outputs, some.y) @ importance[batch] / len(batch)
+            optimiser.step(loss, rate(step, steps, layout.size))
     return layout.weights(tensors)
 
 

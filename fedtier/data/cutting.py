@@ -1,5 +1,7 @@
 """Which rows of a source are held out for the test, and which become public."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from torch import Tensor
 
@@ -10,6 +12,12 @@ from fedtier.common.seeds import generator
 from fedtier.common.settings import Settings
 
 MOST_PUBLIC = 1000  # unless the settings say otherwise
+
+
+@dataclass(frozen=True)
+class Site:
+    devices: list[str]
+    test: Rows  # into the trial's test rows
 
 
 def groups(owners: np.ndarray, count: int) -> list[Rows]:

@@ -29,11 +29,17 @@ class Owners:
         return self.names != [""]
 
 
+def owner_columns(table: Table, settings: Data) -> tuple[str | None, str | None]:
+    """The names of the columns for devices and for sites."""
+    if table.tensor is None:
+        return settings.device, settings.site
+    return settings.device or "device", settings.site or "site"  # as the reader of images names the folders
+
+
 def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
     """`whole` is `tables` end to end."""
-    in_folders = whole.tensor is not None  # the reader of images names the folders above the classes
-    devices = _named(whole, settings.device or ("device" if in_folders else None), "data.device")
-    sites = _named(whole, settings.site or ("site" if in_folders else None), "data.site")
+    device, site = owner_columns(whole, settings)
+    devices, sites = _named(whole, device, "data.device"), _named(whole, site, "data.site")
     if devices is None and len(tables) > 1:
         root = Path(os.path.commonpath([table.path.parent for table in tables]))
         paths = [table.path.relative_to(root) for table in tables]

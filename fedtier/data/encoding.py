@@ -162,6 +162,11 @@ def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np
 
 def examples(table: Table, task: Task) -> Examples:
     """The labelled rows of a table that fits."""
+    return usable_examples(table, task)[0]
+
+
+def usable_examples(table: Table, task: Task) -> tuple[Examples, npt.NDArray[np.bool_]]:
+    """The same, and which rows of the table they are."""
     y, usable = labels(table, task, str(table.path))
     everything = Examples(inputs(table, task), y)
-    return everything if usable.all() else everything.take(np.flatnonzero(usable))
+    return everything if usable.all() else everything.take(np.flatnonzero(usable)), usable

@@ -40,6 +40,7 @@ class Cut:
     public: Rows  # none if `data.public` is a path
     devices: dict[str, Rows]
     sites: list[str] | None  # of each device; None if the partition is made up
+    owners: Owners  # with the devices that have no row to train on
 
 
 def cut_source(settings: Settings, known: Task | None) -> Cut:
@@ -74,7 +75,7 @@ def _cut(tables: list[Table], settings: Settings, known: Task | None) -> Cut:
         devices, sites = {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
     if not devices:
         raise InputError("data.source: no device has a row with a label that the public data knows. Check data.label.")
-    return Cut(tables, whole, task, y, usable, test, rest[taken], devices, sites)
+    return Cut(tables, whole, task, y, usable, test, rest[taken], devices, sites, owners)
 
 
 def _own_devices(

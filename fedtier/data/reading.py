@@ -4,11 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Examples, Task
 from fedtier.common.settings import Data
 from fedtier.data.drift import warn_of_oddities
-from fedtier.data.encoding import examples, lacks, misfits, reading_for
+from fedtier.data.encoding import examples, lacks, misfits, reading_for, usable_examples
 from fedtier.data.files import find, read
 from fedtier.data.inference import infer_task, label_name, raw_labels
 from fedtier.data.stacking import stack, take
@@ -16,6 +18,14 @@ from fedtier.data.table import Reading, Table, key
 
 log = logging.getLogger(__name__)
 MOST_PROBLEMS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    files: list[Table]
+    whole: Table  # `files` end to end
+    rows: Examples
+    usable: np.ndarray  # which rows of `whole` those are
 
 
 def reading_of(settings: Data, known: Task | None = None) -> Reading:
@@ -70,10 +80,15 @@ def warn_of_overlap(public: str, test: str) -> None:
 
 
 def file_examples(source: str, task: Task, *, growing: bool = False) -> Examples:
+    return labelled_files(source, task, reading_for(task, growing=growing)).rows
+
+
+def labelled_files(source: str, task: Task, reading: Reading) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
-    table = _fitting([read(path, reading_for(task, growing=growing)) for path in find(source)], task)
-    warn_of_oddities(table, task.schema)
-    return examples(table, task)
+    files = [read(path, reading) for path in find(source)]
+    whole = _fitting(files, task)
+    warn_of_oddities(whole, task.schema)
+    return Labelled(files, whole, *usable_examples(whole, task))
 
 
 def _fitting(tables: Sequence[Table], task: Task) -> Table:

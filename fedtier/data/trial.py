@@ -1,7 +1,7 @@
 """The data of a run: its task, test rows and public rows and, in a trial, the rows of each device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ from fedtier.common.examples import Examples, Pools, Rows, Task
 from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import SOURCES, Source
-from fedtier.data.cutting import public_rows
+from fedtier.data.cutting import Site, public_rows
 from fedtier.data.inference import taken_over, with_shares
 from fedtier.data.partition import made_up
 
@@ -29,6 +29,7 @@ class Trial:
     pools: Pools
     devices: dict[str, Examples]  # by name, in the order of their partition numbers; none if they keep their files
     edges: dict[str, list[str]]  # the devices of each; empty in a flat topology
+    sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
 
 
 def load_trial(settings: Settings, start: Task | None = None, *, devices: bool = True) -> Trial:
@@ -44,6 +45,7 @@ def load_trial(settings: Settings, start: Task | None = None, *, devices: bool =
 
 def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
     from fedtier.data import own, reading  # DuckDB, which a built-in source has no need of
+    from fedtier.data.sites import held_out_sites, named_sites
 
     data, public, test = settings.data, None, None
     source = SOURCES[data.source]() if data.source in SOURCES else None
@@ -54,6 +56,7 @@ def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Tr
             reading.warn_of_overlap(data.public, data.test)
     devices: dict[str, Examples] = {}
     sites: list[str] | None = []
+    divided = None
     if source:
         test = reading.file_examples(data.test, source.task) if isinstance(data.test, str) else source.test
         return cut(Source(source.task, source.train, test), settings, public)
@@ -68,11 +71,14 @@ def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Tr
         task, sites, public = divided.task, divided.sites, public or taken
     assert task and public is not None, "either the source or data.public has been read"
     if isinstance(data.test, str):
-        test = reading.file_examples(data.test, task)
+        files = reading.labelled_files(data.test, task, replace(reading.reading_of(data, task), skipped=frozenset()))
+        test, tested = files.rows, named_sites(divided, files, data) if divided else {}
+    else:
+        tested = held_out_sites(divided) if divided else {}
     if not test:
         raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
     task = with_shares(task, torch.cat([rows.y for rows in (public, *devices.values())]), data)
-    return assemble(task, test, public, devices, settings, sites)
+    return replace(assemble(task, test, public, devices, settings, sites), sites=tested)
 
 
 def device_share(settings: Settings, task: Task, partition: int) -> tuple[str, Examples]:
