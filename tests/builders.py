@@ -101,9 +101,9 @@ def model_bytes(out):
 
 
 def history(out):
-    """Its lines, without their wall time."""
+    """Its lines, without their wall times."""
     lines = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
-    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+    return [{key: value for key, value in line.items() if not key.endswith("seconds")} for line in lines]
 
 
 def verdicts(out):

@@ -1,16 +1,18 @@
 """What a parent and a child say to each other, as MessagePack. An edge answers the server as a device answers it."""
 
 import functools
+import math
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 import zstandard
 
 from fedtier.common.errors import MalformedError
-from fedtier.common.verdicts import Natural, Reason, Verdict
+from fedtier.common.verdicts import Natural, Reason, Verdict, untimed
 
 VERSION = 1
 MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow to
+_TIMES = [0.0, *(0.001 * 2 ** (step / 10) for step in range(255))]  # seconds by code: 1 ms to 12 h, 7% apart
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]
 Digest = Annotated[bytes, msgspec.Meta(max_length=16)]
 Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
@@ -58,6 +60,7 @@ class Reply(Wire, frozen=True):
     reason: Reason = ""
     verdicts: bytes | None = None  # an edge's, on its devices
     holds: Annotated[tuple[Digest, ...], msgspec.Meta(max_length=4)] = ()  # when it lacks the model
+    times: bytes = b""  # a byte for each of the verdicts
 
 
 def pack(value: object) -> bytes:
@@ -91,8 +94,15 @@ def unsqueeze(data: bytes, limit: int = MAX_UNPACKED) -> bytes:
 
 
 def pack_verdicts(verdicts: list[Verdict]) -> bytes:
-    return squeeze(pack(verdicts))
+    return squeeze(pack(untimed(verdicts)))
 
 
-def unpack_verdicts(data: bytes) -> list[Verdict]:
-    return unpack(unsqueeze(data, 1 << 26), list[Verdict])
+def pack_times(verdicts: list[Verdict]) -> bytes:
+    """Of fixed width and not compressed, so that the size of a message never depends on the clock."""
+    return bytes(v.seconds > 0 and min(255, 1 + round(10 * math.log2(max(1, 1000 * v.seconds)))) for v in verdicts)
+
+
+def unpack_verdicts(data: bytes, times: bytes = b"") -> list[Verdict]:
+    verdicts = unpack(unsqueeze(data, 1 << 26), list[Verdict])
+    codes = times.ljust(len(verdicts), b"\0")
+    return [msgspec.structs.replace(v, seconds=_TIMES[code]) for v, code in zip(verdicts, codes, strict=False)]

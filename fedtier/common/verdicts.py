@@ -1,5 +1,6 @@
 """What became of each request, and what it cost."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -28,3 +29,28 @@ class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     edge_round: Natural = 0
     bytes_up: Natural = 0
     bytes_down: Natural = 0
+    # From request to answer, as the parent saw it; 0 without an answer. The one field that depends on the clock.
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+
+
+def untimed(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """The same in every run of a seed."""
+    return [msgspec.structs.replace(verdict, seconds=0.0) for verdict in verdicts]
+
+
+def worded(kind: str, reason: str) -> str:
+    return f"{kind}: {reason}" if reason else kind
+
+
+def suspicion(tally: Mapping[str, int]) -> tuple[str, int] | None:
+    """For a node found at fault more often than not: its commonest fault, and the number of all its faults.
+
+    `tally` counts its verdicts, as `worded`.
+    """
+    faults = {
+        said: count
+        for said, count in tally.items()
+        if said.startswith(("rejected", "malformed", "abstained")) and not said.endswith(OUTRANKED)
+    }
+    found = sum(faults.values())
+    return (max(faults, key=faults.__getitem__), found) if 2 * found > sum(tally.values()) else None

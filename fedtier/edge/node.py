@@ -9,7 +9,7 @@ from fedtier.common.briefing import Briefing, Briefings
 from fedtier.common.compression import rate_of
 from fedtier.common.inbox import Inbox, Order
 from fedtier.common.outbox import Outbox
-from fedtier.common.protocol import Reply, Request, pack, pack_verdicts, unpack
+from fedtier.common.protocol import Reply, Request, pack, pack_times, pack_verdicts, unpack
 from fedtier.common.store import Store
 from fedtier.common.update import Weights, difference
 from fedtier.common.verdicts import Verdict
@@ -79,13 +79,13 @@ class Edge:
 
         verdicts = progress.verdicts
         self._outbox.settle(order)
-        report = pack_verdicts(verdicts)
+        report, times = pack_verdicts(verdicts), pack_times(verdicts)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
-            return Reply(order.turn, "abstained", reason="no usable update", verdicts=report)
+            return Reply(order.turn, "abstained", reason="no usable update", verdicts=report, times=times)
         rate = rate_of(settings.edge, order.briefing.model.layout)
         draft = self._outbox.draft(order, difference(strategy.state.weights, order.weights), rate)
         self._outbox.sent(order, draft)
-        return Reply(order.turn, "update", memoryview(draft.encoded), progress.examples, verdicts=report)
+        return Reply(order.turn, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times)
 
     def _strategy(self, order: Order) -> EdgeStrategy:
         briefing = order.briefing

@@ -115,7 +115,7 @@ class OurChildren:
             return None
         if self._rate and said.kind != "failed":
             self._ledger.holds[name] = tuple(dict.fromkeys([self.feed.anchor, self.feed.tip]))
-        below = unpack_verdicts(said.verdicts) if self._edges and said.verdicts else ()
+        below = unpack_verdicts(said.verdicts, said.times) if self._edges and said.verdicts else ()
         if said.kind != "update":
             return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
         try:

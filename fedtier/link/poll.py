@@ -1,6 +1,7 @@
-"""One round's asking: who has answered what, and at what cost in bytes."""
+"""One round's asking: who has answered what, and at what cost in bytes and time."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -35,6 +36,8 @@ class Poll:
         self._asks: Counter[str] = Counter()
         self._up: Counter[str] = Counter()
         self._down: Counter[str] = Counter()
+        self._began: dict[str, float] = {}  # when each was first asked
+        self._took: dict[str, float] = {}
         for name, node in nodes.items():
             self.add(name, node)
 
@@ -46,7 +49,7 @@ class Poll:
         self.to_ask.append(name)
 
     def forget(self, name: str) -> None:
-        for record in (self.nodes, self.answers, self._asks):
+        for record in (self.nodes, self.answers, self._asks, self._began, self._took):
             record.pop(name, None)
         self._failed.discard(name)
 
@@ -63,15 +66,19 @@ class Poll:
         contents = {name: self._children.request(name) for name in names}
         self._asks.update(names)
         self._down.update({name: _size(content) for name, content in contents.items()})
+        now = time.monotonic()
+        for name in names:
+            self._began.setdefault(name, now)
         return [instruction(content, self.nodes[name]) for name, content in contents.items()]
 
     def receive(self, replies: Iterable[Message]) -> None:
+        now = time.monotonic()
         for reply in replies:
             name = self._names.get(reply.metadata.src_node_id)
             if name is None or name not in self.waiting or name in self.to_ask:
                 log.warning("ignored a reply from %s, of whom none is awaited", name or reply.metadata.src_node_id)
             elif answer := self._read(name, reply):
-                self.answers[name] = answer
+                self.answers[name], self._took[name] = answer, now - self._began[name]
                 self.waiting.remove(name)
                 if answer.verdict == "failed":
                     self._failed.add(name)
@@ -93,11 +100,14 @@ class Poll:
         return answer
 
     def verdicts(self, judged: Iterable[Verdict]) -> list[Verdict]:
-        """One for each node asked, in name order, with its bytes. `judged` are those on the updates."""
+        """One for each node asked, in name order, with its costs. `judged` are those on the updates."""
         found = {name: Verdict(name, "missing") for name in sorted(self.nodes)}
         found |= {name: Verdict(name, answer.verdict, answer.reason) for name, answer in self.answers.items()}
         found |= {verdict.node: verdict for verdict in judged}
-        return [msgspec.structs.replace(v, bytes_up=self._up[n], bytes_down=self._down[n]) for n, v in found.items()]
+        return [
+            msgspec.structs.replace(v, bytes_up=self._up[n], bytes_down=self._down[n], seconds=self._took.get(n, 0.0))
+            for n, v in found.items()
+        ]
 
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from fedtier.common.metrics import Metrics
 from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
-from fedtier.common.verdicts import Verdict
+from fedtier.common.verdicts import Verdict, untimed, worded
 from fedtier.server.plan import Plan
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Totals(msgspec.Struct):
         self.edge_verdicts = dict(Counter(self.edge_verdicts) + Counter(verdict.verdict for verdict in edges))
         for verdict in edges + devices:
             tally = self.nodes.setdefault(verdict.node, {})
-            said = f"{verdict.verdict}: {verdict.reason}" if verdict.reason else verdict.verdict
+            said = worded(verdict.verdict, verdict.reason)
             said = said if said in tally or len(tally) < MOST_REASONS else verdict.verdict
             tally[said] = tally.get(said, 0) + 1
         # A device that has moved may be missed by one edge in the round in which it answers another.
@@ -151,7 +151,8 @@ class RunFolder:
             "metrics": metrics,
             "bytes": traffic,
             "seconds": seconds,
-            "verdicts": edges + devices,
+            "verdicts": untimed(edges + devices),
+            "node_seconds": [round(verdict.seconds, 4) for verdict in edges + devices],
         }
         with writing(history), history.open("ab") as file:
             file.truncate(min(totals.history_length, file.tell()))
