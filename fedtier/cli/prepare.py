@@ -1,4 +1,4 @@
-"""`fedtier init` and `fedtier split`: the CONFIG for a trial, and the files for a deployment."""
+"""`fedtier sample`, `init` and `split`: files to try, the CONFIG for a trial, and the files for a deployment."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,13 @@ from typing import Annotated
 import typer
 
 from fedtier.cli.options import Overrides
+
+
+def sample(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")] = Path()) -> None:
+    """Write a made-up table to try the other commands on, and a few rows to predict."""
+    from fedtier.use.sample import write_sample
+
+    print("wrote {} and {}".format(*write_sample(folder)))
 
 
 def init(

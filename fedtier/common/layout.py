@@ -63,6 +63,11 @@ class Layout:
         """Trained parameters."""
         return length(self.parameters)
 
+    @property
+    def total(self) -> int:
+        """Parameters, trained or frozen."""
+        return self.size + length(self.frozen)
+
     @functools.cached_property
     def by_size(self) -> tuple[Slot, ...]:
         """The trained parameters, smallest first."""

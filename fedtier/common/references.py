@@ -35,12 +35,11 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     layout, importance = model.layout, model.task.row_weights(rows.y)
     tensors = {key: tensor.clone() for key, tensor in layout.tensors(model.initial).items()}
     parameters = [tensors[slot.names[0]].requires_grad_() for slot in layout.parameters]
-    size = sum(slot.shape.numel() for slot in layout.parameters + layout.frozen)
     optimiser = _Adam(parameters, decay := decay_alone(model, rows, settings))
-    steps = steps_for(len(rows), size, decay)
+    steps = steps_for(len(rows), layout.total, decay)
     batches = batches_by_steps(len(rows), BATCH, steps, generator(settings.seed, "alone", name))
     with (
-        one_thread_per_operation() if size < SMALL else nullcontext(),
+        one_thread_per_operation() if layout.total < SMALL else nullcontext(),
         torch_seeded(derive(settings.seed, "alone", name)) if model.random else nullcontext(),
         torch.enable_grad(),
     ):

@@ -1,0 +1,69 @@
+"""`fedtier compare`."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtier.cli.options import Config, Overrides
+from fedtier.common.errors import InputError
+
+MOST_SEEDS = 100
+
+
+class _WarnOnce(logging.Filter):
+    """Every seed reads the same files again, and every entry checks the same public rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[object] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith(("fedtier.data", "fedtier.server.plan")):
+            return True
+        new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return new
+
+
+def compare(
+    config: Config = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="The comparison's folder.", show_default="under runs/"),
+    ] = None,
+    seeds: Annotated[
+        int, typer.Option(envvar="FEDTIER_SEEDS", metavar="N", help="How many seeds, counted from the CONFIG's.")
+    ] = 3,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="FEDTIER_ONLY",
+            metavar="NAME,...",
+            help="The entries to run, such as default,fedavgm,public-only.",
+            show_default="all",
+        ),
+    ] = None,
+) -> None:
+    """Set the presets beside training without federation, on the same split. The same command again resumes."""
+    from fedtier.simulation.entries import chosen, settings_to_compare
+
+    problems = [] if 1 <= seeds <= MOST_SEEDS else [f"--seeds {seeds} is out of range. Give 1 to {MOST_SEEDS}."]
+    try:
+        settings = settings_to_compare(config, overrides or [])
+        names = chosen(settings, only or [])
+    except InputError as error:
+        problems += error.problems
+    if problems:
+        raise InputError(*problems)
+
+    from fedtier.report.comparison_text import comparison_text
+    from fedtier.simulation import compare as comparing
+
+    for handler in logging.getLogger("fedtier").handlers:
+        handler.addFilter(_WarnOnce())
+    comparison, out = comparing.compare(settings, config, names, seeds, out, progress=sys.stderr.isatty())
+    print(f"{comparison_text(comparison)}\n\nThe page is {out / comparing.PAGE}")

@@ -1,0 +1,116 @@
+"""The summaries of a comparison, by entry, seed and site."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedtier.common.examples import Task
+from fedtier.report import units
+
+Summary = dict[str, Any]
+Scores = dict[int, float]  # by seed
+POOLED, PUBLIC, LOCAL = "pooled", "public-only", "local-only"
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str  # in `metrics`
+    label: str
+    percent: bool = True
+    sign: int = 1  # −1 where lower is better
+
+    def figure(self, value: float) -> str:
+        return f"{100 * value:.1f}" if self.percent and abs(value) < 10 else units.number(value * 100**self.percent)
+
+    def of(self, metrics: dict[str, Any]) -> float:
+        """NaN for what is not finite, which JSON gives as None."""
+        value = metrics[self.key]
+        return np.nan if value is None or np.isinf(value) else float(value)
+
+    def phrase(self, value: float) -> str:
+        return self.figure(value) + "%" * (self.percent and not np.isnan(value))
+
+    def with_spread(self, scores: Scores) -> str:
+        if not scores:
+            return units.NONE
+        mean, deviation = mean_and_deviation(scores)
+        if len(scores) == 1 or not np.isfinite(mean):
+            return self.figure(mean)
+        return f"{self.figure(mean)} ± {self.figure(deviation if self.percent else float(f'{deviation:.2g}'))}"
+
+    @property
+    def heading(self) -> str:
+        return self.label + ", %" * self.percent
+
+
+ACCURACY, BALANCED = Measure("accuracy", "accuracy"), Measure("balanced_accuracy", "balanced accuracy")
+RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
+BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
+
+
+def measure_of(task: Task) -> Measure:
+    """What training aims at, and so what the findings go by."""
+    return RMSE if not task.classes else BALANCED if task.shares else ACCURACY
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    summaries: list[Summary]  # as in comparison.json
+    measure: Measure
+    wanted: str  # the entry that `simulate` would run
+    notes: list[str]
+    curves: dict[str, list[list[float]]]  # of each federated entry: the measure by seed and round
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(summary["name"] for summary in self.summaries))
+
+    @property
+    def federated(self) -> list[str]:
+        return [name for name in self.names if self.of(name)[0]["rounds"]]
+
+    @property
+    def subject(self) -> str:
+        """The entry that the findings are about. To take the best one would be to choose by the test rows."""
+        return self.wanted if self.wanted in self.names else next(iter(self.federated), "")
+
+    @property
+    def sites(self) -> list[str]:
+        return list(dict.fromkeys(site for summary in self.summaries for site in summary["sites"]))
+
+    @property
+    def links(self) -> list[str]:
+        """Those that carried anything."""
+        return [link for link in self.summaries[0]["bytes"] if any(s["bytes"][link] for s in self.summaries)]
+
+    def of(self, name: str) -> list[Summary]:
+        return [summary for summary in self.summaries if summary["name"] == name]
+
+    def at(self, name: str, site: str | None) -> dict[int, Summary]:
+        """By seed. A seed may leave a site without test rows."""
+        found = {s["seed"]: s if site is None else s["sites"].get(site) for s in self.of(name)}
+        return {seed: part for seed, part in found.items() if part}
+
+    def scores(self, name: str, site: str | None = None, measure: Measure | None = None) -> Scores:
+        measure = measure or self.measure
+        return {s: measure.of(at["metrics"]) for s, at in self.at(name, site).items() if measure.key in at["metrics"]}
+
+    def mean(self, name: str, site: str | None = None) -> float:
+        return mean_and_deviation(self.scores(name, site))[0]
+
+    def sent(self, name: str, link: str) -> float:
+        return float(np.mean([summary["bytes"][link] for summary in self.of(name)]))
+
+    def kept(self, site: str) -> float | None:
+        shares = [part["kept"] for part in self.at(self.subject, site).values() if part["kept"] is not None]
+        return float(np.mean(shares)) if shares else None
+
+    def test_rows(self, site: str) -> int:
+        return round(float(np.mean([part["test_rows"] for part in self.at(self.names[0], site).values()])))
+
+
+def mean_and_deviation(scores: Scores) -> tuple[float, float]:
+    values = list(scores.values())
+    return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
