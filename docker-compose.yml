@@ -13,6 +13,7 @@ x-node: &node
   <<: *container
   init: true
   restart: on-failure:10  # bounded, because bad settings fail every time
+  environment: [FEDTIER_LOG_FORMAT, FEDTIER_METRICS]  # passed on from your shell; see docs/monitoring.md
   # No node waits for another: children dial until their parent is there.
   depends_on:
     enrol: { condition: service_completed_successfully }
@@ -70,7 +71,7 @@ services:
   server:
     <<: *node
     command: server /demo.toml --fleet /fleet --out /runs/compose --listen 0.0.0.0:9000
-    environment: [FEDTIER_SET]  # passed on from your shell
+    environment: [FEDTIER_LOG_FORMAT, FEDTIER_METRICS, FEDTIER_SET]
     networks: [backbone]
     volumes:
       - ./docker/demo.toml:/demo.toml:ro

@@ -4,17 +4,21 @@ import logging
 import os
 import re
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedtier.cli.options import Config, Overrides
+from fedtier.cli.logs import name_node
+from fedtier.cli.options import Config, LogFormat, Logs, Overrides
 from fedtier.common.errors import InputError
 
 if TYPE_CHECKING:
     from fedtier.common.status import Role
     from fedtier.link.credentials import Credentials
+    from fedtier.link.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,12 @@ Insecure = Annotated[
     bool, typer.Option("--insecure", envvar="FEDTIER_INSECURE", help="No TLS: anyone can read, and pose as anyone.")
 ]
 Name = Annotated[str | None, typer.Option(envvar="FEDTIER_NAME", help="This node's name, with --insecure.")]
+Metrics = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FEDTIER_METRICS", metavar="[HOST:]PORT", help="Serve Prometheus metrics; with no HOST, on loopback."
+    ),
+]
 
 
 def server(
@@ -36,13 +46,15 @@ def server(
     ] = None,
     overrides: Overrides = None,
     insecure: Insecure = False,
+    metrics: Metrics = None,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Run the central server. The same command again resumes."""
     _as_service()
     from fedtier.common.config import load_settings
     from fedtier.link.fleet import Fleet
 
-    problems = _address_problems("--listen", [listen])
+    problems = _address_problems("--listen", [listen]) + _metrics_problems(metrics)
     if fleet is None and not insecure:
         problems.append("--fleet is missing. Give the folder that `fedtier enrol` made, or --insecure for no TLS.")
     try:
@@ -57,7 +69,8 @@ def server(
     from fedtier.server.progress import describe
     from fedtier.server.service import serve_run
 
-    print(describe(serve_run(load_plan(settings, config.parent), out, listen, members), out))
+    with _monitored("server", "server", metrics) as vitals:
+        print(describe(serve_run(load_plan(settings, config.parent), out, listen, members, vitals), out))
 
 
 def edge(
@@ -68,12 +81,15 @@ def edge(
     stay: Stay = False,
     insecure: Insecure = False,
     name: Name = None,
+    metrics: Metrics = None,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Run an edge. It needs a CONFIG only for a model of your own."""
     _as_service()
     from fedtier.common.config import load_settings
 
     problems = _address_problems("--listen", [listen]) + _address_problems("--server", [server])
+    problems += _metrics_problems(metrics)
     name, credentials = _identity(state, "edge", insecure, name, problems)
     settings = load_settings(config, check_paths=False)
 
@@ -82,7 +98,8 @@ def edge(
     from fedtier.link.child import Place
 
     own = own_factory(settings.model, config.parent if config else Path())
-    serve_edge(Place(name, "edge", state, [server], credentials, stay), listen, own)
+    with _monitored(name, "edge", metrics) as vitals:
+        serve_edge(Place(name, "edge", state, [server], credentials, stay), listen, own, vitals)
 
 
 def client(
@@ -106,13 +123,15 @@ def client(
     stay: Stay = False,
     insecure: Insecure = False,
     name: Name = None,
+    metrics: Metrics = None,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Run a device. Its --state folder ends up with the final model."""
     _as_service()
     from fedtier.common.config import load_settings
 
     parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
-    problems = _address_problems("--edge", parents)
+    problems = _address_problems("--edge", parents) + _metrics_problems(metrics)
     if (data is None) == (partition is None):
         problems.append("the device needs its rows from one place. Give either --data PATH or --partition N.")
     elif data is not None and not Path(data).exists() and not re.search(r"[*?[]", data):
@@ -129,7 +148,8 @@ def client(
     folder = config.parent if config else Path()
     rows = file_rows(str(data), name) if partition is None else partition_rows(partition, settings)
     place = Place(name, "client", state, parents, credentials, stay)
-    serve_device(place, own_factory(settings.model, folder), rows, code_of(settings.model, folder))
+    with _monitored(name, "client", metrics) as vitals:
+        serve_device(place, own_factory(settings.model, folder), rows, code_of(settings.model, folder), vitals)
 
 
 def _as_service() -> None:
@@ -143,6 +163,30 @@ def _as_service() -> None:
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # which also knows names such as pi.local
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "")  # Flower would set "error", which hides refused TLS handshakes
+
+
+@contextmanager
+def _monitored(name: str, role: "Role", metrics: str | None) -> "Iterator[Vitals]":
+    from fedtier.link.vitals import Vitals
+
+    vitals = Vitals(name, role)
+    if metrics is None:
+        yield vitals
+        return
+    from fedtier.link.prometheus import serving
+
+    host, _, port = _with_host(metrics).rpartition(":")
+    with serving(vitals, host, int(port)):
+        log.info("metrics are at http://%s:%s/metrics", host, port)
+        yield vitals
+
+
+def _with_host(address: str) -> str:
+    return f"127.0.0.1:{address}" if address.isdecimal() else address
+
+
+def _metrics_problems(metrics: str | None) -> list[str]:
+    return [] if metrics is None else _address_problems("--metrics", [_with_host(metrics)])
 
 
 def _address_problems(flag: str, addresses: list[str]) -> list[str]:
@@ -174,6 +218,8 @@ def _identity(
             problems.append(
                 f"--name {name}: under TLS a node has its certificate's name, {credentials.identity.name}. Remove it."
             )
+    if name := credentials.identity.name if credentials else name:
+        name_node(name, state)
     if problems:
         raise InputError(*problems)
-    return credentials.identity.name if credentials else str(name), credentials
+    return str(name), credentials

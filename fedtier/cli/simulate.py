@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedtier.cli.options import Config, Overrides
+from fedtier.cli.options import Config, LogFormat, Logs, Overrides
 
 
 class Engine(StrEnum):
@@ -24,6 +24,7 @@ def simulate(
     engine: Annotated[
         Engine, typer.Option(envvar="FEDTIER_ENGINE", help="In this process, or on Flower's Simulation Engine.")
     ] = Engine.LOCAL,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
     from fedtier.common.config import load_settings

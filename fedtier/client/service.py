@@ -11,11 +11,12 @@ from fedtier.common.inbox import Order
 from fedtier.common.protocol import Reply, Request
 from fedtier.common.saved import MODEL_FILE, Code, note_code, saved_model
 from fedtier.link.child import Place, as_child
+from fedtier.link.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 
-def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | None) -> None:
+def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | None, vitals: Vitals) -> None:
     """Until the run is over, or for good with `stay`. `code` says where `own` came from."""
 
     def install(order: Order) -> None:
@@ -24,7 +25,7 @@ def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | N
         write_atomically(place.state / MODEL_FILE, saved_model(briefing.model, order.weights, briefing.settings.model))
         log.info("the final model is in %s", place.state / MODEL_FILE)
 
-    with as_child(place) as child:
+    with as_child(place, vitals) as child:
 
         def fresh() -> Device:
             return Device(place.name, remembered(rows, child.store), child.store, Briefings(own), install)

@@ -19,6 +19,7 @@ from fedtier.link.line import Parcel
 from fedtier.link.muster import TICK, Muster, Rules
 from fedtier.link.poll import Poll, drive
 from fedtier.link.uplink import PATIENCE
+from fedtier.link.vitals import Vitals
 
 REPORT_EVERY = 30.0  # seconds, while a run goes on and nothing but the times of contact changes
 
@@ -38,7 +39,7 @@ class EdgeService:
 
     def _load(self) -> None:
         store = self._child.store
-        self._muster = Muster(self._hub, store, self._pulse)
+        self._muster = self._child.vitals.muster = Muster(self._hub, store, self._pulse)
         self._edge = Edge(self._child.place.name, self._muster.roster, store, Briefings(self._own))
         self._farewell: Farewell | None = None
 
@@ -126,9 +127,9 @@ class EdgeService:
             self._reported = (now, muster.paused, news)
 
 
-def serve_edge(place: Place, listen: str, own: Factory | None) -> None:
+def serve_edge(place: Place, listen: str, own: Factory | None, vitals: Vitals) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
-    with as_child(place) as child:
+    with as_child(place, vitals) as child:
         revoked = unpack(child.store.get("revoked") or pack([]), frozenset[str])
         with Hub(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
             EdgeService(child, hub, own).serve()

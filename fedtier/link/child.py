@@ -2,19 +2,21 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedtier.common.errors import InputError, MalformedError, UnfitError
-from fedtier.common.protocol import Reply, Request, pack, unpack
+from fedtier.common.protocol import Reply, Request, pack, unpack, unpack_verdicts
 from fedtier.common.status import Role
 from fedtier.common.store import Checkpoint
 from fedtier.link.credentials import Credentials
 from fedtier.link.frames import Holds
 from fedtier.link.line import Parcel
 from fedtier.link.uplink import PATIENCE, Uplink
+from fedtier.link.vitals import Vitals
 
 log = logging.getLogger(__name__)
 STATE = "state.sqlite"
@@ -34,20 +36,23 @@ class Place:
 
 
 class Child:
-    def __init__(self, place: Place, store: Checkpoint, uplink: Uplink, changed: threading.Event) -> None:
+    def __init__(
+        self, place: Place, store: Checkpoint, uplink: Uplink, changed: threading.Event, vitals: Vitals
+    ) -> None:
         self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
+        self.vitals, vitals.uplink = vitals, uplink
         self.run = (store.get("run") or b"").decode()
 
     def join(self, run: str) -> bool:
         """Whether the run is new to this node. If so, nothing is left of the last."""
         if run == self.run:
             return False
-        log.info("joining run %s", run)
+        log.info("joining run %s", run, extra={"run": run})
         self.store.put("past", pack([*self._past()[-99:], self.run]))
         self.store.clear(keep=_LASTING)
         self.store.put("run", run.encode())
         self.store.commit()
-        self.run, self.uplink.holds = run, None
+        self.run, self.uplink.holds, self.vitals.round = run, None, 0
         return True
 
     def _past(self) -> list[str]:
@@ -61,6 +66,7 @@ class Child:
             body = self._once(request, respond)
         except MalformedError as error:
             log.warning("refused a request: %r", str(error))
+            self.vitals.replied("failed")
             body = pack(Reply(request.turn if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
         except InputError as error:
             # Most messages can quote this node's files, so they stay here.
@@ -70,6 +76,7 @@ class Child:
                 else "its model or data does not fit the run; its own log says why"
             )
             self.uplink.reply(parcel, pack(Reply(request.turn if request else (0, 0), "failed", reason=reason)))
+            self.vitals.replied("failed")
             if not self.place.stay:
                 raise
             log.warning("staying out of this round: %s", error)
@@ -82,7 +89,7 @@ class Child:
             return body
         if request.final and request.run != self.run and request.run in self._past():
             return pack(Reply(request.turn, "failed", reason="it has gone on to a later run"))
-        reply = respond(request)
+        began, reply = time.monotonic(), respond(request)
         body, final = pack(reply), (request.run, request.turn[0]) if reply.kind == "stored" else None
         if reply.kind != "lacks":
             self.store.put("asked", asked)
@@ -94,7 +101,17 @@ class Child:
             self.uplink.tell(Holds(final))
         elif reply.kind != "lacks":
             self.uplink.holds = None
+        self._count(request, reply, time.monotonic() - began)
         return body
+
+    def _count(self, request: Request, reply: Reply, seconds: float) -> None:
+        self.vitals.replied(reply.kind)
+        if reply.kind in ("update", "abstained"):
+            fields: dict[str, object] = {"reply": reply.kind, "bytes": len(reply.update or b"")}
+            fields |= {"reason": reply.reason} if reply.reason else {}
+            fields |= {"edge_round": request.turn[1]} if request.turn[1] else {}
+            fields |= {"verdicts": self.vitals.judged(unpack_verdicts(reply.verdicts))} if reply.verdicts else {}
+            self.vitals.round_done(request.run, request.turn[0], seconds, **fields)
 
     def over(self) -> bool:
         """Whether this node has the final model, and its parent has no later run or is no longer there to ask."""
@@ -103,7 +120,7 @@ class Child:
 
 
 @contextmanager
-def as_child(place: Place) -> Iterator[Child]:
+def as_child(place: Place, vitals: Vitals) -> Iterator[Child]:
     try:
         place.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -122,6 +139,6 @@ def as_child(place: Place) -> Iterator[Child]:
                     PATIENCE,
                 )
         with uplink:
-            yield Child(place, store, uplink, changed)
+            yield Child(place, store, uplink, changed, vitals)
     finally:
         store.close()

@@ -15,7 +15,7 @@ from fedtier.common.protocol import VERSION
 from fedtier.common.status import Role
 from fedtier.link.credentials import Credentials, Identity, identify
 from fedtier.link.frames import MAX_FRAME, METHOD, SERVICE, Frame, Goodbye, Hello, Notice, Welcome
-from fedtier.link.line import GRACE, OPTIONS, QUICKEST_BEAT, Line, Parcel, network_loop, on_network_loop, parse
+from fedtier.link.line import GRACE, OPTIONS, QUICKEST_BEAT, Line, Parcel, Traffic, network_loop, on_network_loop, parse
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.peer import Peer, RefusedError
 
@@ -47,7 +47,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         """Takes children of one `role`. `changed` is set whenever one of them does something."""
         super().__init__()
         self._listen, self._credentials, self._role, self.revoked = listen, credentials, role, revoked
-        self.changed = changed
+        self.changed, self.traffic = changed, Traffic()
         self.peers: dict[str, Peer] = {}
         self.reply_limit = 1 << 12  # bytes; raised once the model is known
         self._names: dict[int, str] = {}
@@ -165,25 +165,27 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         method = handler_call_details.method
 
         async def serve(_: object, call: Call) -> None:
-            who = call.peer()
+            who, fields = call.peer(), {"address": call.peer()}
             try:
                 certificates = list(call.auth_context().get("x509_pem_cert", ()))
                 identity = identify(certificates[0]) if self._credentials else None
                 who = f"{identity.name} at {who}" if identity else who
+                fields |= {"peer": identity.name} if identity else {}
                 hello = await self._greet(call, method, identity)
                 who = who if identity else f"{hello.name} at {who}"
+                fields["peer"] = hello.name
                 if not await self._converse(call, hello, identity):
-                    log.warning("lost %s: %s", who, _BROKEN)
+                    log.warning("lost %s: %s", who, _BROKEN, extra=fields)
             except (RefusedError, MalformedError) as error:
                 code = error.code if isinstance(error, RefusedError) else grpc.StatusCode.INVALID_ARGUMENT
                 if code != grpc.StatusCode.UNAVAILABLE:
-                    log.warning("refused %s: %s", who, ascii(str(error))[1:-1])
+                    log.warning("refused %s: %s", who, ascii(str(error))[1:-1], extra=fields)
                 call.set_code(code)
                 call.set_details(str(error))
             except TimeoutError as error:
-                log.warning("lost %s: %s", who, str(error) or "it sent no greeting")
+                log.warning("lost %s: %s", who, str(error) or "it sent no greeting", extra=fields)
             except asyncio.CancelledError:
-                log.warning("lost %s: %s", who, _BROKEN)
+                log.warning("lost %s: %s", who, _BROKEN, extra=fields)
                 raise
 
         return grpc.stream_stream_rpc_method_handler(serve)
@@ -216,7 +218,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         peer, parted = self.expect(hello.name), False
         peer.connections.spend()
         await self._make_way(peer, hello)
-        line = Line(call.read, call.write, hello.has)
+        line = Line(call.read, call.write, hello.has, self.traffic)
         peer.identity, peer.instance, peer.holds = identity, hello.instance, hello.holds
         peer.line, peer.busy, peer.report = line, False, None
         line.post(Welcome(peer.assembly.has))

@@ -109,13 +109,25 @@ class Assembly:
         return Parcel(self._start.digest, body.getvalue(), self._start.answers)
 
 
+@dataclass
+class Traffic:
+    """Bytes of frames, over any number of connections."""
+
+    sent: int = 0
+    received: int = 0
+
+
 class Line:
     """Lives on the network loop. `read` gives something other than bytes when the other end has hung up."""
 
     def __init__(
-        self, read: Callable[[], Awaitable[object]], write: Callable[[bytes], Awaitable[None]], has: Part | None
+        self,
+        read: Callable[[], Awaitable[object]],
+        write: Callable[[bytes], Awaitable[None]],
+        has: Part | None,
+        traffic: Traffic,
     ) -> None:
-        self._read, self._write, self._theirs = read, write, has
+        self._read, self._write, self._theirs, self._traffic = read, write, has, traffic
         self._frames: deque[Frame] = deque()
         self._message: Iterator[Frame] = iter(())
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
@@ -168,6 +180,7 @@ class Line:
 
     async def _reading(self, handle: Callable[[Frame], None]) -> None:
         while isinstance(data := await self._read(), bytes):
+            self._traffic.received += len(data)
             frame, self.heard = parse(data), time.monotonic()
             self._their_turn = self.heard + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
             if isinstance(frame, Start | Chunk):
@@ -201,7 +214,8 @@ class Line:
                 continue
             self._our_turn = now + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
             try:
-                await self._write(pack(frame))
+                await self._write(data := pack(frame))
+                self._traffic.sent += len(data)
             except Exception:  # gRPC has many words for a closed stream; the reader learns why it closed
                 await asyncio.sleep(math.inf)
 

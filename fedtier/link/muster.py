@@ -70,7 +70,7 @@ class Muster:
         joined = [name for name, peer in peers.items() if name not in self.roster and self._ready(peer)]
         revoked = [name for name in self.known if self.hub.is_revoked(peers[name])]
         for name in joined:
-            log.info("%s %s", name, "is back" if name in self.known else "joined")
+            log.info("%s %s", name, "is back" if name in self.known else "joined", extra={"peer": name})
             self.roster[name] = node_id(name)
             self.known.add(name)
             self._problems.pop(name, None)

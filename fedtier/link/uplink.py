@@ -31,7 +31,7 @@ from fedtier.link.frames import (
     Start,
     Welcome,
 )
-from fedtier.link.line import GRACE, OPTIONS, Assembly, Line, Parcel, network_loop, on_network_loop, parse
+from fedtier.link.line import GRACE, OPTIONS, Assembly, Line, Parcel, Traffic, network_loop, on_network_loop, parse
 
 log = logging.getLogger(__name__)
 PATIENCE = 30.0  # seconds that a node may be down before it is given up, unless a deadline is set
@@ -51,6 +51,7 @@ class Uplink:
         self.notice: Notice | None = None  # the last, also when the parent has gone since
         self.request: Parcel | None = None  # until it is replied to
         self.holds: Final | None = None
+        self.traffic, self.connections = Traffic(), 0
         self._instance, self._assembly = secrets.token_bytes(8), Assembly()
         self._line: Line | None = None
         self._left = time.monotonic()
@@ -127,7 +128,7 @@ class Uplink:
             if len(self._parents) > 1 and waited > ((self.notice and self.notice.deadline) or PATIENCE):
                 self.parent = self._parents[(self._parents.index(self.parent) + 1) % len(self._parents)]
                 since, waited = time.monotonic(), 0
-                log.warning("moving to %s", self.parent)
+                log.warning("moving to %s", self.parent, extra={"parent": self.parent})
             # At once after a good connection, then ever more rarely; at random, so that a fleet does not dial as one.
             pause = 0.2 if self._left - began > 2 else min(max(1.0, waited / 10), PATIENCE)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -146,7 +147,7 @@ class Uplink:
             kind = problem[:160]
         if kind != self._said and not self._leaving and not (self.notice and self.notice.ended):
             self._said = kind
-            log.warning("no connection to %s, trying again: %s", self.parent, problem)
+            log.warning("no connection to %s, trying again: %s", self.parent, problem, extra={"parent": self.parent})
 
     def _channel(self) -> grpc.aio.Channel:
         if own := self._credentials:
@@ -173,9 +174,10 @@ class Uplink:
                 await call.code()
 
             self._close = close
-            line = self._line = Line(call.read, call.write, welcome.has)
+            line = self._line = Line(call.read, call.write, welcome.has, self.traffic)
+            self.connections += 1
             self._asked_here, self._said = False, ""
-            log.info("connected to %s", self.parent)
+            log.info("connected to %s", self.parent, extra={"parent": self.parent})
             for frame in (self.holds and Holds(self.holds), self._report):
                 if frame:
                     line.post(frame)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import msgspec
 from fedtier.common import status
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.files import write_atomically
+from fedtier.common.metrics import Metrics
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.farewell import Farewell
 from fedtier.link.fleet import Fleet
@@ -21,7 +24,8 @@ from fedtier.link.hub import Hub
 from fedtier.link.muster import Muster, Rules
 from fedtier.link.poll import Poll
 from fedtier.link.uplink import PATIENCE
-from fedtier.server.folder import RunFolder
+from fedtier.link.vitals import Vitals, rounds_log
+from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.progress import progress_bar
 from fedtier.server.rounds import Summary, resume, run_rounds
@@ -31,13 +35,16 @@ LAST_CALL = 3.0  # seconds that a server started on a finished run stays, to tel
 
 
 class ServerService:
-    def __init__(self, plan: Plan, folder: RunFolder, hub: Hub, fleet: Fleet | None) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, hub: Hub, fleet: Fleet | None, vitals: Vitals) -> None:
         self._plan, self._folder, self._hub, self._fleet = plan, folder, hub, fleet
         self._expires = fleet.server_credentials().identity.expires if fleet else None
         self._muster = Muster(hub, folder.store, lambda: None)
         self._state: Any = "waiting"
         self._reason, self._since = "", time.time()
         self._lock = threading.Lock()
+        self._vitals, vitals.muster, vitals.rounds = vitals, self._muster, plan.settings.server.rounds
+        vitals.state = lambda: "paused" if self._muster.paused else self._state
+        self._count(folder.totals)
         own, edge = plan.settings.server, plan.settings.edge
         self._rules = self._devices_rules = Rules(own.deadline, own.quorum)
         if plan.settings.topology.edges:
@@ -73,7 +80,12 @@ class ServerService:
             store.put("started", b"yes")
             store.commit()
         strategy = resume(plan, folder)
-        with progress_bar(folder, plan) as watch:
+        with progress_bar(folder, plan, shown=not rounds_log.isEnabledFor(logging.INFO)) as show:
+
+            def watch(totals: Totals, metrics: Metrics) -> None:
+                show(totals, metrics)
+                self._round_done(totals)
+
             summary = run_rounds(strategy, plan, folder, self._muster.roster, self._complete, watch)
         store.put("started", None)  # more rounds wait for the fleet again
         store.commit()
@@ -114,6 +126,26 @@ class ServerService:
     def _complete(self, poll: Poll) -> None:
         self._enter("training")
         self._muster.complete(poll, self._rules)
+
+    def _count(self, totals: Totals) -> None:
+        vitals = self._vitals
+        vitals.round, vitals.timed, vitals.seconds = totals.rounds, totals.rounds, totals.seconds
+        # Not those by class: labels are data, and can be any number.
+        vitals.quality = {k: math.nan if v is None else v for k, v in totals.metrics.items() if not isinstance(v, dict)}
+        vitals.run_bytes, vitals.verdicts = totals.bytes, {"device": totals.verdicts, "edge": totals.edge_verdicts}
+
+    def _round_done(self, totals: Totals) -> None:
+        vitals = self._vitals
+        vitals.round_done(
+            self._folder.run,
+            totals.rounds,
+            totals.seconds - vitals.seconds,
+            metrics={k: v for k, v in totals.metrics.items() if not isinstance(v, dict) and math.isfinite(v)},
+            bytes={link: size - vitals.run_bytes[link] for link, size in totals.bytes.items()},
+            verdicts=Counter(totals.verdicts) - Counter(vitals.verdicts["device"]),
+            edge_verdicts=Counter(totals.edge_verdicts) - Counter(vitals.verdicts["edge"]),
+        )
+        self._count(totals)
 
     def _enter(self, state: str, reason: str = "") -> None:
         self._state, self._reason, self._since = state, reason, time.time()
@@ -160,7 +192,7 @@ class ServerService:
             write_atomically(self._folder.path / status.FILE, msgspec.json.encode(now), durable=False)
 
 
-def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None) -> Summary:
+def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: Vitals) -> Summary:
     """`fleet` is None without TLS."""
     credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
     role: status.Role = "edge" if plan.settings.topology.edges else "client"
@@ -171,4 +203,4 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None) -> Summar
             *((n, "edges") if (n := plan.settings.topology.edges) else (plan.settings.topology.devices, "devices")),
         )
         with one_thread_per_operation():
-            return ServerService(plan, folder, hub, fleet).serve()
+            return ServerService(plan, folder, hub, fleet, vitals).serve()

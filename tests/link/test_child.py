@@ -2,6 +2,7 @@ from contextlib import contextmanager
 
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.link.child import Place, as_child
+from fedtier.link.vitals import Vitals
 from tests.deployment.fleet import until
 from tests.link.wires import ask, reply_of
 
@@ -12,7 +13,7 @@ RUN = "0" * 8
 def counter(wires, hub):
     """Asks a child that counts, in its store, the requests that it has worked on."""
     place = Place("a", "client", wires.folder / "a", [f"127.0.0.1:{hub.port}"], wires.credentials("a"))
-    with as_child(place) as child:
+    with as_child(place, Vitals(place.name, place.role)) as child:
 
         def respond(request):
             child.join(request.run)
