@@ -5,14 +5,16 @@ import importlib
 import importlib.util
 import logging
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -25,14 +27,18 @@ from flwr.supercore.telemetry import EventType
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
-from fedtier.common.store import Store
+from fedtier.link.messages import wait_for_nodes
 from fedtier.server.folder import RunFolder
 from fedtier.server.rounds import Summary, Watcher
-from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
+from fedtier.simulation.batches import BatchGrid, batch_app
+from fedtier.simulation.nodes import Check, Fleet
 from fedtier.simulation.offline import offline_ray
 from fedtier.simulation.run import Simulation, run_locally, run_over
+from fedtier.simulation.shipping import own_modules, provide
 
 _RUNTIME = "flwr.simulation.run_simulation"  # by name, because its package has a function called the same
+LOOK_EVERY = 0.005  # seconds
+ACTORS_PER_GPU = (4, 2, 1)  # each has a CUDA context of its own; Ray counts these shares exactly
 _ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -51,13 +57,12 @@ def flower_engine() -> Callable[[Simulation, RunFolder, Watcher], Summary]:
 def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
     if folder.totals.rounds == simulation.plan.settings.server.rounds:
         return run_locally(simulation, folder, watch)  # no device will be asked
-    devices = len(simulation.trial.devices)
-    with _quiet_flower(), _ray(devices):
+    sizes = {name: len(rows) for name, rows in simulation.trial.devices.items()}
+    parameters = simulation.plan.model.layout.size
+    with _quiet_flower(), _prompt_flower(), _ray(len(sizes)):
         shared = _share(simulation)
-        with _nodes(
-            device_app(lambda context, count: _fleet(shared)), list(simulation.trial.devices), folder.store
-        ) as grid:
-            return run_over(grid, simulation, folder, watch)
+        with _nodes(batch_app(lambda: _fleet(shared), parameters)) as (grid, nodes, check):
+            return run_over(BatchGrid(grid, nodes, sizes, parameters, folder.store, check), simulation, folder, watch)
 
 
 @contextmanager
@@ -76,12 +81,30 @@ def _quiet_flower() -> Iterator[None]:
 
 
 @contextmanager
+def _prompt_flower() -> Iterator[None]:
+    """Flower looks for new messages ten times a second, which is longer than many a round takes."""
+    api = importlib.import_module("flwr.server.superlink.fleet.vce.vce_api")
+    look = api.add_messages_to_queue
+
+    def look_often(state: Any, queue: Any, nodes: Any, stop: threading.Event) -> None:
+        look(state, queue, nodes, SimpleNamespace(is_set=stop.is_set, wait=lambda _: stop.wait(LOOK_EVERY)))
+
+    with patch.object(api, "add_messages_to_queue", look_often):
+        yield
+
+
+@contextmanager
 def _ray(devices: int) -> Iterator[None]:
     """Started here, not by Flower, so that the rows can go into its object store first."""
     import ray
 
     address = os.environ.get("RAY_ADDRESS", "local")
     cores = int(ray._private.utils.get_num_cpus(override_docker_cpu_warning=True))
+    here: dict[str, Any] = (
+        {"num_cpus": min(devices, cores), "num_gpus": torch.cuda.device_count()} if address == "local" else {}
+    )
+    # Actors on this machine find packages where this process did. A cluster's machines have their own.
+    variables = {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": os.pathsep.join(sys.path)} if here else {})
     with offline_ray(), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Ray replaces this handler for good
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
@@ -89,13 +112,12 @@ def _ray(devices: int) -> Iterator[None]:
         try:
             ray.init(
                 address,
-                num_cpus=min(devices, cores) if address == "local" else None,
+                **here,
                 include_dashboard=False,
                 ignore_reinit_error=True,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                # Actors must find the user's model where this process found it.
-                runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}},
+                runtime_env={"env_vars": variables},
             )
         except Exception as error:
             raise RunError(f"Ray did not start: {error}. Put that right, or use the local engine.") from error
@@ -108,8 +130,8 @@ def _share(simulation: Simulation) -> Any:
 
     arrays = {name: (rows.x.numpy(), rows.y.numpy()) for name, rows in simulation.trial.devices.items()}
     try:
-        return ray.put((arrays, simulation.own))
-    except TypeError as error:
+        return ray.put((arrays, own_modules() if simulation.own else {}, ray.cloudpickle.dumps(simulation.own)))
+    except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"the model cannot be pickled for Ray: {error.__cause__ or error}. Remove that, or use the local engine."
         ) from error
@@ -119,15 +141,30 @@ def _share(simulation: Simulation) -> Any:
 def _fleet(shared: Any) -> Fleet:
     import ray
 
-    arrays, own = ray.get(shared)
+    arrays, sources, own = ray.get(shared)
+    provide(sources)
     with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
         rows = {name: Examples(torch.from_numpy(x), torch.from_numpy(y)) for name, (x, y) in arrays.items()}
-    return Fleet(rows, Briefings(own))
+    return Fleet(rows, Briefings(pickle.loads(own)))
+
+
+def actor_resources(machines: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """One core and, if any machine has a GPU, a share of one: then only such machines train."""
+    cores = [m["CPU"] / m["GPU"] for m in machines if m.get("GPU") and m.get("CPU", 0) >= 1]  # for each GPU
+    actors = next((count for count in ACTORS_PER_GPU if count <= min(cores, default=0)), 1)
+    return {"num_cpus": 1, "num_gpus": 1 / actors if cores else 0.0}
 
 
 @contextmanager
-def _nodes(client: ClientApp, names: list[str], store: Store) -> Iterator[Grid]:
+def _nodes(client: ClientApp) -> Iterator[tuple[Grid, list[int], Check]]:
     """Flower runs in the background and its ServerApp lends us the Grid, so that Ctrl-C reaches the rounds."""
+    import ray
+    from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
+
+    resources = actor_resources([machine["Resources"] for machine in ray.nodes()])  # type: ignore[no-untyped-call]
+    if ray.cluster_resources().get("CPU", 0) < 1:  # type: ignore[no-untyped-call]
+        raise RunError("the Ray cluster has no CPU to train on. Add a node that has one, or use the local engine.")
+    count = pool_size_from_resources(resources)  # a node for each actor
     server, done = ServerApp(), threading.Event()
     lent: Future[Grid] = Future()
 
@@ -147,15 +184,15 @@ def _nodes(client: ClientApp, names: list[str], store: Store) -> Iterator[Grid]:
         try:
             engine: Future[Any] = background.submit(
                 importlib.import_module(_RUNTIME)._run_simulation,
-                num_supernodes=len(names),
+                num_supernodes=count,
                 exit_event=EventType.PYTHON_API_RUN_SIMULATION_LEAVE,
                 client_app=client,
                 server_app=server,
-                backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0.0}},
+                backend_config={"client_resources": resources},
             )
             wait([lent, engine], return_when=FIRST_COMPLETED)
             check()
-            yield NodeGrid(lent.result(), find_devices(lent.result(), len(names), check), names, store, check)
+            yield lent.result(), wait_for_nodes(lent.result(), count), check
         finally:
             try:
                 _end_actors()

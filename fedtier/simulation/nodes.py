@@ -77,23 +77,27 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
                 if saved is not None:
                     reply.content["state"] = store.changed
                 return reply
-        except Exception as error:  # Flower would bury the cause in Ray's traceback
-            reason = f"{type(error).__name__}: {error}"
-            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        except Exception as error:
+            return failure(message, error)
 
     return app
 
 
-def _ask(grid: Grid, messages: Sequence[Message], names: Sequence[str], check: Check) -> list[RecordDict]:
+def failure(message: Message, error: Exception) -> Message:
+    """Raised, the cause would be buried in Ray's traceback."""
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}"), reply_to=message)
+
+
+def ask(grid: Grid, messages: Sequence[Message], names: Sequence[str], check: Check = lambda: None) -> list[Message]:
     """What each node replies, in order. Flower's `send_and_receive` could not be left early."""
     ids = list(grid.push_messages(messages)) if messages else []
     if len(ids) < len(messages) or not all(ids):
         raise RunError("Flower did not take a message, so a node has left. Start it again, then run again to resume.")
     waiting, began = dict(zip(ids, names, strict=True)), time.monotonic()
-    replies: dict[str, RecordDict] = {}
+    replies: dict[str, Message] = {}
     while waiting:
         check()
-        time.sleep(min(1.0, 0.01 + (time.monotonic() - began) / 20))
+        time.sleep(min(1.0, 0.003 + (time.monotonic() - began) / 50))
         for reply in grid.pull_messages(list(waiting)):
             name = waiting.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():
@@ -101,11 +105,11 @@ def _ask(grid: Grid, messages: Sequence[Message], names: Sequence[str], check: C
                     f"{name} failed: {str(reply.error.reason)[-1000:].rstrip('.')}. "
                     "Finished rounds are saved: put that right and run again."
                 )
-            replies[reply.metadata.reply_to_message_id] = reply.content
+            replies[reply.metadata.reply_to_message_id] = reply
     return [replies[key] for key in ids]
 
 
-def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -> list[int]:
+def find_devices(grid: Grid, devices: int | None) -> list[int]:
     """Flower's node ids by partition-id. With no `devices`: `num-partitions`, or else as many as are connected."""
     found: dict[int, int] = {}
     while not found or not found.keys() >= set(range(devices or len(found))):
@@ -117,8 +121,8 @@ def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -
         connected = wait_for_nodes(grid, len(found) + 1)
         new = sorted(set(connected) - set(found.values()))
         queries = [instruction(RecordDict(), node, MessageType.QUERY) for node in new]
-        for node, reply in zip(new, _ask(grid, queries, [f"SuperNode {node}" for node in new], check), strict=True):
-            place = reply.config_records["place"]
+        for node, reply in zip(new, ask(grid, queries, [f"SuperNode {node}" for node in new]), strict=True):
+            place = reply.content.config_records["place"]
             partition, total = place.get(PARTITION_ID_KEY), place.get(NUM_PARTITIONS_KEY)
             if not isinstance(partition, int) or partition < 0 or partition in found:
                 raise InputError(
@@ -139,13 +143,11 @@ def find_devices(grid: Grid, devices: int | None, check: Check = lambda: None) -
 class NodeGrid(ThinGrid):
     """Flower's Grid with each device under `node_id(name)`: Flower's own ids are new in every run."""
 
-    def __init__(
-        self, grid: Grid, nodes: Sequence[int], names: Iterable[str], store: Store | None, check: Check = lambda: None
-    ) -> None:
+    def __init__(self, grid: Grid, nodes: Sequence[int], names: Iterable[str], store: Store | None) -> None:
         """Simulated nodes are new in every run, so their state is copied to `store`. Real ones get None."""
         super().__init__()
         self._store, self._restored = store, set[str]()
-        self._grid, self._check = grid, check
+        self._grid = grid
         self._names = {node_id(name): name for name in names}
         self._nodes = dict(zip(self._names, nodes, strict=True))
 
@@ -160,7 +162,7 @@ class NodeGrid(ThinGrid):
             if self._store:
                 content["state"] = self._saved(Scope(self._store, f"device/{name}"), name)
             theirs.append(instruction(content, self._nodes[message.metadata.dst_node_id]))
-        replies = _ask(self._grid, theirs, names, self._check)
+        replies = [reply.content for reply in ask(self._grid, theirs, names)]
         for name, content in zip(names, replies, strict=True):
             for key, value in content.config_records.get("state", ConfigRecord()).items():
                 if self._store and isinstance(value, bytes):

@@ -72,7 +72,7 @@ def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
                 raise OSError("no licence file")
             return super().forward(x)
 
-    with pytest.raises(fedtier.RunError, match=r"device-\d failed: .*no licence file") as caught:
+    with pytest.raises(fedtier.RunError, match=r"device-\d( and \d more)? failed: .*no licence file") as caught:
         simulate(Homebound(4, 2), tmp_path / "run", "flower")
     assert "Traceback" not in str(caught.value)
 
