@@ -9,6 +9,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,12 +67,24 @@ SOURCES: dict[str, Callable[[], Source]] = {"digits": digits, "fashion-mnist": f
 
 
 def _idx(name: str) -> npt.NDArray[np.uint8]:
-    """A file's bytes, unpacked: from Debian's copy, the cache, or else the publisher."""
+    """A file's bytes, unpacked: from the cache, Debian's copy, or else the publisher."""
     cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedtier" / "fashion-mnist" / name
-    for path in (DEBIAN_FOLDER / name, cached):
-        if path.is_file() and (content := _verified(name, path)):
-            return np.frombuffer(content, np.uint8)
-    return np.frombuffer(_download(name, cached), np.uint8)
+    unpacked = cached.with_suffix("")  # unpacking takes far longer than reading and checking this
+    with suppress(OSError):
+        if hashlib.sha256((ready := np.fromfile(unpacked, np.uint8)).data).hexdigest() == CHECKSUMS[name]:
+            return ready
+    found = (_verified(name, path) for path in (DEBIAN_FOLDER / name, cached) if path.is_file())
+    content = next(filter(None, found), None) or _download(name, cached)
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        _keep(unpacked, content)
+    return np.frombuffer(content, np.uint8)
+
+
+def _keep(target: Path, content: bytes | bytearray) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as own:  # others may be writing it too
+        Path(own, target.name).write_bytes(content)
+        Path(own, target.name).replace(target)
 
 
 def _verified(name: str, packed: Path | io.BytesIO) -> bytearray | None:
@@ -97,10 +110,7 @@ def _download(name: str, target: Path) -> bytearray:
         content = _verified(name, io.BytesIO(packed))
         if content is None:
             raise InputError(f"data.source: {url} does not have the expected checksum. {remedy}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as draft:  # others may be downloading too
-            draft.write(packed)
-        Path(draft.name).replace(target)
+        _keep(target, packed)
     except OSError as error:
         raise InputError(f"data.source: cannot download {url}: {error}. {remedy}") from None
     return content

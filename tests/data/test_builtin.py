@@ -57,9 +57,28 @@ def test_debians_copy_spares_the_download(publisher):
     assert publisher.asked == []
 
 
+def test_the_unpacked_copy_is_enough_and_is_made_again_if_damaged(publisher):
+    builtin.fashion_mnist()
+    unpacked = (publisher.cache / IMAGES).with_suffix("")
+    unpacked.write_bytes(unpacked.read_bytes()[:-1] + b"\x07")
+    assert builtin.fashion_mnist().train.x[2, 0, 27, 27] == 4
+    (publisher.cache / IMAGES).unlink()
+    assert builtin.fashion_mnist().train.x[2, 0, 27, 27] == 4
+    assert len(publisher.asked) == 4
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(publisher):
+    builtin.DEBIAN_FOLDER.mkdir()
+    for name, packed in publisher.files.items():
+        (builtin.DEBIAN_FOLDER / name).write_bytes(packed)
+    publisher.cache.parent.write_text("a file in the folder's place")
+    assert builtin.fashion_mnist().train.y.tolist() == [3, 1, 4]
+
+
 def test_a_damaged_cache_is_downloaded_again(publisher):
     builtin.fashion_mnist()
     (publisher.cache / IMAGES).write_bytes(publisher.files[IMAGES][:20])
+    (publisher.cache / IMAGES).with_suffix("").write_bytes(b"")
     builtin.fashion_mnist()
     assert publisher.asked[4:] == [IMAGES]
     assert (publisher.cache / IMAGES).read_bytes() == publisher.files[IMAGES]
