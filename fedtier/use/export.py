@@ -22,6 +22,7 @@ from fedtier.common.model import Model
 from fedtier.common.seeds import generator
 from fedtier.data.table import Column, Table, key
 from fedtier.use import graph
+from fedtier.use.layers import written_out
 from fedtier.use.prediction import outputs_for, predictions, probabilities
 
 CHECKED_BATCHES = (1, 257)  # rows; neither is the size that was traced
@@ -41,7 +42,7 @@ class _Scoring(nn.Module):
 def export(model: Model, file: Path) -> None:
     if file.suffix.lower() != ".onnx" or file.is_dir() or not file.parent.is_dir():
         raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
-    content = _wrapped(_traced(model), model.task).SerializeToString()
+    content = _wrapped(written_out(model.module, model.task) or _traced(model), model.task).SerializeToString()
     _check(content, model)
     write_atomically(file, content)
 
