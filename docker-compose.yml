@@ -70,9 +70,10 @@ services:
 
   server:
     <<: *node
-    command: server /demo.toml --fleet /fleet --out /runs/compose --listen 0.0.0.0:9000
+    command: server /demo.toml --fleet /fleet --out /runs/compose --listen 0.0.0.0:9000 --live 0.0.0.0:${PAGE_PORT:-8765}
     environment: [FEDTIER_LOG_FORMAT, FEDTIER_METRICS, FEDTIER_SET]
-    networks: [backbone]
+    networks: [backbone, page]
+    ports: ["127.0.0.1:${PAGE_PORT:-8765}:${PAGE_PORT:-8765}"]  # the live page, for this machine alone
     volumes:
       - ./docker/demo.toml:/demo.toml:ro
       - ./runs/compose:/runs/compose
@@ -134,6 +135,8 @@ networks:
   backbone: { internal: true }
   site-0: { internal: true }
   site-1: { internal: true }
+  # Docker publishes no port of an internal network. Without masquerading, this one leads no further than the host.
+  page: { driver_opts: { com.docker.network.bridge.enable_ip_masquerade: "false" } }
 
 volumes:
   fleet:

@@ -5,6 +5,7 @@ import subprocess
 import time
 import tomllib
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import yaml
@@ -36,11 +37,18 @@ def test_the_services_are_the_fleet_that_the_server_waits_for():
 
 
 def test_a_node_shares_a_network_with_its_parent_and_a_device_none_with_the_server():
-    assert all(network["internal"] for network in COMPOSE["networks"].values())
+    assert all(network["internal"] for name, network in COMPOSE["networks"].items() if name != "page")
     assert all(neighbours(edge, flag(edge, "--server").split(":")[0]) for edge in EDGES)
     assert all(neighbours(device, flag(device, "--edge").split(":")[0]) for device in DEVICES)
     assert not any(neighbours(device, "server") for device in DEVICES)
-    assert not any("ports" in service for service in SERVICES.values())
+
+
+def test_only_the_live_page_is_published_and_only_on_loopback():
+    port = flag("server", "--live").removeprefix("0.0.0.0:")
+    assert {name: s["ports"] for name, s in SERVICES.items() if "ports" in s} == {
+        "server": [f"127.0.0.1:{port}:{port}"]
+    }
+    assert [name for name in NODES if "page" in SERVICES[name]["networks"]] == ["server"]
 
 
 def test_a_key_is_mounted_by_no_other_node():
@@ -131,7 +139,9 @@ def test_compose_trains_through_a_kill_and_a_second_up_changes_nothing(project):
     # With a device frozen the round waits, so the run cannot end under the checks.
     project.docker("pause", project.container("device-5"))
     (server,) = project.inspect(["server"])
-    (address,) = (network["IPAddress"] for network in server["NetworkSettings"]["Networks"].values())
+    address = server["NetworkSettings"]["Networks"][f"{project.name}_backbone"]["IPAddress"]
+    with urlopen("http://127.0.0.1:8765/", timeout=30) as page:
+        assert b"live \xc2\xb7 training" in page.read()
     assert project.reaches("edge-0", address)
     assert not project.reaches("device-0", address)
     until(lambda: all(node["State"]["Health"]["Status"] == "healthy" for node in project.inspect(NODES[:-1])))

@@ -9,6 +9,7 @@ from fedtier.cli.compare import compare
 from fedtier.cli.fleet import enrol, revoke
 from fedtier.cli.logs import command_log
 from fedtier.cli.prepare import init, sample, split
+from fedtier.cli.report import report
 from fedtier.cli.services import client, edge, server
 from fedtier.cli.simulate import simulate
 from fedtier.cli.status import status
@@ -21,6 +22,7 @@ for command in (
     init,
     simulate,
     compare,
+    report,
     predict,
     evaluate,
     export,

@@ -33,6 +33,16 @@ Overrides = Annotated[
         show_default=False,
     ),
 ]
+Run = Annotated[Path, typer.Argument(help="The --out folder of a server or a simulation.", show_default=False)]
+Live = Annotated[
+    str,
+    typer.Option(
+        envvar="FEDTIER_LIVE",
+        metavar="[HOST:]PORT|off",
+        help="Where the run's page is served while it trains.",
+        show_default="a free port on loopback",
+    ),
+]
 # Acts before the other arguments are checked, so that their problems are logged in its format.
 Logs = Annotated[
     LogFormat,

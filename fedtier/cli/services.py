@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedtier.cli.logs import name_node
-from fedtier.cli.options import Config, LogFormat, Logs, Overrides
+from fedtier.cli.options import Config, Live, LogFormat, Logs, Overrides
 from fedtier.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def server(
     ] = None,
     overrides: Overrides = None,
     insecure: Insecure = False,
+    live: Live = "",
     metrics: Metrics = None,
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
@@ -65,12 +66,13 @@ def server(
         raise InputError(*problems)
     members = None if insecure or fleet is None else Fleet(fleet)
 
+    from fedtier.report.live import live_page
     from fedtier.server.plan import load_plan
     from fedtier.server.progress import describe
     from fedtier.server.service import serve_run
 
-    with _monitored("server", "server", metrics) as vitals:
-        print(describe(serve_run(load_plan(settings, config.parent), out, listen, members, vitals), out))
+    with live_page(live) as show, _monitored("server", "server", metrics) as vitals:
+        print(describe(serve_run(load_plan(settings, config.parent), out, listen, members, vitals, show), out))
 
 
 def edge(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedtier.cli.options import Config, LogFormat, Logs, Overrides
+from fedtier.cli.options import Config, Live, LogFormat, Logs, Overrides
 
 
 class Engine(StrEnum):
@@ -24,17 +24,19 @@ def simulate(
     engine: Annotated[
         Engine, typer.Option(envvar="FEDTIER_ENGINE", help="In this process, or on Flower's Simulation Engine.")
     ] = Engine.LOCAL,
+    live: Live = "",
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
     from fedtier.common.config import load_settings
+    from fedtier.report.live import live_page
 
     settings = load_settings(config, overrides or [])
+    with live_page(live) as show:
+        from fedtier.server.progress import describe
+        from fedtier.simulation.api import run
+        from fedtier.simulation.run import load
 
-    from fedtier.server.progress import describe
-    from fedtier.simulation.api import run
-    from fedtier.simulation.run import load
-
-    simulation = load(settings, config.parent if config else Path())
-    result = run(simulation, out, config.stem if config else str(settings.data.source), engine.value)
-    print(describe(result.summary, result.out))
+        simulation = load(settings, config.parent if config else Path())
+        result = run(simulation, out, config.stem if config else str(settings.data.source), engine.value, show=show)
+        print(describe(result.summary, result.out))

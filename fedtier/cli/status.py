@@ -2,14 +2,15 @@
 
 import json
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedtier.cli.options import Run
+
 
 def status(
-    run: Annotated[Path, typer.Argument(help="The --out folder of a server or a simulation.", show_default=False)],
+    run: Run,
     as_json: Annotated[bool, typer.Option("--json", envvar="FEDTIER_JSON", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a run's state and each node's last contact. Exits with status 1 when the run is stalled."""

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
+from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
 from fedtier.common.status import FILE, FORMAT, Node, Status
+from fedtier.report.files import decode, final_summary, in_use, printable, read, reading, whole_lines
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 SILENT_AFTER = 15  # seconds without a new status.json
@@ -17,17 +18,15 @@ SLOW_AFTER, SLOW_FACTOR = 10 * MINUTE, 10  # a round is stuck beyond both: secon
 EXPIRY_NOTICE = 30 * DAY
 DOUBLED_NOTICE = 10 * MINUTE
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Health:
     """What `status --json` prints."""
 
-    state: str  # a server's, or for a simulation: finished or unfinished
+    state: str  # a server's; a simulation is training, finished or stopped
     reason: str
     round: int  # rounds done
-    rounds: int | None  # an unfinished simulation does not record it
+    rounds: int | None  # None in the moment before a simulation has noted it
     written: float  # the last sign of life, in seconds since 1970
     stalled: str | None  # why
     warnings: list[str]
@@ -42,33 +41,20 @@ class _Round(msgspec.Struct):
     seconds: float
 
 
-class _Summary(msgspec.Struct):
-    rounds: int
-
-
 def examine(run: Path, now: float) -> Health:
-    try:
+    with reading():
         if (run / FILE).exists():
             return _deployed(_read_status(run / FILE), now)
         if (run / "run.json").exists():
             return _simulated(run, now)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}. Ask its owner for access.") from None
     raise InputError(f"{run} is no RUN: it has neither {FILE} nor run.json. Give the --out of a server or simulation.")
-
-
-def _decode(file: Path, content: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{file} is damaged: {_printable(str(error))}. Restore it, or start the run again.") from None
 
 
 def _read_status(file: Path) -> Status:
     content = file.read_bytes()
-    if (version := _decode(file, content, _Versioned).format) != FORMAT:
+    if (version := decode(file, content, _Versioned).format) != FORMAT:
         raise InputError(f"{file} has format {version}, and this release reads {FORMAT}. Use the server's release.")
-    return _decode(file, content, Status)
+    return decode(file, content, Status)
 
 
 def _deployed(status: Status, now: float) -> Health:
@@ -123,17 +109,18 @@ def _doubles(status: Status) -> Iterator[str]:
 
 
 def _simulated(run: Path, now: float) -> Health:
-    history, summary = run / "history.jsonl", run / "summary.json"
-    # What follows the last newline is still being written.
-    lines = history.read_bytes().split(b"\n")[:-1] if history.exists() else []
-    seconds = [_decode(history, line, _Round).seconds for line in lines]
-    written, done = (history if lines else run / "run.json").stat().st_mtime, len(lines)
-    # A run that is being extended still has the summary of its earlier end.
-    if summary.exists() and (rounds := _decode(summary, summary.read_bytes(), _Summary).rounds) >= done:
-        return Health("finished", "", rounds, rounds, written, None, [], [])
-    stuck = _stuck(done, now - written, sum(seconds) / max(done, 1))
-    stalled = stuck and f"{stuck} If the simulation was stopped, the same command resumes it."
-    return Health("unfinished", "", done, None, written, stalled, [], [])
+    alive, history = in_use(run), run / "history.jsonl"  # first, or a run that ends meanwhile would seem stopped
+    seconds = [decode(history, line, _Round).seconds for line in whole_lines(history)]
+    done, rounds = len(seconds), (read(run / DETAILS_FILE, Details) or Details()).rounds
+    written = max(file.stat().st_mtime for file in (run / "run.json", run / DETAILS_FILE, history) if file.exists())
+    if ended := final_summary(run, rounds or done):
+        return Health("finished", "", ended.rounds, ended.rounds, written, None, [], [])
+    if not alive:
+        stalled = "the simulation is not running. The same command resumes it."
+        return Health("stopped", "", done, rounds, written, stalled, [], [])
+    return Health(
+        "training", "", done, rounds, written, _stuck(done, now - written, sum(seconds) / max(done, 1)), [], []
+    )
 
 
 def _span(seconds: float) -> str:
@@ -143,16 +130,11 @@ def _span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def _printable(text: str) -> str:
-    """Text from a node can neither steer the terminal nor start a line of its own."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _table(nodes: list[Node], now: float) -> list[str]:
     rows = [("node", "role", "parent", "connected", "last contact", "problem")]
     for node in nodes:
         role, contact = node.role.replace("client", "device"), f"{_span(now - node.last_contact)} ago"
-        parent = _printable(node.parent) or "server"
+        parent = printable(node.parent) or "server"
         rows.append((node.name, role, parent, "yes" if node.connected else "no", contact, node.problem))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip(" ") for row in rows]
@@ -169,4 +151,4 @@ def describe(health: Health, now: float) -> str:
     lines = [f"{label:<9}{text}" for label, text in facts if text]
     if health.nodes:
         lines += ["", *_table(health.nodes, now)]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))

@@ -1,14 +1,17 @@
 """The RUN folder: what it was made with, its checkpoint, and the files that users read."""
 
+import fcntl
 import json
 import os
 import secrets
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
+from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
 from fedtier.common.files import write_atomically, writing
 from fedtier.common.metrics import Metrics
@@ -16,6 +19,7 @@ from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
 from fedtier.common.verdicts import Verdict, untimed, worded
+from fedtier.report.page import write_report
 from fedtier.server.plan import Plan
 
 FORMAT = 1
@@ -33,6 +37,7 @@ class Totals(msgspec.Struct):
     verdicts: dict[str, int] = msgspec.field(default_factory=dict)  # on devices
     edge_verdicts: dict[str, int] = msgspec.field(default_factory=dict)
     metrics: Metrics = msgspec.field(default_factory=dict)  # after the last
+    public_only: Metrics | None = None  # of a model trained on the public rows alone
     history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
     absent: set[str] = msgspec.field(default_factory=set)  # did not answer when last asked
     edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
@@ -76,6 +81,18 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {"settings": settings, "fingerprints": plan.fingerprints}
 
 
+def _details(plan: Plan) -> Details:
+    task, layout = plan.model.task, plan.model.layout
+    return Details(
+        settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
+        parameters=sum(slot.shape.numel() for slot in layout.parameters + layout.frozen),
+        label=task.schema.label,
+        weighted=bool(task.shares),
+        public_rows=sum(map(len, vars(plan.pools).values())),
+        test_rows=len(plan.test),
+    )
+
+
 def _json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
@@ -91,7 +108,8 @@ class RunFolder:
         self.path = path
         _claim(path)
         self.store = Checkpoint(path / CHECKPOINT)
-        try:
+        with ExitStack() as opened:
+            opened.callback(self.store.close)
             self.run, self._code = self._identify(plan), plan.code
             saved = self.store.get("totals")
             self.totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
@@ -100,15 +118,21 @@ class RunFolder:
                     f"{path} has {self.totals.rounds} rounds, more than server.rounds = {plan.settings.server.rounds}. "
                     "Raise that, or choose another --out."
                 )
-        except BaseException:
-            self.store.close()
-            raise
+            with writing(path):
+                history = path / "history.jsonl"
+                if history.exists() and history.stat().st_size > self.totals.history_length:
+                    os.truncate(history, self.totals.history_length)
+                # Tells `fedtier status` that the run is alive.
+                fcntl.flock(opened.enter_context((path / "run.json").open("r+b")), fcntl.LOCK_EX)
+            self.details = _details(plan)
+            self.note(public_only=self.totals.public_only)
+            self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.store.close()
+        self._opened.close()
 
     def _identify(self, plan: Plan) -> str:
         file, now = self.path / "run.json", identity(plan)
@@ -142,6 +166,11 @@ class RunFolder:
             )
         return run
 
+    def note(self, **news: object) -> None:
+        """Change fields of details.json. Every start writes it anew."""
+        self.details = msgspec.structs.replace(self.details, **news)
+        write_atomically(self.path / DETAILS_FILE, _json(self.details), durable=False)
+
     def commit(self, metrics: Metrics, seconds: float, edges: list[Verdict], devices: list[Verdict]) -> None:
         """End a round: add its line to the history, then make the store's changes last."""
         totals, history = self.totals, self.path / "history.jsonl"
@@ -155,7 +184,6 @@ class RunFolder:
             "node_seconds": [round(verdict.seconds, 4) for verdict in edges + devices],
         }
         with writing(history), history.open("ab") as file:
-            file.truncate(min(totals.history_length, file.tell()))
             file.write(msgspec.json.encode(line) + b"\n")
             file.flush()
             os.fsync(file.fileno())
@@ -170,15 +198,13 @@ class RunFolder:
     def finish(self, model: bytes, summary: dict[str, Any]) -> None:
         """Write the results, unless they are there already."""
         note_code(self.path, self._code)
-        history = self.path / "history.jsonl"
-        if history.exists() and history.stat().st_size > self.totals.history_length:
-            os.truncate(history, self.totals.history_length)
         for name, content in (
             (MODEL_FILE, model),
             ("summary.json", _json(summary)),
         ):
             if not (self.path / name).exists() or (self.path / name).read_bytes() != content:
                 write_atomically(self.path / name, content)
+        write_report(self.path)
 
 
 def _claim(path: Path) -> None:

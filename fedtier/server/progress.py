@@ -11,7 +11,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.metrics import Metrics
-from fedtier.common.verdicts import OUTRANKED
+from fedtier.common.verdicts import suspicion
+from fedtier.report.page import REPORT_FILE
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.rounds import Summary, Watcher
@@ -66,15 +67,8 @@ def _suspects(nodes: dict[str, Any]) -> str:
     """The nodes that were found at fault more often than not, each with its commonest fault."""
     lines = []
     for name, node in nodes.items():
-        faults = {
-            said: n
-            for said, n in node["verdicts"].items()
-            if said.startswith(("rejected", "malformed", "abstained")) and not said.endswith(OUTRANKED)
-        }
-        if 2 * sum(faults.values()) > (asked := sum(node["verdicts"].values())):
-            lines.append(
-                f"{name!r}, {sum(faults.values())} of {asked} times {max(faults, key=faults.__getitem__)!r:.80}"
-            )
+        if found := suspicion(node["verdicts"]):
+            lines.append(f"{name!r}, {found[1]} of {sum(node['verdicts'].values())} times {found[0]!r:.80}")
     more = [f"and {len(lines) - MOST_SUSPECTS} more, in summary.json"] if len(lines) > MOST_SUSPECTS else []
     return ("\n" + " " * 10).join(lines[:MOST_SUSPECTS] + more)
 
@@ -83,6 +77,7 @@ def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
     lines = {
         "test": f"{_headline(metrics)}, loss {_figure(metrics['loss'])}",
+        "public": f"{_headline(alone)}, from the public rows alone" if (alone := summary["public_only"]) else "",
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",
         "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
@@ -91,6 +86,7 @@ def describe(summary: Summary, out: Path) -> str:
         "suspect": _suspects(summary["nodes"]),
         "attack": f"succeeds on {metrics['attack_success']:.1%}" if "attack_success" in metrics else "",
         "missing": ", ".join(summary["missing"]),
+        "report": str(out / REPORT_FILE),
         "saved in": str(out),
     }
     return "\n".join(f"{label:<10}{text}" for label, text in lines.items() if text)

@@ -7,15 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedtier.common.errors import InputError
+from fedtier.common.examples import joined
 from fedtier.common.metrics import Metrics, evaluate
+from fedtier.common.references import trained_alone
 from fedtier.common.saved import saved_model
 from fedtier.common.store import Scope
+from fedtier.common.update import Weights
 from fedtier.link.poll import Poll, drive
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
+from fedtier.server.residuals import errors_of
 from fedtier.server.strategy import ServerStrategy
 
 log = logging.getLogger(__name__)
+ERRORS_EVERY = 2.0  # seconds, at least, between two looks at a regression's errors for the live page
 Summary = dict[str, Any]
 Watcher = Callable[[Totals, Metrics], None]
 
@@ -44,6 +49,8 @@ def run_rounds(
     watch: Watcher,
 ) -> Summary:
     """Go on to the last round, and write the results. `complete` is the carrier's way to get a poll answered."""
+    _score_public_rows(plan, folder)
+    looked = -math.inf
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
         outcome = drive(strategy.round((number, 0), roster), complete)
@@ -55,11 +62,28 @@ def run_rounds(
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
         folder.commit(metrics, time.perf_counter() - began, edges, devices)
         watch(folder.totals, metrics)
+        if time.perf_counter() - looked > ERRORS_EVERY:
+            _note_errors(plan, folder, weights)
+            looked = time.perf_counter()
 
-    summary = _summary(plan, folder.totals)
+    summary, weights = _summary(plan, folder), strategy.result()[0]
+    _note_errors(plan, folder, weights)
     _warn_if_futile(plan, folder.totals)
-    folder.finish(saved_model(plan.model, strategy.result()[0], plan.settings.model), summary)
+    folder.finish(saved_model(plan.model, weights, plan.settings.model), summary)
     return summary
+
+
+def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
+    """What the fleet has to beat. It goes into the checkpoint with the next round."""
+    if folder.totals.public_only is None and len(rows := joined(list(vars(plan.pools).values()))):
+        weights = trained_alone(plan.model, rows, plan.settings, "public-only")
+        folder.totals.public_only = evaluate(plan.model, weights, plan.test)
+        folder.note(public_only=folder.totals.public_only)
+
+
+def _note_errors(plan: Plan, folder: RunFolder, weights: Weights) -> None:
+    if not plan.model.task.classes:
+        folder.note(errors=errors_of(plan.model, weights, plan.test))
 
 
 def _warn_if_futile(plan: Plan, totals: Totals) -> None:
@@ -71,13 +95,14 @@ def _warn_if_futile(plan: Plan, totals: Totals) -> None:
         log.warning("the model is no better than guessing. Lower client.lr if its loss grew; else train for longer")
 
 
-def _summary(plan: Plan, totals: Totals) -> Summary:
-    layout = plan.model.layout
+def _summary(plan: Plan, folder: RunFolder) -> Summary:
+    totals = folder.totals
     return {
         "metrics": totals.metrics,
+        "public_only": totals.public_only,
         "rounds": totals.rounds,
-        "parameters": sum(slot.shape.numel() for slot in layout.parameters + layout.frozen),
-        "trained_parameters": layout.size,
+        "parameters": folder.details.parameters,
+        "trained_parameters": plan.model.layout.size,
         "bytes": totals.bytes,
         "seconds": totals.seconds,
         "verdicts": totals.verdicts,

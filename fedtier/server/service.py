@@ -25,6 +25,7 @@ from fedtier.link.muster import Muster, Rules
 from fedtier.link.poll import Poll
 from fedtier.link.uplink import PATIENCE
 from fedtier.link.vitals import Vitals, rounds_log
+from fedtier.report.live import Show
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.progress import progress_bar
@@ -192,7 +193,7 @@ class ServerService:
             write_atomically(self._folder.path / status.FILE, msgspec.json.encode(now), durable=False)
 
 
-def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: Vitals) -> Summary:
+def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: Vitals, show: Show) -> Summary:
     """`fleet` is None without TLS."""
     credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
     role: status.Role = "edge" if plan.settings.topology.edges else "client"
@@ -202,5 +203,6 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: V
             listen,
             *((n, "edges") if (n := plan.settings.topology.edges) else (plan.settings.topology.devices, "devices")),
         )
+        show(out)
         with one_thread_per_operation():
             return ServerService(plan, folder, hub, fleet, vitals).serve()

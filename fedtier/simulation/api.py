@@ -19,6 +19,7 @@ from fedtier.common.settings import Settings
 from fedtier.data.builtin import Source
 from fedtier.data.partition import device_name
 from fedtier.data.trial import Trial, assemble, cut
+from fedtier.report.live import OFF, Show, live_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin, origin_of
 from fedtier.server.progress import progress_bar
@@ -54,6 +55,7 @@ def simulate(
     out: str | os.PathLike[str] | None = None,
     engine: Engine = "local",
     progress: bool = True,
+    live: bool | str = False,
 ) -> Result:
     """Train as `fedtier simulate` does, resuming if `out` holds the same run.
 
@@ -68,6 +70,7 @@ def simulate(
         out: The RUN. None: a folder under `runs/` named after the settings and the data.
         engine: `local`, or `flower` for Flower's Simulation Engine.
         progress: Whether to show a bar on standard error.
+        live: Whether to serve the run's page while it trains: True for a free port on loopback, or "[HOST:]PORT".
 
     Raises:
         InputError: With every problem found, before anything is written.
@@ -90,10 +93,13 @@ def simulate(
     else:
         trial = _trial(checked, model, train, test, public)
     name = path.stem if path else str(checked.data.source) if train is None else "python"
-    return run(prepare(checked, trial, origin), Path(out) if out else None, name, engine, progress)
+    with live_page("" if live is True else str(live or OFF)) as show:
+        return run(prepare(checked, trial, origin), Path(out) if out else None, name, engine, progress, show)
 
 
-def run(simulation: Simulation, out: Path | None, name: str, engine: Engine, progress: bool = True) -> Result:
+def run(
+    simulation: Simulation, out: Path | None, name: str, engine: Engine, progress: bool = True, show: Show | None = None
+) -> Result:
     if engine == "flower":
         from fedtier.simulation.engine import flower_engine  # only this needs Ray
 
@@ -104,6 +110,8 @@ def run(simulation: Simulation, out: Path | None, name: str, engine: Engine, pro
         raise InputError(f"engine = {engine!r} is unknown. Use local or flower.")
     out = out or default_out(simulation.plan, name)
     with RunFolder(out, simulation.plan) as folder, progress_bar(folder, simulation.plan, progress) as watch:
+        if show:
+            show(out)
         return Result(out, carry(simulation, folder, watch))
 
 

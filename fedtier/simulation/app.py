@@ -14,6 +14,7 @@ from fedtier.common.briefing import Briefings
 from fedtier.common.config import load_settings
 from fedtier.common.errors import InputError
 from fedtier.common.settings import Settings
+from fedtier.report.live import live_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
 from fedtier.server.progress import describe, progress_bar
@@ -60,7 +61,12 @@ def main(grid: Grid, context: Context) -> None:
     simulation = load(settings, config.parent if config else Path())
     name = config.stem if config else str(settings.data.source)
     out = Path(str(context.run_config["out"]) or default_out(simulation.plan, name)).absolute()
-    with RunFolder(out, simulation.plan) as folder, progress_bar(folder, simulation.plan) as watch:
+    with (
+        live_page(str(context.run_config.get("live", ""))) as show,
+        RunFolder(out, simulation.plan) as folder,
+        progress_bar(folder, simulation.plan) as watch,
+    ):
+        show(out)
         summary = run_over(
             NodeGrid(grid, nodes, simulation.trial.devices, folder.store if _SIMULATED else None),
             simulation,

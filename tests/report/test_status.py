@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import msgspec
@@ -75,14 +76,19 @@ def test_a_status_that_cannot_be_read_is_refused(health, changes, message):
         health(**changes)
 
 
-def test_a_simulation_is_judged_by_its_history(tmp_path):
+def test_a_simulation_is_judged_by_its_history_and_its_lock(tmp_path):
     (tmp_path / "run.json").write_text("{}")
+    (tmp_path / "details.json").write_text('{"settings": {"server.rounds": 3}}')
     (tmp_path / "history.jsonl").write_text('{"seconds": 1}\n{"seconds": 2}\n{"sec')
     os.utime(tmp_path / "history.jsonl", (NOW, NOW))
-    (tmp_path / "summary.json").write_text('{"rounds": 1}')
-    extended = examine(tmp_path, NOW + 5)
-    assert (extended.state, extended.round, extended.stalled) == ("unfinished", 2, None)
-    assert "round 3" in examine(tmp_path, NOW + 601).stalled
     (tmp_path / "summary.json").write_text('{"rounds": 2}')
+    with (tmp_path / "run.json").open("r+b") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        extended = examine(tmp_path, NOW + 5)
+        assert (extended.state, extended.round, extended.rounds, extended.stalled) == ("training", 2, 3, None)
+        assert "round 3" in examine(tmp_path, NOW + 601).stalled
+    killed = examine(tmp_path, NOW + 5)
+    assert (killed.state, "resumes" in killed.stalled) == ("stopped", True)
+    (tmp_path / "summary.json").write_text('{"rounds": 3}')
     finished = examine(tmp_path, NOW + DAY)
-    assert (finished.state, finished.rounds, finished.stalled) == ("finished", 2, None)
+    assert (finished.state, finished.rounds, finished.stalled) == ("finished", 3, None)

@@ -1,0 +1,42 @@
+"""What a run's page needs beyond its history, as the server keeps it in RUN/details.json."""
+
+from typing import Any
+
+import msgspec
+
+DETAILS_FILE = "details.json"
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+class Band(msgspec.Struct, frozen=True):
+    """Test rows with neighbouring labels."""
+
+    label: float  # their median
+    predicted: tuple[float, float, float, float, float]  # at QUANTILES
+
+
+class Errors(msgspec.Struct, frozen=True):
+    """Prediction minus label on the test rows, in the label's units."""
+
+    bias: float  # their mean
+    median: float  # of their sizes
+    borders: list[float]  # of a histogram's bins. The outermost two also take what lies beyond
+    counts: list[int]
+    bands: list[Band]
+
+
+class Details(msgspec.Struct, frozen=True):
+    settings: dict[str, Any] = {}  # those that may change from start to start, and so are not in run.json
+    parameters: int = 0
+    label: str = "label"
+    weighted: bool = False  # training counts every class the same
+    public_rows: int = 0
+    test_rows: int = 0
+    public_only: dict[str, Any] | None = None  # the metrics of a model trained on the public rows alone
+    errors: Errors | None = None  # for regression
+
+    @property
+    def rounds(self) -> int | None:
+        """To be run in all."""
+        rounds = self.settings.get("server.rounds")
+        return rounds if isinstance(rounds, int) else None

@@ -1,0 +1,93 @@
+"""A run's history summed by round and by node. It reads each line once, so it can follow a run as it goes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from fedtier.common.verdicts import OUTRANKED, Verdict, worded
+from fedtier.report.files import decode, whole_lines
+
+# The verdicts, and apart from other rejections the one that finds no fault.
+OUTCOMES = ("kept", "outranked", "rejected", "malformed", "abstained", "failed", "missing")
+
+
+class Scores(msgspec.Struct, frozen=True):
+    """A run's `metrics`. None stands for one that the task lacks, or that is not finite."""
+
+    loss: float | None = None
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    recall: dict[str, float] = {}
+    attack_success: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
+    r2: float | None = None
+
+
+class _Line(msgspec.Struct):
+    round: int
+    metrics: Scores
+    bytes: dict[str, int]
+    seconds: float
+    verdicts: list[Verdict]
+    node_seconds: list[float] = []
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    scores: Scores
+    sent: int  # bytes on all links, from the start to this round's end
+    outcomes: Counter[str]  # of the devices
+
+
+@dataclass(slots=True)
+class Tally:
+    """Of one node."""
+
+    edge: str  # through which it last answered; empty for the server's own children
+    up: int = 0
+    down: int = 0
+    seconds: float = 0.0
+    answers: int = 0  # that were timed
+    outcomes: dict[str, int] = field(default_factory=dict)
+    said: dict[str, int] = field(default_factory=dict)  # verdicts with their reasons
+
+
+class History:
+    def __init__(self, file: Path, *, tiered: bool) -> None:
+        self._file, self._tiered, self._read = file, tiered, 0
+        self.rounds: list[Round] = []
+        self.edges: dict[str, Tally] = {}
+        self.devices: dict[str, Tally] = {}
+        self.bytes: Counter[str] = Counter()  # by link
+        self.seconds = 0.0
+
+    def catch_up(self) -> None:
+        for line in whole_lines(self._file, self._read):
+            self._add(decode(self._file, line, _Line))
+            self._read += len(line)
+
+    def _add(self, line: _Line) -> None:
+        outcomes: Counter[str] = Counter()
+        times = line.node_seconds + [0.0] * (len(line.verdicts) - len(line.node_seconds))
+        for verdict, seconds in zip(line.verdicts, times, strict=False):
+            nodes = self.edges if self._tiered and not verdict.edge else self.devices
+            tally = nodes.get(verdict.node) or nodes.setdefault(verdict.node, Tally(verdict.edge))
+            outcome = "outranked" if verdict.reason == OUTRANKED else verdict.verdict
+            said = worded(verdict.verdict, verdict.reason)
+            tally.up += verdict.bytes_up
+            tally.down += verdict.bytes_down
+            tally.seconds += seconds
+            tally.answers += seconds > 0
+            tally.outcomes[outcome] = tally.outcomes.get(outcome, 0) + 1
+            tally.said[said] = tally.said.get(said, 0) + 1
+            if outcome != "missing":
+                tally.edge = verdict.edge
+            if nodes is self.devices:
+                outcomes[outcome] += 1
+        self.bytes.update(line.bytes)
+        self.seconds += line.seconds
+        self.rounds.append(Round(line.round, line.metrics, self.bytes.total(), outcomes))

@@ -1,0 +1,159 @@
+"""A run's page over HTTP while it trains. Nothing is read or drawn until somebody asks."""
+
+import hashlib
+import ipaddress
+import logging
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import ThreadingTCPServer
+from urllib.parse import urlsplit
+
+from fedtier.common.errors import InputError
+from fedtier.report.page import page
+from fedtier.report.record import Reader
+from fedtier.report.script import FOLLOW_EVERY
+
+log = logging.getLogger(__name__)
+OFF = "off"
+REST = 10  # a page is served again for so many times as long as it took to make: readers cannot starve the run
+
+Show = Callable[[Path], None]  # is given the RUN, once that is open
+
+
+class _Pages:
+    def __init__(self, run: Path) -> None:
+        self._run, self._lock = run, threading.Lock()
+        self._reader: Reader | None = None
+        self._live, self._stale = True, 0.0
+        self.followed = -float("inf")  # when an open page last asked for a newer one
+
+    def latest(self) -> tuple[bytes, str]:
+        """The page, and its version."""
+        with self._lock:
+            if (began := time.monotonic()) >= self._stale:
+                self._reader = self._reader or Reader(self._run)
+                content = page(self._reader.now(), live=self._live).encode()
+                self._made = content, f'"{hashlib.sha256(content).hexdigest()[:16]}"'
+                self._stale = began + REST * (time.monotonic() - began)
+            return self._made
+
+    def end(self) -> None:
+        """Give open pages the time to fetch the last one."""
+        with self._lock:
+            self._live, self._stale = False, 0.0
+        if time.monotonic() - self.followed < 3 * FOLLOW_EVERY:
+            with suppress(InputError):
+                self.latest()
+            time.sleep(1.5 * FOLLOW_EVERY)
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    pages: _Pages
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        self.host, self.timeout = host, 0
+
+    def goes_by(self, authority: str) -> bool:
+        """A stranger's site can point its own name at this address, and would then read the page as its own."""
+        with suppress(ValueError):
+            name = urlsplit(f"//{authority}").hostname or ""
+            return name in ("localhost", self.host, socket.gethostname().lower()) or bool(ipaddress.ip_address(name))
+        return False
+
+    def serve_until(self, closed: socket.socket) -> None:
+        """Unlike `serve_forever`, this never wakes without cause and ends at once."""
+        with selectors.DefaultSelector() as selector:
+            for source in (self.socket, closed):
+                selector.register(source, selectors.EVENT_READ)
+            while all(key.fileobj is not closed for key, _ in selector.select()):
+                self.handle_request()
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        if not isinstance(sys.exception(), OSError):  # which is a reader who went away
+            log.warning("the live page could not be made", exc_info=True)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        if not self.server.goes_by(self.headers.get("Host", "")):
+            return self._refuse(HTTPStatus.FORBIDDEN, "Open this page by its IP address, or as localhost.")
+        if self.path.partition("?")[0] != "/":
+            return self._refuse(HTTPStatus.NOT_FOUND, "The page is at /, and there is nothing else.")
+        if held := self.headers.get("If-None-Match"):
+            self.server.pages.followed = time.monotonic()
+        try:
+            content, version = self.server.pages.latest()
+        except InputError as error:
+            return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        status, body = (HTTPStatus.NOT_MODIFIED, b"") if held == version else (HTTPStatus.OK, content)
+        return self._send(status, "html", body, {"ETag": version})
+
+    def _refuse(self, status: HTTPStatus, why: str) -> None:
+        self._send(status, "plain", why.encode(errors="replace"), {})
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes, headers: dict[str, str]) -> None:
+        self.send_response_only(status)
+        headers |= {"Content-Type": f"text/{kind}; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in (headers | {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Standard error belongs to the run."""
+
+
+def _listen(given: str) -> _Server | None:
+    address = given or "0"
+    try:
+        parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
+        if not parts.hostname or parts.port is None or parts.path:
+            raise ValueError
+    except ValueError:
+        raise InputError(f"--live {address!r} is no address. Write PORT, HOST:PORT or {OFF}.") from None
+    try:
+        return _Server(parts.hostname, parts.port)
+    except (OSError, TypeError) as error:
+        if given:
+            raise InputError(f"--live {address}: {error}. Choose another port or address, or {OFF}.") from None
+        log.warning("there will be no live page: %s", error)  # nobody asked for one, so the run goes on
+        return None
+
+
+@contextmanager
+def live_page(address: str) -> Iterator[Show]:
+    """An empty `address` is a free port on loopback. It is taken at once, to refuse a bad one before any work."""
+    if (server := None if address == OFF else _listen(address)) is None:
+        yield lambda _: None
+        return
+    closing, closed = socket.socketpair()
+    thread = threading.Thread(target=server.serve_until, args=(closed,), name="fedtier-live", daemon=True)
+
+    def show(run: Path) -> None:
+        server.pages = _Pages(run.absolute())
+        thread.start()
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
+        print(f"live at http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}/", file=sys.stderr)
+
+    with server, closing, closed:
+        try:
+            yield show
+        finally:
+            if thread.is_alive():
+                server.pages.end()
+                closing.send(b"\0")
+                thread.join()

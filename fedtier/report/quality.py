@@ -1,0 +1,135 @@
+"""The part of a run's page that says how good the model is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fedtier.common.details import Errors
+from fedtier.report.charts import COLOURS, GREY, Axis, Bar, Level, Ribbon, Series, Stack, bars, columns, legend, lines
+from fedtier.report.history import Scores
+from fedtier.report.markup import Content, card, notice, tag
+from fedtier.report.record import Record
+from fedtier.report.units import counted, number, percent, size
+
+PUBLIC = "public rows alone"
+MOST_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: str  # in Scores
+    name: str
+    show: Callable[[float | None], str]
+
+    def of(self, scores: Scores | None) -> float | None:
+        value: float | None = getattr(scores, self.key, None)
+        return value
+
+
+ACCURACY = Figure("accuracy", "accuracy", percent)
+BALANCED = Figure("balanced_accuracy", "balanced accuracy", percent)
+RMSE = Figure("rmse", "RMSE", number)
+
+
+def _last(record: Record) -> Scores | None:
+    return record.history.rounds[-1].scores if record.history.rounds else None
+
+
+def _figure(record: Record) -> Figure:
+    """The one that the run is judged by."""
+    scores = _last(record) or record.public_only
+    if scores and not scores.recall:
+        return RMSE
+    return BALANCED if record.details.weighted else ACCURACY
+
+
+def _title(figure: Figure) -> str:
+    return figure.name[0].upper() + figure.name[1:]
+
+
+def quality_tiles(record: Record) -> Iterator[tuple[str, str, str]]:
+    figure, last = _figure(record), _last(record)
+    if last and figure is RMSE:
+        yield "RMSE", number(last.rmse), f"R² {number(last.r2)}, MAE {number(last.mae)}"
+    elif last:
+        other = ACCURACY if figure is BALANCED else BALANCED
+        yield _title(figure), percent(figure.of(last)), f"{other.name} {percent(other.of(last))}"
+    if record.public_only:
+        rows = counted(record.details.public_rows, "row")
+        yield PUBLIC.capitalize(), figure.show(figure.of(record.public_only)), f"{rows}, no federation"
+    if last and last.attack_success is not None:
+        yield "Backdoor succeeds", percent(last.attack_success), "of test rows with the trigger"
+
+
+def futility(record: Record) -> Content:
+    """A warning, if the finished run gained nothing."""
+    figure = _figure(record)
+    fleet, alone = figure.of(_last(record)), figure.of(record.public_only)
+    if record.health or alone is None or (fleet is not None and (fleet < alone if figure is RMSE else fleet > alone)):
+        return None
+    scores = f"{figure.name} {figure.show(fleet)} against {figure.show(alone)}"
+    return notice(f"In this run, federation does not beat the {PUBLIC}: {scores}.", tone="warn")
+
+
+def curves(record: Record) -> list[Content]:
+    figure, rounds = _figure(record), record.history.rounds
+    y, levels = Axis(figure.name, figure.show), [Level(PUBLIC, figure.of(record.public_only), COLOURS[1])]
+    by_round = [Series("the fleet", [(r.number, figure.of(r.scores)) for r in rounds])]
+    if backdoor := [(r.number, r.scores.attack_success) for r in rounds if r.scores.attack_success is not None]:
+        by_round.append(Series("backdoor succeeds", backdoor, "var(--bad)"))
+    by_bytes = [Series("the fleet", [(r.sent, figure.of(r.scores)) for r in rounds])]
+    rows = counted(record.details.test_rows, "test row") if record.details.test_rows else "the test rows"
+    return [
+        card(
+            f"{_title(figure)} by round",
+            lines(by_round, Axis("round", whole=True), y, levels),
+            note=f"On {rows}.{' Lower is better.' * (figure is RMSE)}",
+        ),
+        card(
+            f"{_title(figure)} by traffic",
+            lines(by_bytes, Axis("sent so far", size, zero=True), y, levels),
+            note="Every message on every link, up and down.",
+        ),
+    ]
+
+
+def weaknesses(record: Record) -> list[Content]:
+    """Recall by class, or a regression's errors."""
+    if (last := _last(record)) and last.recall:
+        return [_recall(last.recall, record.public_only.recall if record.public_only else {})]
+    return _errors(record.details.errors, record.details.label) if record.details.errors else []
+
+
+def _recall(fleet: dict[str, float], alone: dict[str, float]) -> Content:
+    names = sorted(fleet, key=fleet.__getitem__)
+    rows = [Bar(name, fleet[name], percent(fleet[name]), alone.get(name)) for name in names]
+    key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone)])
+    rest = rows[MOST_CLASSES:]
+    more = tag("details", tag("summary", f"{len(rest):,} more"), bars(rest)) if rest else None
+    note = "The share of each class's test rows that the model gets right, lowest first."
+    return card("Recall by class", bars(rows[:MOST_CLASSES]), more, key, note=note)
+
+
+def _errors(errors: Errors, label: str) -> list[Content]:
+    bands = errors.bands
+    series = [
+        Series("perfect", [(band.label, band.label) for band in bands], GREY, dashed=True),
+        Series("median", [(band.label, band.predicted[2]) for band in bands], COLOURS[0]),
+    ]
+    ribbons = [
+        Ribbon(name, [(band.label, band.predicted[low], band.predicted[-1 - low]) for band in bands], colour)
+        for low, name, colour in ((0, "90% of rows", COLOURS[5]), (1, "50% of rows", COLOURS[0]))
+    ]
+    histogram = [Stack("test rows", errors.counts, COLOURS[0])]
+    return [
+        card(
+            "Predicted against true",
+            lines(series, Axis(f"true {label:.40}"), Axis("predicted"), ribbons=ribbons),
+            note=f"The test rows in {counted(len(bands), 'group')} by their true value.",
+        ),
+        card(
+            "Errors",
+            columns(errors.borders, histogram, Axis("predicted minus true"), Axis("rows", whole=True)),
+            note=f"Half are smaller than {number(errors.median)}, and their mean is {number(errors.bias)}. "
+            "The outer bars include the largest 1%.",
+        ),
+    ]

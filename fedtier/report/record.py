@@ -1,0 +1,63 @@
+"""All that a RUN's files say, at one moment."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fedtier.common.details import DETAILS_FILE, Details
+from fedtier.common.errors import InputError
+from fedtier.report.files import final_summary, read, reading
+from fedtier.report.history import History, Scores
+from fedtier.report.status import Health, examine
+
+
+class _Made(msgspec.Struct):
+    id: str
+    settings: dict[str, Any]
+
+
+class _Reference(msgspec.Struct):
+    public_only: Scores | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    run: str  # its id
+    settings: dict[str, Any]
+    details: Details
+    public_only: Scores | None
+    history: History
+    health: Health | None  # None once the results are written: from then on the page stays as it is
+    missing: frozenset[str]  # at the end
+
+
+class Reader:
+    def __init__(self, run: Path) -> None:
+        with reading():
+            made = read(run / "run.json", _Made)
+        if made is None:
+            raise InputError(f"{run} is no RUN: it has no run.json. Give the --out of a server or simulation.")
+        self._run, self._made = run, made
+        self._history = History(run / "history.jsonl", tiered=bool(made.settings.get("topology.edges")))
+
+    def now(self) -> Record:
+        run, history = self._run, self._history
+        with reading():
+            known = read(run / DETAILS_FILE, Details) or Details()
+            reference = read(run / DETAILS_FILE, _Reference) or _Reference()
+            ended = final_summary(run, known.rounds or 0)
+            history.catch_up()
+        return Record(
+            run.resolve().name,
+            self._made.id,
+            known.settings | self._made.settings,
+            known,
+            reference.public_only,
+            history,
+            None if ended else examine(run, time.time()),
+            frozenset(ended.missing if ended else ()),
+        )

@@ -1,0 +1,27 @@
+"""Where a regression errs on the test rows, summed up so that a page can show it without the rows."""
+
+import numpy as np
+
+from fedtier.common.details import QUANTILES, Band, Errors
+from fedtier.common.examples import Examples
+from fedtier.common.model import Model
+from fedtier.common.update import Weights
+
+BINS = 25  # odd, so that one is centred on no error
+SHOWN = 0.99  # share of the errors that the bins span: one wild row must not flatten the rest
+MOST_BANDS, BAND_ROWS = 12, 10
+
+
+def errors_of(model: Model, weights: Weights, rows: Examples) -> Errors | None:
+    """None if a prediction is not finite."""
+    task = model.task
+    predicted, labels = (
+        task.centre + task.scale * values.double().numpy() for values in (model.outputs(weights, rows.x)[:, 0], rows.y)
+    )
+    if not np.isfinite(errors := predicted - labels).all():
+        return None
+    reach = float(np.quantile(abs(errors), SHOWN)) or task.scale
+    counts, borders = np.histogram(errors.clip(-reach, reach), BINS, (-reach, reach))
+    groups = np.array_split(labels.argsort(kind="stable"), min(MOST_BANDS, max(1, len(labels) // BAND_ROWS)))
+    bands = [Band(float(np.median(labels[g])), tuple(np.quantile(predicted[g], QUANTILES).tolist())) for g in groups]
+    return Errors(float(errors.mean()), float(np.median(abs(errors))), borders.tolist(), counts.tolist(), bands)

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.report.chromium import Chromium, installed
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not installed():
+        pytest.skip("needs chromium and chromedriver")
+    with Chromium() as chromium:
+        yield chromium
