@@ -1,5 +1,7 @@
 """The `fedtier` command: its subcommands, and how failures become messages and exit statuses."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -43,6 +45,7 @@ def fedtier() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python's last collections walk all of PyTorch, for a quarter of a second
     with command_log():
         try:
             app(prog_name="fedtier")
