@@ -13,7 +13,7 @@ from torch import nn
 
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Task
-from fedtier.common.seeds import derive, torch_seeded
+from fedtier.common.seeds import derive, Stream
 from fedtier.common.settings import Architecture
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
@@ -71,7 +71,7 @@ def own_factory(architecture: Architecture, folder: Path) -> Factory | None:
 
 def build(architecture: Architecture, task: Task, seed: int, own: Factory | None) -> nn.Module:
     """A fresh module. Nothing is imported here: `architecture` may have come over the network."""
-    with torch_seeded(derive(seed, "initial weights")):
+    with Stream(derive(seed, "initial weights")):
         if own:
             return _call(own, task)
         built_in = {"mlp": mlp, "cnn": cnn}.get(architecture.source)

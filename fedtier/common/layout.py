@@ -58,7 +58,7 @@ class Layout:
         described = [[(slot.names, tuple(slot.shape), str(slot.dtype)) for slot in group] for group in groups]
         return cls(tuple(groups[0]), tuple(groups[1]), tuple(groups[2]), zlib.crc32(repr(described).encode()))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """Trained parameters."""
         return length(self.parameters)

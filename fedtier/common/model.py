@@ -4,65 +4,58 @@ import copy
 import functools
 import re
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.func import functional_call, vmap
 from torch.nn import functional
 
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Task
-from fedtier.common.layout import Layout, check_fit, named
-from fedtier.common.seeds import derive, torch_seeded
+from fedtier.common.hardware import CPU, memory_budget, processor
+from fedtier.common.layout import Layout, check_fit, named, split
+from fedtier.common.plain import Plain
+from fedtier.common.seeds import Stream, derive, draws
 from fedtier.common.update import Weights
 
-SCORING_VALUES = 1 << 19  # input values per forward pass when scoring, which bounds its memory
-_DRAWING = threading.Lock()
-
-
-def _is_perceptron(module: nn.Module, task: Task, layout: Layout) -> bool:
-    """Whether the module is exactly what `mlp` builds, with every parameter trained and none tied."""
-    layers = list(module) if type(module) is nn.Sequential else []
-    if layers and type(layers[0]) is nn.Flatten and (layers[0].start_dim, layers[0].end_dim) == (1, -1):
-        layers = layers[1:]
-    elif len(task.shape) != 1:
-        return False
-    hooked = any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in module.modules())
-    alternating = [type(layer) for layer in layers] == [nn.Linear, nn.ReLU] * (len(layers) // 2) + [nn.Linear]
-    plain = len(layout.parameters) == len(layers) + 1 == len(module.state_dict())
-    return alternating and plain and not hooked
+SCORING_VALUES = 1 << 20  # activations per forward pass when scoring on the CPU, which keeps them in its cache
+CHUNK_VALUES = 1 << 21  # weights and activations of the jobs that step together on the CPU, for the same reason
+CHUNK_JOBS = 64
+LEAST_ROWS = 16  # per forward pass
+COPIES = 5  # of its weights that a job can hold: received, current, gradient, velocity and result
 
 
 class Model:
-    """Takes the module over. Safe to call from several threads, unless `random`."""
+    """Takes the module over. Safe to call from several threads; if `random`, inside a `Stream`."""
 
     def __init__(self, module: nn.Module, task: Task, train: Sequence[str] = ("*",), seed: int = 0) -> None:
-        self.task = task
+        self.task, self.device = task, processor()
         self.module = module.cpu().float()
         self._local = threading.local()
         self._probe = task.inputs(torch.zeros(2, *task.shape, dtype=task.dtype))
-        with torch_seeded(derive(seed, "lazy layers")):
+        with Stream(derive(seed, "lazy layers")):
             self._check_outputs()
-            self.layout = Layout.of(self.module, train)
-            self.module.requires_grad_(False)
-            self.perceptron = _is_perceptron(self.module, task, self.layout)
-            self.initial = self.layout.weights(self.module.state_dict())
-            # Dropout and its kin draw from one generator for the whole process, so such jobs take turns.
-            self._random_when_scoring = self._draws(training=False)
-            self.random = self._draws(training=True) or self._random_when_scoring
+        self.layout = Layout.of(self.module, train)
+        self.module.requires_grad_(False)
+        self._resident = self.module if self.device == CPU else copy.deepcopy(self.module).to(self.device)
+        self._probe = self._probe.to(self.device)
+        self.plain = Plain.of(self.module, task.shape, self.layout)
+        self.initial = self.layout.weights(self.module.state_dict())
+        self._random_when_scoring = self._draws(training=False)
+        self.random = self._draws(training=True) or self._random_when_scoring
 
     def _draws(self, training: bool) -> bool:
-        before = torch.get_rng_state()
         try:
-            self.forward(self.layout.tensors(self.initial), self._probe, training)
+            return draws(lambda: self.forward(self.tensors(self.initial), self._probe, training))
         except Exception as error:
             raise InputError(
                 f"the model cannot be copied and called with other weights{' in training mode' * training}: {error!r}. "
                 "Give a plain torch.nn.Module that returns one tensor."
             ) from error
-        return not torch.equal(before, torch.get_rng_state())
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
@@ -84,24 +77,58 @@ class Model:
     @functools.cached_property
     def mappable(self) -> bool:
         """Whether many devices can step at once. Padded batches would spoil BatchNorm's statistics."""
-        if self.perceptron:
+        if self.plain:
             return True
         if self.random or self.layout.buffers or any("BatchNorm" in type(m).__name__ for m in self.module.modules()):
             return False
-        stacked = {name: tensor[None] for name, tensor in self.layout.tensors(self.initial).items()}
+        stacked = {name: tensor[None] for name, tensor in self.tensors(self.initial).items()}
         try:
-            vmap(self.forward)(stacked, self._probe[None], training=True)
+            with warnings.catch_warnings(record=True, action="always") as said:
+                for training in (True, False):
+                    vmap(self.forward)(stacked, self._probe[None], training=training)
         except RuntimeError:
             return False
-        return True
+        return not any("batching rule" in str(warning.message) for warning in said)  # then vmap only loops
+
+    @functools.cached_property
+    def activations(self) -> int:
+        """Values per row that a pass keeps for its way back."""
+
+        def kept(inputs: Tensor) -> int:
+            sizes: list[int] = []
+            tensors = self.tensors(self.initial)
+            tensors |= {slot.names[0]: tensors[slot.names[0]].detach().requires_grad_() for slot in self.layout.parameters}
+            with Stream(0), torch.enable_grad(), saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs):
+                self.forward(tensors, inputs, training=True)
+            return sum(sizes)
+
+        return max(self._probe[0].numel(), (kept(torch.cat([self._probe] * 2)) - kept(self._probe)) // 2)
+
+    def together(self, rows: int) -> int:
+        """How many sets of weights go through one pass, each with so many rows. 1: one at a time is the better way.
+
+        It follows from the model alone. A choice by the clock would change the sums from one run to the next.
+        """
+        if not self.mappable:
+            return 1
+        activations = rows * self.activations
+        fit = memory_budget(self.device) // (4 * (COPIES * self.layout.size + 2 * activations))
+        if self.device != CPU:
+            return max(1, fit)
+        if not self.plain and any(isinstance(m, nn.modules.conv._ConvNd) for m in self.module.modules()):
+            return 1  # mapped, they become grouped convolutions, which are slow on a CPU
+        count = min(fit, CHUNK_JOBS, CHUNK_VALUES // (self.layout.size + activations))
+        return count if count >= (2 if self.plain else 4) else 1  # vmap has a cost of its own to earn back
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        """By name, as `forward` takes them."""
+        return self.layout.tensors(Weights(weights.parameters.to(self.device), weights.buffers.to(self.device)))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return self.task.inputs(x.to(self.device))
 
     def forward(self, tensors: dict[str, Tensor], inputs: Tensor, training: bool = False) -> Tensor:
-        """Outputs of shape (rows, outputs). Training updates the buffers in `tensors`."""
-        if self.perceptron:  # swapping tensors into a module costs more than a small model's products
-            parts, hidden = list(tensors.values()), inputs.flatten(1)
-            for weight, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
-                hidden = functional.linear(hidden, weight, bias).relu_()
-            return functional.linear(hidden, *parts[-2:])
+        """Outputs of shape (rows, outputs), with all on `device`. Training updates the buffers in `tensors`."""
         module = self._own_copy()
         if module.training != training:
             module.train(training)
@@ -111,32 +138,47 @@ class Model:
     def _own_copy(self) -> nn.Module:
         """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""
         if not hasattr(self._local, "module"):
-            shared = {id(tensor): tensor for tensor in self.module.state_dict(keep_vars=True).values()}
-            self._local.module = copy.deepcopy(self.module, shared)
+            shared = {id(tensor): tensor for tensor in self._resident.state_dict(keep_vars=True).values()}
+            self._local.module = copy.deepcopy(self._resident, shared)
         module: nn.Module = self._local.module
         return module
 
-    @torch.no_grad()
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        tensors = self.layout.tensors(weights)
-        rows = max(1, SCORING_VALUES // self._probe[0].numel())
-        with ExitStack() as stack:
-            if self._random_when_scoring:
-                stack.enter_context(_DRAWING)
-                stack.enter_context(torch_seeded(0))
-            return torch.cat([self.forward(tensors, self.task.inputs(part)) for part in torch.split(x, rows)])
+        """(rows, outputs), on the CPU."""
+        return self.outputs_of_each([weights], x)[0].T
+
+    @torch.no_grad()
+    def outputs_of_each(self, models: Sequence[Weights], x: Tensor) -> Tensor:
+        """(models, outputs, rows), on the CPU. Several must be few enough to go `together`."""
+        values = SCORING_VALUES if self.device == CPU else memory_budget(self.device) // 8
+        parts = torch.split(x, max(LEAST_ROWS, values // (len(models) * self.activations)))
+        if not self.plain and len(models) == 1:
+            tensors = self.tensors(models[0])
+            with Stream(0) if self._random_when_scoring else nullcontext():
+                return torch.cat([self.forward(tensors, self.inputs(part)) for part in parts]).T[None].cpu()
+        stacked = torch.stack([one.parameters for one in models]) if len(models) > 1 else models[0].parameters[None]
+        weights = split(self.layout.parameters, stacked.to(self.device))
+
+        def mapped(inputs: Tensor) -> Tensor:
+            if self.plain:
+                return self.plain.forward(weights, inputs.movedim(0, -1).expand(len(models), *[-1] * x.dim()))[-1].outputs
+            outputs: Tensor = vmap(self.forward, (0, None))(named(self.layout.parameters, weights), inputs)
+            return outputs.mT
+
+        return torch.cat([mapped(self.inputs(part)) for part in parts], 2).cpu()
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The loss of each row: cross-entropy, or the squared error."""
+        """Each row's cross-entropy or squared error. `outputs` is (rows, outputs) or (models, outputs, rows)."""
         if self.task.classes:
-            return functional.cross_entropy(outputs, y, reduction="none")
+            return functional.cross_entropy(outputs, y.expand_as(outputs[:, 0]), reduction="none")
         return (outputs[:, 0] - y).square()
 
     def slopes(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The derivative of `losses` by `outputs`, for any leading dimensions."""
+        """The derivative of `losses` by `outputs`, which is (models, outputs, rows)."""
+        y = y.expand(len(outputs), -1).unsqueeze(1)
         if self.task.classes:
-            return outputs.softmax(-1).scatter_add_(-1, y[..., None], outputs.new_full((*y.shape, 1), -1.0))
-        return 2 * (outputs - y[..., None])
+            return outputs.softmax(1).scatter_add_(1, y, outputs.new_full(y.shape, -1.0))
+        return 2 * (outputs - y)
 
     def frozen(self) -> dict[str, Tensor]:
         state = self.module.state_dict()
@@ -144,8 +186,8 @@ class Model:
 
     def load_frozen(self, tensors: Mapping[str, Tensor]) -> None:
         check_fit(self.layout.frozen, tensors)
-        for name, tensor in self.frozen().items():
-            tensor.copy_(tensors[name])
+        for module in {self.module, self._resident}:
+            module.load_state_dict(tensors, strict=False)
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """What `load_state_dict` takes, in the module's order. Tied weights appear under each name, as copies."""

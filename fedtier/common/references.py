@@ -11,7 +11,7 @@ from fedtier.common.decay import decay_for, effective_rows, follows_data
 from fedtier.common.examples import Examples
 from fedtier.common.model import Model
 from fedtier.common.sampling import batches_by_steps
-from fedtier.common.seeds import derive, generator, torch_seeded
+from fedtier.common.seeds import derive, generator, Stream
 from fedtier.common.settings import Settings
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.common.update import Weights
@@ -40,7 +40,7 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     batches = batches_by_steps(len(rows), BATCH, steps, generator(settings.seed, "alone", name))
     with (
         one_thread_per_operation() if layout.total < SMALL else nullcontext(),
-        torch_seeded(derive(settings.seed, "alone", name)) if model.random else nullcontext(),
+        Stream(derive(settings.seed, "alone", name)) if model.random else nullcontext(),
         torch.enable_grad(),
     ):
         for step, batch in enumerate(batches):

@@ -1,5 +1,6 @@
 """Who is asked, which rows go where, and in what order they are trained on."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -68,4 +69,7 @@ def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator
 
 def batches_by_epochs(rows: int, batch: int, epochs: int, rng: np.random.Generator) -> list[Rows]:
     """Every row once an epoch. Batches are evened out: a last one of a row or two would be a wild step."""
-    return [part for _ in range(epochs) for part in np.array_split(rng.permutation(rows), math.ceil(rows / batch))]
+    count = math.ceil(rows / batch)
+    size, longer = divmod(rows, count)
+    spans = list(itertools.pairwise(i * size + min(i, longer) for i in range(count + 1)))
+    return [order[start:stop] for order in [rng.permutation(rows) for _ in range(epochs)] for start, stop in spans]

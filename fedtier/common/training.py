@@ -1,24 +1,29 @@
 """SGD with a proximal L1 step, for many jobs at once. Devices train with it and edges fine-tune with it."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedtier.common.examples import Examples, Rows, joined
-from fedtier.common.gradients import Gradient, Targets, gradients
+from fedtier.common.gradients import Batch, gradients
+from fedtier.common.hardware import CPU
 from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
-from fedtier.common.seeds import torch_seeded
+from fedtier.common.plain import Gradient
+from fedtier.common.seeds import Stream
 from fedtier.common.threads import each, one_thread_per_operation
 from fedtier.common.update import Weights
 
-CHUNK_PARAMETERS = 1 << 20  # jobs that step together should fit the processor's cache
-CHUNK_JOBS = 64
+SMALL = 1 << 20  # parameters, below which threads gain a plain network little and would only change its sums
+STEPS_AHEAD = 256  # for which the batches are laid out at once
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Job:
     decay: float = 0.0
     offsets: Tensor | None = None  # (outputs,): added to the outputs in the loss
     importance: Tensor | None = None  # of each row. None: as the task weighs the classes among these rows
+    l1_once: bool = False  # one proximal step at the end stands for all
 
 
 def proximal_step(delta: Tensor, threshold: float) -> Tensor:
@@ -44,98 +50,127 @@ def proximal_step(delta: Tensor, threshold: float) -> Tensor:
 
 def train(jobs: Sequence[Job]) -> list[Weights]:
     """The weights that each job ends with."""
+    return train_then(jobs, lambda numbers, trained: trained)
+
+
+def train_then(jobs: Sequence[Job], finish: Callable[[list[int], list[Weights]], Sequence[T]]) -> list[T]:
+    """What `finish` makes of each job. It is given a chunk's numbers and weights, while those are still in the cache."""
     groups = chunks(jobs)
-    in_turn = any(job.model.random for job in jobs)
-    small = all(job.model.perceptron and job.model.layout.size < CHUNK_PARAMETERS for job in jobs)
+    small = all(job.model.plain and job.model.layout.size < SMALL for job in jobs)
     with one_thread_per_operation() if small else nullcontext():
-        results = each(lambda group: _train_together([jobs[i] for i in group]), groups, in_turn=in_turn)
+        results = each(
+            lambda group: finish(group, _train_together([jobs[i] for i in group])),
+            groups,
+            in_turn=any(job.model.device != CPU for job in jobs),
+        )
     by_job = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
     return [by_job[i] for i in range(len(jobs))]
 
 
 def chunks(jobs: Sequence[Job]) -> list[list[int]]:
-    """The numbers of jobs that can step together, the longest job first in each chunk."""
-    alike: dict[tuple[Model, float, float, float, float], list[int]] = {}
-    for i in sorted(range(len(jobs)), key=lambda i: -len(jobs[i].batches)):
-        alike.setdefault((jobs[i].model, jobs[i].lr, jobs[i].momentum, jobs[i].l1, jobs[i].decay), []).append(i)
+    """The numbers of jobs that step together, the longest job first in each chunk."""
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for i, job in sorted(enumerate(jobs), key=lambda pair: -len(pair[1].batches)):
+        alike.setdefault((job.model, job.lr, job.momentum, job.decay, 0 if job.l1_once else job.l1), []).append(i)
     groups = []
-    for (model, *_), members in alike.items():
-        size = min(CHUNK_JOBS, CHUNK_PARAMETERS // model.layout.size) if len(members) > 1 and model.mappable else 1
-        groups += [part.tolist() for part in np.array_split(members, -(-len(members) // max(1, size)))]
+    for members in alike.values():
+        rows = max(len(jobs[i].batches[0]) for i in members)
+        size = jobs[members[0]].model.together(rows) if len(members) > 1 else 1
+        count = -(-len(members) // size)
+        # Even, for the cores to share. Their number must not decide: padding changes the sums.
+        groups += [part.tolist() for part in np.array_split(members, min(len(members), count + count % 2 * (count > 1)))]
     return groups
 
 
 def _train_together(jobs: Sequence[Job]) -> list[Weights]:
     first, model, layout = jobs[0], jobs[0].model, jobs[0].model.layout
     # Every tensor below has one row per job. Jobs that are done drop off the end.
-    starts = zip(*(split(layout.parameters, job.start.parameters) for job in jobs), strict=True)
-    states = [_Moving(torch.stack(parts)) for parts in starts]
-    buffers = named(layout.buffers, split(layout.buffers, first.start.buffers.clone()))
-    rows = joined([job.rows for job in jobs])
-    importance = torch.cat(
-        [model.task.row_weights(job.rows.y) if job.importance is None else job.importance for job in jobs]
-    )
-    offsets = torch.stack([torch.zeros(model.task.outputs) if job.offsets is None else job.offsets for job in jobs])[
-        :, None
-    ]
+    received = torch.stack([job.start.parameters for job in jobs]).to(model.device)
+    states = [_Moving(part, first) for part in split(layout.parameters, received)]
+    buffers = named(layout.buffers, split(layout.buffers, first.start.buffers.to(model.device, copy=True)))
+    drawing, active = Stream(first.seed) if model.random else nullcontext(), len(jobs)
+    for batch in _batches(jobs):
+        if len(batch.y) < active:
+            active = len(batch.y)
+            for state in states:
+                state.keep(active)
+        found = gradients(model, [state.weights for state in states], buffers, batch, drawing)
+        for state, gradient in zip(states, found, strict=True):
+            state.step(gradient)
 
-    with torch_seeded(first.seed) if model.random else nullcontext():
-        for batch, shares in _schedule(jobs):
-            x = rows.x.index_select(0, batch.flatten()).view(*batch.shape, *model.task.shape)
-            weights = [state.weights[: len(batch)] for state in states]
-            found = gradients(
-                model,
-                weights,
-                buffers,
-                model.task.inputs(x),
-                Targets(rows.y[batch], shares * importance[batch], offsets[: len(batch)]),
-            )
-            for state, gradient in zip(states, found, strict=True):
-                state.step(gradient, first, len(batch))
+    trained = torch.cat([state.all.reshape(len(jobs), -1) for state in states], 1)
+    for job, weights, start in zip(jobs, trained, received, strict=True):
+        if job.l1 and job.l1_once:
+            _shrink(weights, start, len(job.batches) * job.lr * job.l1)
+    ended = join(layout.buffers, buffers, torch.float64)
+    return [Weights(parameters, ended) for parameters in trained.cpu()]
 
-    ended, trained = join(layout.buffers, buffers, torch.float64), torch.empty(len(jobs), layout.size)
-    for view, state in zip(split(layout.parameters, trained), states, strict=True):
-        view.copy_(state.weights)
-    return [Weights(parameters, ended) for parameters in trained]
+
+def _shrink(weights: Tensor, received: Tensor, threshold: float) -> None:
+    proximal_step(weights.sub_(received), threshold).add_(received)
 
 
 class _Moving:
     """One parameter of several jobs, and the training rule."""
 
-    def __init__(self, weights: Tensor) -> None:
-        self.weights, self._begun = weights, False
+    def __init__(self, received: Tensor, job: Job) -> None:
+        self.all = self.weights = self._received = received  # `weights` are those of the jobs that still run
+        self._job, self._begun = job, False
+        self._velocity: Tensor | None = None
 
-    def step(self, gradient: Gradient, job: Job, active: int) -> None:
+    def keep(self, jobs: int) -> None:
+        self.weights, self._received = self.weights[:jobs], self._received[:jobs]
+        self._velocity = None if self._velocity is None else self._velocity[:jobs]
+
+    def step(self, gradient: Gradient) -> None:
+        job = self._job
         if not self._begun:
-            self._begun, self.weights = True, gradient.arranged(self.weights)
-            if job.l1:
-                self._received, self._delta = self.weights.clone(), torch.zeros_like(self.weights)
-            if job.momentum:
-                self._velocity = torch.zeros_like(self.weights)
-        weights = self.weights[:active]
-        moved = self._delta[:active] if job.l1 else weights
-        if job.momentum:
-            velocity = gradient.add_to(self._velocity[:active].mul_(job.momentum))
-            moved.sub_(velocity.add_(weights, alpha=job.decay) if job.decay else velocity, alpha=job.lr)
+            self._begun, self.all = True, gradient.arranged(self._received)
+            self.weights, self._velocity = self.all, torch.zeros_like(self.all) if job.momentum else None
+            self._received = self.all.clone() if job.l1 and not job.l1_once else self._received
+        if self._velocity is not None:
+            gradient.add_to(self._velocity, kept=job.momentum)
+            if job.decay:
+                self._velocity.add_(self.weights, alpha=job.decay)
+            self.weights.sub_(self._velocity, alpha=job.lr)
         else:
-            gradient.add_to(moved.sub_(weights, alpha=job.lr * job.decay) if job.decay else moved, -job.lr)
-        if job.l1:
-            torch.add(self._received[:active], proximal_step(moved, job.lr * job.l1), out=weights)
+            gradient.add_to(self.weights, -job.lr, kept=1 - job.lr * job.decay)
+        if job.l1 and not job.l1_once:
+            _shrink(self.weights, self._received, job.lr * job.l1)
 
 
-def _schedule(jobs: Sequence[Job]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Per step, (active jobs, batch) row numbers into the joined rows, and each row's share of its job's loss."""
-    sizes = np.zeros((len(jobs), len(jobs[0].batches)), np.int64)
-    for i, job in enumerate(jobs):
-        sizes[i, : len(job.batches)] = [len(batch) for batch in job.batches]
-    offsets = np.cumsum([0] + [len(job.rows) for job in jobs[:-1]])
-    order = np.concatenate([np.concatenate(job.batches) + offset for job, offset in zip(jobs, offsets, strict=True)])
-    begins = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
-    for begin, size, active in zip(begins.T, sizes.T, np.count_nonzero(sizes, axis=0), strict=True):
-        begin, size = begin[:active, None], size[:active, None]
-        # Short batches are padded with rows of no weight. BatchNorm refuses a single row, so that is doubled.
-        columns = np.arange(max(2, size.max()))
-        yield (
-            torch.from_numpy(order[begin + columns % size]),
-            torch.from_numpy(((columns < size) / size).astype(np.float32)),
-        )
+def _batches(jobs: Sequence[Job]) -> Iterator[Batch]:
+    """One for each step, of the jobs that still run."""
+    model, rows = jobs[0].model, joined([job.rows for job in jobs])
+    placed = functools.partial(Tensor.to, device=model.device)
+    importance = torch.cat([model.task.row_weights(j.rows.y) if j.importance is None else j.importance for j in jobs])
+    offsets = None
+    if any(job.offsets is not None for job in jobs):
+        none = torch.zeros(model.task.outputs)
+        offsets = placed(torch.stack([none if job.offsets is None else job.offsets for job in jobs]).unsqueeze(2))
+    for start in range(0, len(jobs[0].batches), STEPS_AHEAD):
+        numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + STEPS_AHEAD))
+        y, shares = placed(rows.y[numbers]), placed(shares * importance[numbers])
+        for width, *parts in zip(widths, *(tensor.split(counts) for tensor in (numbers, y, shares)), strict=True):
+            index, labels, weights = parts if width == y.shape[1] else (part[:, :width] for part in parts)
+            inputs = model.inputs(rows.x.index_select(0, index.flatten())).view(*index.shape, *model.task.shape)
+            yield Batch(inputs, labels, weights, None if offsets is None else offsets[: len(index)])
+
+
+def _laid_out(jobs: Sequence[Job], steps: slice) -> tuple[Tensor, Tensor, list[int], list[int]]:
+    """A line for each batch, step by step: its numbers in the joined rows, and each row's share of its job's loss.
+
+    Then, for each step, the width and the number of its lines.
+    """
+    batches = [job.batches[steps] for job in jobs]
+    sizes = np.zeros((len(jobs), len(batches[0])), np.int64)
+    for line, own in zip(sizes, batches, strict=True):
+        line[: len(own)] = list(map(len, own))
+    firsts = np.cumsum([0] + [len(job.rows) for job in jobs[:-1]])
+    order = np.concatenate(list(itertools.chain(*batches))) + firsts.repeat(sizes.sum(1))
+    begins, running = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape), sizes.T > 0
+    # Short batches are padded with rows of no weight. BatchNorm refuses a single row, so that is doubled.
+    widths = sizes.max(0).clip(2)
+    begin, size, columns = begins.T[running][:, None], sizes.T[running][:, None], np.arange(widths.max())
+    shares = ((columns < size) / size).astype(np.float32)
+    return torch.from_numpy(order[begin + columns % size]), torch.from_numpy(shares), widths.tolist(), running.sum(1).tolist()

@@ -9,7 +9,7 @@ from fedtier.common.metrics import evaluate
 from fedtier.common.model import Model
 from fedtier.common.references import decay_alone, steps_for, trained_alone
 from fedtier.common.schema import Feature, Schema
-from fedtier.common.seeds import torch_seeded
+from fedtier.common.seeds import Stream
 from fedtier.common.settings import Settings
 
 CLASSES, AMOUNT = Task((2,), ("no", "yes")), Task((2,), ())
@@ -17,7 +17,7 @@ CLASSES, AMOUNT = Task((2,), ("no", "yes")), Task((2,), ())
 
 @pytest.fixture(autouse=True)
 def seeded():
-    with torch_seeded(0):
+    with Stream(0):
         yield
 
 
