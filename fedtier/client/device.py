@@ -1,13 +1,12 @@
 """The device as a Flower `NumPyClient`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedtier.client.local import Yardstick, job_for, reply_for, yardstick_for
+from fedtier.client.local import Prepared, finish, job_for, yardstick_for
 from fedtier.client.rows import Loader
 from fedtier.common.briefing import Briefings
 from fedtier.common.examples import Examples
@@ -15,16 +14,7 @@ from fedtier.common.inbox import Inbox, Order
 from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.store import Store
-from fedtier.common.training import Job, train
-from fedtier.common.update import Weights
-
-
-@dataclass(frozen=True)
-class Prepared:
-    order: Order
-    rows: int
-    yardstick: Yardstick
-    job: Job
+from fedtier.common.training import train
 
 
 class Device(NumPyClient):
@@ -49,7 +39,7 @@ class Device(NumPyClient):
 
     def reply(self, request: Request) -> Reply:
         step = self.prepare(request)
-        return step if isinstance(step, Reply) else self.finish(step, train([step.job])[0])
+        return step if isinstance(step, Reply) else finish([step], train([step.job]))[0]
 
     def respond(self, request: bytes) -> bytes:
         """`fit`, for carriers that deal in bytes."""
@@ -68,7 +58,5 @@ class Device(NumPyClient):
         if not len(self._rows):
             return Reply(order.turn, "abstained", reason="no rows")
         yardstick = yardstick_for(order)
-        return Prepared(order, len(self._rows), yardstick, job_for(order, self.name, self._rows, yardstick.sample))
-
-    def finish(self, prepared: Prepared, trained: Weights) -> Reply:
-        return reply_for(prepared.order, trained, prepared.rows, prepared.yardstick, self._outbox)
+        job = job_for(order, self.name, self._rows, yardstick.scorer.rows)
+        return Prepared(order, len(self._rows), yardstick, job, self._outbox)

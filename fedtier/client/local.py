@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,15 +12,14 @@ from fedtier.common.briefing import Briefing
 from fedtier.common.compression import Rate, rate_of
 from fedtier.common.examples import Examples, Task, joined
 from fedtier.common.inbox import Order
-from fedtier.common.metrics import quality
-from fedtier.common.model import Model
-from fedtier.common.outbox import Outbox
+from fedtier.common.outbox import Outbox, drafts
 from fedtier.common.protocol import Reply
 from fedtier.common.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
+from fedtier.common.scoring import Scorer
 from fedtier.common.seeds import derive, generator
 from fedtier.common.settings import DEFAULT_STEPS, Client
 from fedtier.common.training import Job
-from fedtier.common.update import Weights, applied, difference, finite
+from fedtier.common.update import Update, Weights, difference, finite
 
 REFERENCE_ROWS = 500
 # Full class weights make a few rows of a rare class count like hundreds. Calibration takes over half the job.
@@ -31,16 +31,28 @@ def strength(settings: Client, rows: int) -> float:
     return settings.l1 * (math.sqrt(REFERENCE_ROWS / rows) if settings.l1_rule == "data" else 1.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Yardstick:
-    sample: Examples  # the first sample
-    quality: float  # of the model received, on it
+    """The first sample, and the model received. Simulated devices that were sent the same share one."""
+
+    scorer: Scorer
+    quality: float
+
+
+@dataclass(frozen=True)
+class Prepared:
+    order: Order
+    rows: int
+    yardstick: Yardstick
+    job: Job
+    outbox: Outbox
 
 
 @functools.lru_cache(maxsize=1)  # the devices of an edge are asked one after another
 def _yardstick(briefing: Briefing, weights: Weights, server_round: int) -> Yardstick:
     sample = first_sample(briefing.shared, briefing.settings.client.sample, briefing.settings.seed, server_round)
-    return Yardstick(sample, quality(briefing.model, weights, sample) if len(sample) else 0.0)
+    scorer = Scorer(briefing.model, weights, sample)
+    return Yardstick(scorer, scorer.qualities([scorer.unchanged()])[0] if len(sample) else 0.0)
 
 
 def yardstick_for(order: Order) -> Yardstick:
@@ -103,24 +115,35 @@ def job_for(order: Order, name: str, own: Examples, sample: Examples) -> Job:
         settings.decay or 0.0,
         offsets,
         importance,
+        settings.l1_once,
     )
 
 
-def validates(model: Model, candidate: Weights, yardstick: Yardstick, tolerance: float) -> bool:
+def validate(yardstick: Yardstick, updates: Sequence[Update], tolerance: float) -> list[bool]:
     """Skewed rows always cost something on a balanced sample, hence the tolerance."""
-    return quality(model, candidate, yardstick.sample) >= yardstick.quality - tolerance
+    if not len(yardstick.scorer.rows):
+        return [True] * len(updates)
+    return [quality >= yardstick.quality - tolerance for quality in yardstick.scorer.qualities(updates)]
 
 
-def reply_for(order: Order, trained: Weights, rows: int, yardstick: Yardstick, outbox: Outbox) -> Reply:
-    """The update, if the model that the edge will make of it passes validation."""
-    briefing, delta = order.briefing, difference(trained, order.weights)
-    outbox.settle(order)
-    if not finite(delta.values, delta.buffers):
-        return Reply(order.turn, "abstained", reason="diverged")
-    draft = outbox.draft(order, delta, rate_for(briefing))
-    if len(yardstick.sample) and not validates(
-        briefing.model, applied(order.weights, draft.update), yardstick, briefing.settings.client.tolerance
-    ):
-        return Reply(order.turn, "abstained", reason="validation")
-    outbox.sent(order, draft)
-    return Reply(order.turn, "update", memoryview(draft.encoded), rows)
+def finish(prepared: Sequence[Prepared], trained: Sequence[Weights]) -> list[Reply]:
+    """Each device's update, if the model that the edge will make of it passes validation. All are of one run."""
+    briefing, owed = prepared[0].order.briefing, {}
+    replies = [Reply(one.order.turn, "abstained", reason="diverged") for one in prepared]
+    for i, (one, weights) in enumerate(zip(prepared, trained, strict=True)):
+        one.outbox.settle(one.order)
+        delta = difference(weights, one.order.weights)
+        if finite(delta.values, delta.buffers):
+            owed[i] = one.outbox.owing(one.order, delta)
+    drafted = dict(zip(owed, drafts(briefing, list(owed.values()), rate_for(briefing)), strict=True))
+    for yardstick in {prepared[i].yardstick for i in drafted}:
+        own = [i for i in drafted if prepared[i].yardstick is yardstick]
+        passed = validate(yardstick, [drafted[i].update for i in own], briefing.settings.client.tolerance)
+        for i, valid in zip(own, passed, strict=True):
+            one, draft = prepared[i], drafted[i]
+            if valid:
+                one.outbox.sent(one.order, draft)
+                replies[i] = Reply(one.order.turn, "update", memoryview(draft.encoded), one.rows)
+            else:
+                replies[i] = Reply(one.order.turn, "abstained", reason="validation")
+    return replies

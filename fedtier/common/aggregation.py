@@ -1,6 +1,5 @@
 """One round of an aggregator, from updates to the next model. The server and the edges differ only in their rule."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,18 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtier.common import metrics
-from fedtier.common.codec import decode
-from fedtier.common.compression import Rate, compress
 from fedtier.common.evidence import Bench
 from fedtier.common.examples import Examples
-from fedtier.common.layout import Layout
 from fedtier.common.model import Model
 from fedtier.common.protocol import Turn
 from fedtier.common.sampling import batches_by_steps, second_sample
-from fedtier.common.screening import Record, Screened, screen
+from fedtier.common.scoring import Scorer
+from fedtier.common.screening import Record, Screened, due, scale_of, screen
 from fedtier.common.seeds import derive, generator
-from fedtier.common.selection import Loss, candidate_losses, select
+from fedtier.common.selection import candidate_losses, select
 from fedtier.common.settings import DEFAULT_STEPS, Keep, Settings, Weighting
 from fedtier.common.training import Job, train
 from fedtier.common.update import Update, Weights, applied, difference, finite, mean
@@ -62,8 +58,13 @@ def aggregate(
 ) -> tuple[State, list[Verdict]]:
     """Screen, select, average, fine-tune, and step with momentum. `updates` are well formed."""
     base, senders = state.weights, sorted(updates)
-    passed = _admit(tier, base, {name: updates[name] for name in senders}, examples, turn, record)
-    kept, losses = _choose(tier, base, passed, turn)
+    scorer = None
+    if updates and (tier.screen or tier.keep != "all"):
+        scorer = Scorer(
+            tier.model, base, second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
+        )
+    passed = _admit(tier, scorer, {name: updates[name] for name in senders}, examples, turn, record)
+    kept, losses = _choose(tier, scorer, passed)
     step = _average(tier, base, passed, kept, examples, turn)
     weights = fine_tune(tier, applied(base, step) if step else base, turn)
     after = (
@@ -71,7 +72,13 @@ def aggregate(
         if step
         else State(weights, state.velocity)
     )
-    if step and tier.keep == "auto" and state.velocity is not None and overshoots(tier, after.weights, weights, turn):
+    if (
+        step
+        and scorer
+        and tier.keep == "auto"
+        and state.velocity is not None
+        and overshoots(scorer, after.weights, weights)
+    ):
         after = with_momentum(State(base), weights, tier.momentum, tier.settings.server.nesterov)
     if not finite(after.weights.parameters, after.weights.buffers):
         return state, [Verdict(name, "rejected", "the round's result is not finite") for name in senders]
@@ -81,16 +88,23 @@ def aggregate(
 
 
 def _admit(
-    tier: Tier, base: Weights, updates: dict[str, Update], examples: Mapping[str, int], turn: Turn, record: Record
+    tier: Tier,
+    scorer: Scorer | None,
+    updates: dict[str, Update],
+    examples: Mapping[str, int],
+    turn: Turn,
+    record: Record,
 ) -> Screened:
     claimed = tier.weighting == "examples"
     empty = {name: "no examples" for name in updates if not examples[name] and (claimed or tier.combine)}
     updates = {name: update for name, update in updates.items() if name not in empty}
     passed = Screened(updates, dict.fromkeys(updates, 1.0), {})
-    if tier.screen and updates:
-        rows = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
-        reference = reference_update(tier.model, tier.settings, base, rows, (*turn, tier.name))
-        passed = screen(Bench(tier.model, base, rows), updates, reference, record)
+    if tier.screen and scorer and updates:
+        bench = Bench(scorer)
+        if due(record.scale, turn[0]):
+            reference = reference_update(tier.model, tier.settings, scorer.base, scorer.rows, (*turn, tier.name))
+            record.scale = scale_of(bench, reference, turn[0])
+        passed = screen(bench, updates, record)
     shares = {name: share * (examples[name] if claimed else 1) for name, share in passed.shares.items()}
     return Screened(passed.updates, shares, passed.reasons | empty)
 
@@ -107,23 +121,17 @@ def reference_update(
     return difference(train([job])[0], base)
 
 
-def _choose(tier: Tier, base: Weights, passed: Screened, turn: Turn) -> tuple[list[str], dict[str, float]]:
-    if tier.keep == "all":
+def _choose(tier: Tier, scorer: Scorer | None, passed: Screened) -> tuple[list[str], dict[str, float]]:
+    if tier.keep == "all" or scorer is None:
         return list(passed.updates), {}
-    loss = _held_loss(tier, turn)
-    losses = candidate_losses(base, passed.updates, loss)
-    return select(base, passed.updates, losses, tier.keep, loss, passed.shares), losses
+    losses = candidate_losses(passed.updates, scorer.losses)
+    return select(scorer.base, passed.updates, losses, tier.keep, scorer.losses, passed.shares), losses
 
 
-def _held_loss(tier: Tier, turn: Turn) -> Loss:
-    sample = second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
-    return functools.partial(metrics.row_losses, tier.model, rows=sample)
-
-
-def overshoots(tier: Tier, carried: Weights, plain: Weights, turn: Turn) -> bool:
+def overshoots(scorer: Scorer, carried: Weights, plain: Weights) -> bool:
     """Whether momentum has carried the step so far that it had better start again from rest."""
-    loss = _held_loss(tier, turn)
-    return not float(loss(carried).mean()) <= OVERSHOOT * float(loss(plain).mean())
+    far, near = scorer.losses([difference(weights, scorer.base) for weights in (carried, plain)]).mean(1).tolist()
+    return not far <= OVERSHOOT * near
 
 
 def _average(
@@ -180,20 +188,6 @@ def running_average(average: Weights, latest: Weights, rounds: int) -> Weights:
     """Mostly of the last fifth of the rounds, however many there will be (Shamir and Zhang 2013)."""
     share = (RECENCY + 1) / (rounds + RECENCY)
     return Weights(average.parameters.lerp(latest.parameters, share), latest.buffers)
-
-
-def owed(before: State, after: State) -> Update:
-    """A round's step, with what earlier rounds left out."""
-    step = difference(after.weights, before.weights)
-    return step if before.residual is None else Update(step.values.add_(before.residual), None, step.buffers)
-
-
-def published(before: State, after: State, layout: Layout, rate: Rate) -> tuple[State, bytes]:
-    """Compress a round's step for the way down. The aggregator goes on from the very weights that its children get."""
-    step = owed(before, after)
-    encoded = compress(step, layout, rate)
-    change = decode(encoded, layout)
-    return State(applied(before.weights, change), after.velocity, change.add_to(step.values, -1.0)), encoded
 
 
 def _verdict(name: str, kept: bool, reason: str | None, loss: float | None) -> Verdict:

@@ -13,7 +13,7 @@ from torch import nn
 
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Task
-from fedtier.common.seeds import derive, Stream
+from fedtier.common.seeds import Stream, derive
 from fedtier.common.settings import Architecture
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]

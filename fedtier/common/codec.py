@@ -33,6 +33,21 @@ class Selection:
     levels: np.ndarray | None
     buffers: Tensor
 
+    def update(self, layout: Layout) -> Update:
+        values = self.values
+        if self.levels is not None:
+            values = np.stack([self.levels, -self.levels], axis=1).take(values)
+        if self.positions is None or not self.whole:
+            return Update(
+                torch.from_numpy(values),
+                None if self.positions is None else torch.from_numpy(self.positions),
+                self.buffers,
+            )
+        positions = np.concatenate([layout.positions_of_smallest(self.whole), self.positions])
+        return Update(
+            torch.from_numpy(np.concatenate([self.exact.numpy(), values])), torch.from_numpy(positions), self.buffers
+        )
+
 
 def _width(levels: int) -> int:
     return 1 + (levels - 1).bit_length()
@@ -80,29 +95,26 @@ def decode(data: bytes | memoryview, layout: Layout) -> Update:
         tensor, view = _read(view, slot.shape.numel(), slot.dtype)
         buffers.append(tensor.view(slot.shape))
     exact, view = _read(view, sum(slot.shape.numel() for slot in layout.by_size[:whole]), torch.float32)
-    values, view = _read_values(view, count, levels)
+    values, table, view = _read_values(view, count, levels)
     positions = None
     if count < layout.size or len(view) or whole:
-        others = decode_positions(view, count, layout.size)
-        ends = np.searchsorted(others, [(slot.span.start, slot.span.stop) for slot in layout.by_size[:whole]])
+        positions = decode_positions(view, count, layout.size)
+        ends = np.searchsorted(positions, [(slot.span.start, slot.span.stop) for slot in layout.by_size[:whole]])
         if whole and (ends[:, 0] != ends[:, 1]).any():
             raise MalformedError("a position comes twice")
-        positions = torch.from_numpy(np.concatenate([layout.positions_of_smallest(whole), others]) if whole else others)
-        values = torch.cat([exact, values]) if whole else values
-    return well_formed(
-        Update(values, positions, join(layout.buffers, named(layout.buffers, buffers), torch.float64)), layout
-    )
+    joined = join(layout.buffers, named(layout.buffers, buffers), torch.float64)
+    return well_formed(Selection(whole, exact, positions, values, table, joined).update(layout), layout)
 
 
-def _read_values(view: memoryview, count: int, levels: int) -> tuple[Tensor, memoryview]:
+def _read_values(view: memoryview, count: int, levels: int) -> tuple[np.ndarray, np.ndarray | None, memoryview]:
+    """The values and the levels of a `Selection`, and the rest."""
+    floats, view = _read(view, levels or count, torch.float32)
     if not levels:
-        return _read(view, count, torch.float32)
-    table, view = _read(view, levels, torch.float32)
+        return floats.numpy(), None, view
     codes = unpack_fixed(view, count, _width(levels))
     if count and codes.max() >= 2 * levels:
         raise MalformedError("a value's level is out of range")
-    signed = np.stack([table.numpy(), -table.numpy()], axis=1).ravel()
-    return torch.from_numpy(signed[codes]), view[fixed_size(count, _width(levels)) :]
+    return codes, floats.numpy(), view[fixed_size(count, _width(levels)) :]
 
 
 def well_formed(update: Update, layout: Layout) -> Update:

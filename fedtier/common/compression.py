@@ -1,7 +1,9 @@
 """Top-k and quantisation: which entries of an update travel, and how finely."""
 
 import bisect
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +24,7 @@ SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of th
 FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
 BLOCK = 1 << 16  # values worked on at once, so that their temporaries stay in the cache
+TOGETHER = 1 << 18  # entries of the updates that are compressed in one go, for the same reason
 ENVELOPE = 32  # bytes of a reply around its update, at most
 
 
@@ -80,43 +83,68 @@ def _kth_largest(sizes: Floats, k: int) -> np.float32:
 
 
 def top_k(sizes: Floats, k: int) -> Rows:
-    """The positions of the `k` largest, ascending, but none that is zero. Ties go to the first."""
+    """The positions, in `sizes.ravel()`, of the `k` largest of each line, ascending. None is zero. Ties go to the first."""
     if not k:
         return np.empty(0, np.int64)
-    lowest = _kth_largest(sizes, k) if k < len(sizes) else 0
-    chosen = sizes >= lowest if lowest else sizes > 0
-    if (spare := np.count_nonzero(chosen) - k) > 0:
-        chosen[np.flatnonzero(sizes == lowest)[-spare:]] = False
+    if k >= sizes.shape[1]:
+        return np.flatnonzero(sizes)
+    if sizes.shape[1] <= SMALL_MODEL:
+        lowest = np.partition(sizes, -k)[:, -k]
+    else:
+        lowest = np.array([_kth_largest(line, k) for line in sizes])
+    chosen = sizes >= lowest.clip(np.finfo(np.float32).smallest_subnormal)[:, None]
+    for line, marks, least in zip(sizes, chosen, lowest, strict=True):
+        if (spare := np.count_nonzero(marks) - k) > 0:
+            marks[np.flatnonzero(line == least)[-spare:]] = False
     return np.flatnonzero(chosen)
 
 
-def quantise(sizes: Floats, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
-    """Magnitudes above 0 in geometric bins: the mean of each bin, and the bin of each magnitude."""
-    high = math.log(sizes.max())
-    low = max(math.log(sizes.min()), high - math.log(RANGE))
-    scale = levels / (high - low) if high > low else 0.0
-    bins, sums, counts = np.empty(len(sizes), np.uint8), np.zeros(levels), np.zeros(levels)
+def quantise(sizes: Floats, counts: Rows, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
+    """Runs of `counts` magnitudes above 0, in geometric bins: each run's mean of each bin, and each magnitude's bin."""
+    starts, filled = np.cumsum(counts) - counts, counts > 0
+    high, low = np.zeros((2, len(counts)), np.float32)
+    high[filled] = np.log(np.maximum.reduceat(sizes, starts[filled]))
+    low[filled] = np.log(np.minimum.reduceat(sizes, starts[filled]))
+    low = np.maximum(low, high - math.log(RANGE))
+    scale = np.divide(levels, high - low, out=np.zeros_like(high), where=high > low)
+    bins, (sums, members) = np.empty(len(sizes), np.uint8), np.zeros((2, len(counts) * levels))
     for start in range(0, len(sizes), BLOCK):
         block = sizes[start : start + BLOCK]
-        found = ((np.log(block) - low) * scale).clip(0, levels - 1).astype(np.intp)
+        runs = (starts + counts).clip(start, start + BLOCK) - starts.clip(start, start + BLOCK)
+        found = ((np.log(block) - low.repeat(runs)) * scale.repeat(runs)).clip(0, levels - 1).astype(np.intp)
         bins[start : start + BLOCK] = found
-        sums += np.bincount(found, block, levels)
-        counts += np.bincount(found, minlength=levels)
-    return (sums / counts.clip(min=1)).astype(np.float32), bins
+        found += np.arange(0, len(sums), levels).repeat(runs)
+        sums += np.bincount(found, block, len(sums))
+        members += np.bincount(found, minlength=len(sums))
+    return (sums / members.clip(min=1)).astype(np.float32).reshape(-1, levels), bins
 
 
-def compress(update: Update, layout: Layout, rate: Rate) -> bytes:
-    """A dense update as bytes, never more than it would take whole. Buffers and small tensors travel exactly."""
-    update.values.nan_to_num_()  # finite terms can sum to infinity, which the receiver would refuse
+def compress(updates: Sequence[Update], layout: Layout, rate: Rate) -> list[tuple[bytes, Update]]:
+    """Each dense update as bytes, never more than it would take whole, and as its receiver will read them.
+
+    Buffers and small tensors travel exactly. The result for one does not depend on the others.
+    """
+    for update in updates:
+        update.values.nan_to_num_()  # finite terms can sum to infinity, which the receiver would refuse
     if most_bytes(rate, layout) - ENVELOPE >= dense_size(layout):
-        return encode(update, layout)
-    values, whole = update.values.numpy(), layout.positions_of_smallest(rate.exact)
-    sizes = np.abs(values)
-    sizes[whole] = 0
+        return [(encode(u, layout), Update(u.values.clone(), None, u.buffers)) for u in updates]
+    size = max(1, TOGETHER // layout.size)
+    chosen = [one for at in range(0, len(updates), size) for one in _select(updates[at : at + size], layout, rate)]
+    return [(encode_selection(selection, layout), selection.update(layout)) for selection in chosen]
+
+
+def _select(updates: Sequence[Update], layout: Layout, rate: Rate) -> Iterator[Selection]:
+    values = np.stack([u.values.numpy() for u in updates]) if len(updates) > 1 else updates[0].values.numpy()[None]
+    whole, sizes = layout.positions_of_smallest(rate.exact), np.abs(values)
+    sizes[:, whole] = 0
     positions = top_k(sizes, rate.entries - len(whole))
-    chosen, levels = values[positions], None
+    bounds = np.searchsorted(positions, np.arange(len(updates) + 1) * layout.size)
+    chosen, tables = values.ravel()[positions], None
     if rate.bits < 32 and len(positions):
-        levels, bins = quantise(np.abs(chosen), 1 << (rate.bits - 1))
+        tables, bins = quantise(np.abs(chosen), np.diff(bounds), 1 << (rate.bits - 1))
         chosen = 2 * bins + (chosen < 0)
-    exact = torch.from_numpy(values[whole])
-    return encode_selection(Selection(rate.exact, exact, positions, chosen, levels, update.buffers), layout)
+    for i, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+        levels = tables[i] if tables is not None and stop > start else None
+        own = chosen[start:stop] if stop > start else np.empty(0, np.float32)
+        exact = torch.from_numpy(values[i, whole])
+        yield Selection(rate.exact, exact, positions[start:stop] - i * layout.size, own, levels, updates[i].buffers)

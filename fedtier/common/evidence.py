@@ -5,16 +5,17 @@ the mean. With that shift taken out, what is left tells honest work from sabotag
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedtier.common.examples import Examples
-from fedtier.common.model import Model
-from fedtier.common.update import Update, Weights, applied
+from fedtier.common.scoring import Scorer
+from fedtier.common.update import Update
 
-TEMPERINGS = (0.85, 0.7, 0.55, 0.4, 0.25)
+TEMPERINGS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
+MOST_OUTPUTS = 1 << 20  # examined at once
 
 
 @dataclass(frozen=True)
@@ -29,43 +30,52 @@ class Evidence:
 class Bench:
     """The held rows and the model as it stands. Each update then costs one forward pass."""
 
-    def __init__(self, model: Model, base: Weights, rows: Examples) -> None:
-        self.model, self.base, self.rows = model, base, rows
-        self._weights = model.task.row_weights(rows.y)
-        self._outputs = model.outputs(base, rows.x)
-        self._level = self._unbiased(self._outputs)
-        self._losses = model.losses(self._level, rows.y)
+    def __init__(self, scorer: Scorer) -> None:
+        # Outputs are (models, outputs, rows) throughout.
+        self.scorer, self._model, self._y = scorer, scorer.model, scorer.rows.y
+        self._shares = scorer.row_weights / len(self._y)
+        self._outputs = scorer.outputs([scorer.unchanged()])
         # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
-        tempered = [self._level, *(self._unbiased(self._outputs * factor) for factor in TEMPERINGS)]
-        self._downhill = -model.slopes(min(tempered, key=lambda z: float(self._mean(model.losses(z, rows.y)))), rows.y)
-        self._guessing = math.log(model.task.outputs) if model.task.classes else float(rows.y.var(correction=0)) or 1.0
+        tempered = self._unbiased(self._outputs * torch.tensor(TEMPERINGS)[:, None, None])
+        losses = self._model.losses(tempered, self._y)
+        self._level, self._losses = tempered[:1], losses[:1]
+        self._downhill = -self._model.slopes(tempered[(losses @ self._shares).argmin()][None], self._y)
+        task = self._model.task
+        self._guessing = math.log(task.outputs) if task.classes else float(self._y.var(correction=0)) or 1.0
 
-    def _mean(self, values: Tensor) -> Tensor:
-        return self._weights @ values / len(values)
+    def _mean(self, outputs: Tensor) -> Tensor:
+        return (outputs @ self._shares).unsqueeze(2)
 
     def _unbiased(self, outputs: Tensor) -> Tensor:
         """With the constant added to each output that suits these rows best."""
-        for _ in range(10):  # these steps never overshoot: no loss here is curved by more than 2
-            outputs = outputs - self._mean(self.model.slopes(outputs, self.rows.y)) * (
-                2 if self.model.task.classes else 0.5
-            )
+        for _ in range(10 if self._model.task.classes else 1):  # never too far: no loss here is curved by more than 2
+            outputs.sub_(self._mean(self._model.slopes(outputs, self._y)), alpha=2 if self._model.task.classes else 0.5)
         return outputs
 
-    def _mean_and_error(self, values: Tensor) -> tuple[float, float]:
-        weighted = (values * self._weights).double()
-        return float(weighted.mean()), float(weighted.std(correction=0)) / math.sqrt(len(values))
+    def _means_and_errors(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        spreads, means = torch.std_mean((values * self.scorer.row_weights).double(), 1, correction=0)
+        return means, spreads / math.sqrt(len(self._y))
 
-    def examine(self, update: Update) -> Evidence:
-        change = self.model.outputs(applied(self.base, update), self.rows.x) - self._outputs
-        if self.model.task.classes:
+    def examine(self, updates: Sequence[Update]) -> list[Evidence]:
+        size = max(1, MOST_OUTPUTS // self._outputs.numel())
+        return [found for at in range(0, len(updates), size) for found in self._examine(updates[at : at + size])]
+
+    def _examine(self, updates: Sequence[Update]) -> list[Evidence]:
+        change = self.scorer.outputs(updates).sub_(self._outputs)
+        if self._model.task.classes:
             change -= change.mean(1, keepdim=True)  # which softmax does not see
-        effect = float(torch.linalg.vector_norm(change.double())) / math.sqrt(change.numel())
-        if len(change) > 1:
+        effects = torch.linalg.vector_norm(change, dim=(1, 2), dtype=torch.float64) / math.sqrt(change[0].numel())
+        if len(self._y) > 1:
             change -= self._mean(change)
-        gain, spread = self._mean_and_error((self._downhill * change).sum(1))
-        rise, error = self._mean_and_error(self.model.losses(self._level + change, self.rows.y) - self._losses)
-        direction = torch.nn.functional.normalize(change.flatten(), dim=0)
-        length = float(torch.linalg.vector_norm(update.values))
-        return Evidence(
-            length, effect, gain / spread if spread else 0.0, (rise - 2 * error) / self._guessing, direction
+        gains, spreads = self._means_and_errors((self._downhill * change).sum(1))
+        rises, errors = self._means_and_errors(self._model.losses(self._level + change, self._y) - self._losses)
+        return list(
+            map(
+                Evidence,
+                [float(torch.linalg.vector_norm(update.values)) for update in updates],
+                effects.tolist(),
+                torch.where(spreads == 0, 0.0, gains / spreads).tolist(),
+                ((rises - 2 * errors) / self._guessing).tolist(),
+                torch.nn.functional.normalize(change.flatten(1)),
+            )
         )

@@ -19,4 +19,6 @@ def processor() -> torch.device:
 
 
 def memory_budget(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).total_memory) // GPU_SHARE if device.type == "cuda" else CPU_MEMORY
+    return (
+        int(torch.cuda.get_device_properties(device).total_memory) // GPU_SHARE if device.type == "cuda" else CPU_MEMORY
+    )

@@ -3,28 +3,26 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedtier.common.examples import Examples
+from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
 from fedtier.common.update import Weights
 
 Metrics = dict[str, Any]
 
 
-def row_losses(model: Model, weights: Weights, rows: Examples) -> Tensor:
-    return model.losses(model.outputs(weights, rows.x), rows.y) * model.task.row_weights(rows.y)
-
-
-def quality(model: Model, weights: Weights, rows: Examples) -> float:
-    """Accuracy, weighted as the loss is, or R²: 1 is perfect. NaN if an output is not finite."""
-    outputs = model.outputs(weights, rows.x)
-    if not outputs.isfinite().all():
-        return math.nan
-    if model.task.classes:
-        return float(model.task.row_weights(rows.y)[outputs.argmax(1) == rows.y].double().sum()) / len(rows)
-    return _regression(outputs[:, 0], rows.y, 1.0)["r2"]
+def qualities(task: Task, outputs: Tensor, y: Tensor) -> list[float]:
+    """Of each model in (models, outputs, rows): accuracy, weighted as the loss is, or R². NaN if an output is not finite."""
+    values, labels = outputs.numpy(), y.numpy()
+    if task.classes:
+        found = (values.argmax(1) == labels) @ task.row_weights(y).double().numpy() / len(y)
+    else:
+        found = np.array([_regression(one[0], y, 1.0)["r2"] for one in outputs])
+    scores: list[float] = np.where(np.isfinite(values).all((1, 2)), found, math.nan).tolist()
+    return scores
 
 
 def evaluate(model: Model, weights: Weights, rows: Examples) -> Metrics:

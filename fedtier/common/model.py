@@ -25,6 +25,7 @@ from fedtier.common.update import Weights
 SCORING_VALUES = 1 << 20  # activations per forward pass when scoring on the CPU, which keeps them in its cache
 CHUNK_VALUES = 1 << 21  # weights and activations of the jobs that step together on the CPU, for the same reason
 CHUNK_JOBS = 64
+LIGHT_VALUES = 1 << 16
 LEAST_ROWS = 16  # per forward pass
 COPIES = 5  # of its weights that a job can hold: received, current, gradient, velocity and result
 
@@ -97,12 +98,23 @@ class Model:
         def kept(inputs: Tensor) -> int:
             sizes: list[int] = []
             tensors = self.tensors(self.initial)
-            tensors |= {slot.names[0]: tensors[slot.names[0]].detach().requires_grad_() for slot in self.layout.parameters}
-            with Stream(0), torch.enable_grad(), saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs):
+            tensors |= {
+                slot.names[0]: tensors[slot.names[0]].detach().requires_grad_() for slot in self.layout.parameters
+            }
+            with (
+                Stream(0),
+                torch.enable_grad(),
+                saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs),
+            ):
                 self.forward(tensors, inputs, training=True)
             return sum(sizes)
 
         return max(self._probe[0].numel(), (kept(torch.cat([self._probe] * 2)) - kept(self._probe)) // 2)
+
+    @property
+    def light(self) -> bool:
+        """Whether Python, not arithmetic, takes most of the time of one job. Threads then only get in each other's way."""
+        return self.layout.size + 32 * self.activations < LIGHT_VALUES
 
     def together(self, rows: int) -> int:
         """How many sets of weights go through one pass, each with so many rows. 1: one at a time is the better way.
@@ -161,7 +173,9 @@ class Model:
 
         def mapped(inputs: Tensor) -> Tensor:
             if self.plain:
-                return self.plain.forward(weights, inputs.movedim(0, -1).expand(len(models), *[-1] * x.dim()))[-1].outputs
+                return self.plain.forward(weights, inputs.movedim(0, -1).expand(len(models), *[-1] * x.dim()))[
+                    -1
+                ].outputs
             outputs: Tensor = vmap(self.forward, (0, None))(named(self.layout.parameters, weights), inputs)
             return outputs.mT
 

@@ -1,5 +1,6 @@
 """A child's side of the way up: compression with error feedback."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -7,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedtier.common.briefing import Briefing
 from fedtier.common.codec import decode, encode
 from fedtier.common.compression import Rate, compress
 from fedtier.common.inbox import Order
@@ -42,17 +44,15 @@ class Outbox:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def draft(self, order: Order, delta: Update, rate: Rate | None) -> Draft:
-        """`delta` is dense, and is used up. With no `rate` it travels exactly."""
-        layout = order.briefing.model.layout
-        if rate is None:
-            update = sparse(delta) if order.briefing.settings.client.l1 else delta
-            return Draft(encode(update, layout), update, None)
+    def owing(self, order: Order, delta: Update) -> Update:
+        """`delta`, which is dense, with what is left over from earlier updates added in place."""
         if about := self._store.get("residual/of"):
             delta.values.add_(self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).turn, order))
-        encoded = compress(delta, layout, rate)
-        update = decode(encoded, layout)
-        return Draft(encoded, update, update.add_to(delta.values, -1.0))
+        return delta
+
+    def draft(self, order: Order, delta: Update, rate: Rate | None) -> Draft:
+        """`delta` is dense, and is used up. With no `rate` it travels exactly."""
+        return drafts(order.briefing, [self.owing(order, delta)], rate)[0]
 
     def sent(self, order: Order, draft: Draft) -> None:
         if draft.residual is not None:
@@ -76,6 +76,18 @@ class Outbox:
 
     def _residual(self) -> Tensor:
         return safetensors.torch.load(self._store.get("residual") or b"")["residual"].float()
+
+
+def drafts(briefing: Briefing, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
+    """For several nodes at once, from what each is `owing`."""
+    layout = briefing.model.layout
+    if rate is None:
+        updates = map(sparse, owed) if briefing.settings.client.l1 else owed
+        return [Draft(encode(update, layout), update, None) for update in updates]
+    return [
+        Draft(encoded, update, update.add_to(whole.values, -1.0))
+        for whole, (encoded, update) in zip(owed, compress(owed, layout, rate), strict=True)
+    ]
 
 
 def _rounds_between(last: Turn, order: Order) -> int:

@@ -77,7 +77,8 @@ class _Pooled:
         job, channel, plane, line, _ = wide.stride()
         group = four // 4 * channel
         return wide.as_strided(
-            (jobs, 2, 2, four // 4, before, side - 1, side - 1), (job, 2 * group + line, group + 1, channel, plane, line, 1)
+            (jobs, 2, 2, four // 4, before, side - 1, side - 1),
+            (job, 2 * group + line, group + 1, channel, plane, line, 1),
         )
 
     def _patches(self, images: Tensor) -> Tensor:
@@ -129,7 +130,9 @@ class Plain:
         for number, (weight, bias) in enumerate(zip(weights[0::2], weights[1::2], strict=True)):
             before = passes[-1].outputs.relu_() if passes else inputs
             pooled = number < len(self.paddings)
-            passes.append(_Pooled(weight, bias, before, self.paddings[number]) if pooled else _Dense(weight, bias, before))
+            passes.append(
+                _Pooled(weight, bias, before, self.paddings[number]) if pooled else _Dense(weight, bias, before)
+            )
         return passes
 
 

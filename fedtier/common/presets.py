@@ -9,6 +9,7 @@ _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
 _DEFAULT = _PUBLISHED | {
     "client.l1": 1e-5,
+    "client.l1_once": True,
     "client.mix": 0.1,
     "client.calibrate": True,
     "edge.screen": True,

@@ -11,7 +11,7 @@ from fedtier.common.decay import decay_for, effective_rows, follows_data
 from fedtier.common.examples import Examples
 from fedtier.common.model import Model
 from fedtier.common.sampling import batches_by_steps
-from fedtier.common.seeds import derive, generator, Stream
+from fedtier.common.seeds import Stream, derive, generator
 from fedtier.common.settings import Settings
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.common.update import Weights

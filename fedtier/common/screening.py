@@ -1,5 +1,6 @@
 """Which updates to believe, when most may be bad. Held rows decide; no majority does."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 
 from fedtier.common.evidence import Bench, Evidence
+from fedtier.common.scoring import Scorer
 from fedtier.common.seeds import generator
-from fedtier.common.threads import each
 from fedtier.common.update import Update
 
 MOST_HARM = 0.15  # of the loss of a model that guesses
@@ -21,6 +22,8 @@ REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
 ALIKE = 0.995  # cosine above which updates share one vote
 COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
+SCALE_GROWTH = 1.25  # of the round's number, at which a new reference is due: the scale settles as the model does
+SCALE_ROUNDS = 5  # after which one is due in any case
 BLOCK = 512  # updates compared with each other
 
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
@@ -31,11 +34,21 @@ MOST_STANDING = 12.0
 LEAST_STANDING = -2.5
 
 
+class Scale(msgspec.Struct, frozen=True):
+    """What a reference update did."""
+
+    length: float = math.nan
+    effect: float = math.nan
+    buffers: tuple[float, ...] = ()  # how far it moved each
+    round: int = 0  # of the server
+
+
 class Record(msgspec.Struct):
     """What an aggregator remembers from round to round."""
 
     standing: dict[str, float] = msgspec.field(default_factory=dict)
     length: float = 0.0  # of recent reference updates
+    scale: Scale = Scale()  # of the last
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class Screened:
     reasons: dict[str, str]  # for the others
 
 
-def fault(found: Evidence, reference: Evidence) -> str:
+def fault(found: Evidence, reference: Scale) -> str:
     """What is wrong with this one update, if anything."""
     if not math.isfinite(found.length + found.effect + found.agreement + found.harm):
         return "its loss is not finite"
@@ -70,11 +83,16 @@ def standing_after(standing: float, found: Evidence) -> float:
     return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))
 
 
+@functools.lru_cache(maxsize=2)
+def _axis(size: int) -> torch.Tensor:
+    return torch.from_numpy(generator("votes").standard_normal(size, np.float32))
+
+
 def votes(found: Sequence[Evidence]) -> list[float]:
     """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
     directions = torch.stack([evidence.direction for evidence in found])
     lengths, crowds = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found))
-    axis = torch.from_numpy(generator("votes").standard_normal(directions.shape[1], np.float32))
+    axis = _axis(directions.shape[1])
     # Sorted along one axis, copies are neighbours, so the cost stays linear.
     for block in torch.split((directions @ axis).argsort(stable=True), BLOCK):
         cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
@@ -83,28 +101,43 @@ def votes(found: Sequence[Evidence]) -> list[float]:
     return crowds.reciprocal().tolist()
 
 
-def with_bounded_buffers(update: Update, bench: Bench, reference: Update) -> Update:
+def due(scale: Scale, server_round: int) -> bool:
+    """Whether to train a new reference update."""
+    stale = server_round >= min(SCALE_GROWTH * scale.round, scale.round + SCALE_ROUNDS) or server_round < scale.round
+    return stale or not math.isfinite(scale.length + scale.effect)
+
+
+def scale_of(bench: Bench, reference: Update, server_round: int) -> Scale:
+    """`reference` was trained on the held rows."""
+    (found,), moved = bench.examine([reference]), reference.buffers - bench.scorer.base.buffers
+    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in bench.scorer.model.layout.buffers)
+    return Scale(found.length, found.effect, tuple(buffers), server_round)
+
+
+def with_bounded_buffers(update: Update, scorer: Scorer, scale: Scale) -> Update:
     """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
-    buffers, base = update.buffers.clone(), bench.base.buffers
-    for span in (slot.span for slot in bench.model.layout.buffers if slot.dtype.is_floating_point):
-        most = LONGEST * float(base[span].norm() + (reference.buffers[span] - base[span]).norm().nan_to_num(0, 0))
-        if (moved := float((buffers[span] - base[span]).norm())) > most > 0:
+    if not scale.buffers:
+        return update
+    buffers, base = update.buffers.clone(), scorer.base.buffers
+    for slot, usual in zip(scorer.model.layout.buffers, scale.buffers, strict=True):
+        span = slot.span
+        most = LONGEST * (float(base[span].norm()) + usual)
+        if slot.dtype.is_floating_point and (moved := float((buffers[span] - base[span]).norm())) > most > 0:
             buffers[span] = base[span].lerp(buffers[span], most / moved)
     return Update(update.values, update.positions, buffers)
 
 
-def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, record: Record) -> Screened:
-    """`reference` was trained on the held rows. `record` is brought up to date."""
-    updates = {name: with_bounded_buffers(update, bench, reference) for name, update in updates.items()}
-    yardstick, *evidence = each(bench.examine, [reference, *updates.values()])
-    if math.isfinite(yardstick.length):
-        record.length = max(yardstick.length, REFERENCE_FADING * record.length)
+def screen(bench: Bench, updates: Mapping[str, Update], record: Record) -> Screened:
+    """`record` gives the scale, and is brought up to date."""
+    scale = record.scale
+    updates = {name: with_bounded_buffers(update, bench.scorer, scale) for name, update in updates.items()}
+    evidence = bench.examine(list(updates.values()))
+    if math.isfinite(scale.length):
+        record.length = max(scale.length, REFERENCE_FADING * record.length)
     passed, reasons = {}, {}
     for name, found in zip(updates, evidence, strict=True):
         standing = record.standing[name] = standing_after(record.standing.get(name, 0.0), found)
-        if reason := fault(found, yardstick) or (
-            "its updates point the wrong way" if standing < LEAST_STANDING else ""
-        ):
+        if reason := fault(found, scale) or ("its updates point the wrong way" if standing < LEAST_STANDING else ""):
             reasons[name] = reason
         else:
             passed[name] = found
@@ -115,11 +148,11 @@ def screen(bench: Bench, updates: Mapping[str, Update], reference: Update, recor
     longest = LONGEST * (record.length or min(found.length for found in passed.values()))
     clips = {name: min(1.0, longest / found.length) if found.length else 1.0 for name, found in passed.items()}
     effects = {name: clips[name] * found.effect for name, found in passed.items()}
-    full = min(FULL_EFFECT * yardstick.effect, max(effects.values()) / 2)
+    full = min(FULL_EFFECT * scale.effect, max(effects.values()) / 2)
     kept, shares = {}, {}
     for name, vote in zip(passed, votes(list(passed.values())), strict=True):
         presence = min(1.0, effects[name] / full) if full > 0 and effects[name] else 1.0
-        update, scale = updates[name], clips[name] / presence
-        kept[name] = update if scale == 1 else Update(update.values * scale, update.positions, update.buffers)
+        update, factor = updates[name], clips[name] / presence
+        kept[name] = update if factor == 1 else Update(update.values * factor, update.positions, update.buffers)
         shares[name] = vote * presence
     return Screened(kept, shares, reasons)

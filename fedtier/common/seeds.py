@@ -54,4 +54,6 @@ def draws(work: Callable[[], object]) -> bool:
     with Stream(0):
         before = [shared.get_state() for shared in _generators()]
         work()
-        return any(not torch.equal(state, shared.get_state()) for state, shared in zip(before, _generators(), strict=False))
+        return any(
+            not torch.equal(state, shared.get_state()) for state, shared in zip(before, _generators(), strict=False)
+        )

@@ -1,25 +1,25 @@
 """Greedy aggregation: which candidates are worth averaging."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fedtier.common.settings import Keep
-from fedtier.common.threads import each
-from fedtier.common.update import Update, Weights, applied
+from fedtier.common.update import Update, Weights
 
-Loss = Callable[[Weights], Tensor]  # of each held row
+Loss = Callable[[Sequence[Update]], Tensor]  # (updates, held rows)
 STANDARD_ERRORS = 2.0
 MOST_EXCESS = 0.5  # as a share of the lowest loss
+EVERY_PREFIX = 32  # up to this length. From there each that is tried is longer by a sixteenth
+MOST_VALUES = 1 << 23  # of the prefixes' averages that are scored at once
 
 
-def candidate_losses(base: Weights, updates: Mapping[str, Update], loss: Loss) -> dict[str, float]:
+def candidate_losses(updates: Mapping[str, Update], loss: Loss) -> dict[str, float]:
     """The loss of each candidate: the model as one sender's update would leave it."""
-    return dict(
-        zip(updates, each(lambda name: float(loss(applied(base, updates[name])).mean()), list(updates)), strict=True)
-    )
+    return dict(zip(updates, loss(list(updates.values())).mean(1).tolist(), strict=True))
 
 
 def ranked(losses: Mapping[str, float]) -> list[str]:
@@ -38,21 +38,28 @@ def best_prefix(
 
     Held pools are small. The strict minimum follows their noise, and leaves honest work out round after round.
     """
-    total, buffers = torch.zeros_like(base.parameters), torch.zeros_like(base.buffers)
     by_count: dict[int, Tensor] = {}
-    weight = 0.0
-    for count, name in enumerate(order, 1):
-        share = shares[name] if shares else 1.0
-        weight += share
-        updates[name].add_to(total, share)
-        buffers.add_(updates[name].buffers, alpha=share)
-        losses = loss(Weights(base.parameters.add(total, alpha=1 / weight), buffers / weight))
-        if losses.mean().isfinite():
-            by_count[count] = losses
+    averages = _averages(base, [updates[name] for name in order], [shares[name] if shares else 1.0 for name in order])
+    while some := dict(itertools.islice(averages, max(1, MOST_VALUES // len(base.parameters)))):
+        found = zip(some, loss(list(some.values())), strict=True)
+        by_count |= {count: losses for count, losses in found if losses.mean().isfinite()}
     if not by_count:
         return []
     lowest = min(by_count.values(), key=lambda losses: float(losses.mean()))
     return order[: max(count for count, losses in by_count.items() if not clearly_worse(losses, lowest))]
+
+
+def _averages(base: Weights, updates: Sequence[Update], shares: Sequence[float]) -> Iterator[tuple[int, Update]]:
+    """The prefixes to try, by their length."""
+    total, buffers = torch.zeros_like(base.parameters), torch.zeros_like(base.buffers)
+    weight, tried = 0.0, 0
+    for count, (update, share) in enumerate(zip(updates, shares, strict=True), 1):
+        weight += share
+        update.add_to(total, share)
+        buffers.add_(update.buffers, alpha=share)
+        if count - tried >= 2 * tried // EVERY_PREFIX or count == len(updates):
+            tried = count
+            yield count, Update(total / weight, None, buffers / weight)
 
 
 def clearly_worse(losses: Tensor, than: Tensor) -> bool:

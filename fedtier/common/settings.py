@@ -169,6 +169,8 @@ class Client(Sender):
     """Weight decay. Unset: none, but for the built-in model on a table, where it follows from the amount of data."""
     l1: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """λ, the pull towards the model received. Above 0, updates travel as sparse vectors."""
+    l1_once: bool = False
+    """Whether one proximal step after the last batch stands for those after each, which trains a fifth faster."""
     budget: Annotated[int, Field(ge=1, le=2**40)] | None = None
     """Bytes that a device may send per request. The density follows from it."""
     l1_rule: Literal["uniform", "data"] = "uniform"

@@ -1,6 +1,5 @@
 """What a node must remember: values by key, committed all at once or not at all."""
 
-import hashlib
 import sqlite3
 import threading
 from collections.abc import Collection, Iterator
@@ -8,10 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
+import xxhash
+
 from fedtier.common.errors import InputError, RunError
 
 FORMAT = 1
 _PART = 1 << 26  # SQLite takes no value above 1 GB
+_PENDING = 1 << 26  # bytes of values held in memory, beyond which they are written ahead of the commit
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE entries (key TEXT PRIMARY KEY, digest BLOB NOT NULL) WITHOUT ROWID;
@@ -69,9 +71,9 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self._digests: dict[str, bytes | None] = {}  # put since the last commit
+        self._digests: dict[str, bytes | None] = {}  # put, and not yet written
         self._values: dict[bytes, bytes] = {}
-        self._hashed: dict[int, bytes] = {}  # by the id of each of `_values`
+        self._pending, self._lost = 0, False  # their bytes; whether a write has failed
         with self._explained():
             self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
             try:
@@ -117,34 +119,44 @@ class Checkpoint:
             return b"".join(parts) if parts else None
 
     def put(self, key: str, value: bytes | None) -> None:
-        # Simulated devices put the very same object, which is hashed once.
-        digest = None if value is None else self._hashed.get(id(value)) or hashlib.sha256(value).digest()
-        with self._lock:
+        digest = None if value is None else xxhash.xxh3_128_digest(value)
+        with self._explained():
             self._digests[key] = digest
-            if digest is not None and value is not None and self._values.setdefault(digest, value) is value:
-                self._hashed[id(value)] = digest
+            if digest is not None and value is not None and digest not in self._values:
+                self._values[digest] = value
+                self._pending += len(value)
+                if self._pending > _PENDING:
+                    self._write()
 
     def commit(self) -> None:
-        with self._explained(), self._db as db:
-            if not self._digests:
-                return
+        with self._explained():
+            if self._digests or self._db.in_transaction:
+                self._write(commit=True)
+
+    def _write(self, *, commit: bool = False) -> None:
+        """Into the open transaction, of which a crash leaves nothing."""
+        db = self._db
+        if self._lost:
+            raise RunError(
+                f"cannot write {self._path} after an earlier failure. The last checkpoint is whole: start again."
+            )
+        self._lost = True  # a failure may undo earlier writes too, and the rest must not be committed without them
+        if not db.in_transaction:
             db.execute("BEGIN")
-            replaced: set[tuple[bytes]] = set()
-            for key, digest in self._digests.items():
-                replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
-                db.execute("DELETE FROM entries WHERE key = ?", (key,))
-                if digest is not None:
-                    db.execute("INSERT INTO entries VALUES (?, ?)", (key, digest))
-            unused = "DELETE FROM parts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE digest = ?1)"
-            db.executemany(unused, replaced)
-            for digest in {digest for digest in self._digests.values() if digest is not None}:
-                value = memoryview(self._values[digest])
-                parts = ((digest, at, value[at : at + _PART]) for at in range(0, len(value) or 1, _PART))
-                db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
+        replaced: set[tuple[bytes]] = set()
+        for key in self._digests:
+            replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
+            db.execute("DELETE FROM entries WHERE key = ?", (key,))
+        db.executemany("INSERT INTO entries VALUES (?, ?)", [entry for entry in self._digests.items() if entry[1]])
+        unused = "DELETE FROM parts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE digest = ?1)"
+        db.executemany(unused, replaced)
+        for digest in {digest for digest in self._digests.values() if digest is not None}:
+            value = memoryview(self._values[digest])
+            parts = ((digest, at, value[at : at + _PART]) for at in range(0, len(value) or 1, _PART))
+            db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
+        if commit:
             db.execute("COMMIT")
-            self._digests.clear()
-            self._hashed.clear()
-            self._values.clear()
+        self._digests, self._values, self._pending, self._lost = {}, {}, 0, False
 
     def clear(self, keep: Collection[str]) -> None:
         """Remove every other key, with the next commit."""

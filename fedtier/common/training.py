@@ -78,7 +78,9 @@ def chunks(jobs: Sequence[Job]) -> list[list[int]]:
         size = jobs[members[0]].model.together(rows) if len(members) > 1 else 1
         count = -(-len(members) // size)
         # Even, for the cores to share. Their number must not decide: padding changes the sums.
-        groups += [part.tolist() for part in np.array_split(members, min(len(members), count + count % 2 * (count > 1)))]
+        groups += [
+            part.tolist() for part in np.array_split(members, min(len(members), count + count % 2 * (count > 1)))
+        ]
     return groups
 
 
@@ -173,4 +175,9 @@ def _laid_out(jobs: Sequence[Job], steps: slice) -> tuple[Tensor, Tensor, list[i
     widths = sizes.max(0).clip(2)
     begin, size, columns = begins.T[running][:, None], sizes.T[running][:, None], np.arange(widths.max())
     shares = ((columns < size) / size).astype(np.float32)
-    return torch.from_numpy(order[begin + columns % size]), torch.from_numpy(shares), widths.tolist(), running.sum(1).tolist()
+    return (
+        torch.from_numpy(order[begin + columns % size]),
+        torch.from_numpy(shares),
+        widths.tolist(),
+        running.sum(1).tolist(),
+    )

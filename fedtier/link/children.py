@@ -7,13 +7,14 @@ from typing import Protocol
 import msgspec
 from flwr.app import Message, RecordDict
 
-from fedtier.common.aggregation import State, owed, published
+from fedtier.common.aggregation import State
 from fedtier.common.briefing import Briefing, frozen_bytes
 from fedtier.common.codec import decode, dense_size
 from fedtier.common.compression import rate_of
 from fedtier.common.errors import MalformedError
 from fedtier.common.feed import Feed, digest_of_weights
 from fedtier.common.protocol import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.publishing import owed, published
 from fedtier.common.store import Store
 from fedtier.common.update import Update, Weights, applied
 from fedtier.common.verdicts import Kind, Verdict

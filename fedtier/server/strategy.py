@@ -7,13 +7,14 @@ import safetensors.torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedtier.common.aggregation import State, Tier, published, running_average
+from fedtier.common.aggregation import State, Tier, running_average
 from fedtier.common.briefing import Briefing, frozen_digest
 from fedtier.common.compression import rate_of
 from fedtier.common.examples import Pools, joined
 from fedtier.common.feed import digest_of_weights
 from fedtier.common.model import Model
 from fedtier.common.protocol import Turn
+from fedtier.common.publishing import published
 from fedtier.common.sampling import split_public
 from fedtier.common.settings import Settings
 from fedtier.common.store import Store

@@ -7,12 +7,13 @@ from torch.nn.functional import normalize
 
 from fedtier.common.aggregation import reference_update
 from fedtier.common.briefing import Briefing
-from fedtier.common.evidence import Bench, Evidence
+from fedtier.common.evidence import Bench
 from fedtier.common.examples import Examples, joined
 from fedtier.common.inbox import Order
 from fedtier.common.protocol import Turn
 from fedtier.common.sampling import class_wise
-from fedtier.common.screening import LONGEST, fault
+from fedtier.common.scoring import Scorer
+from fedtier.common.screening import LONGEST, Scale, fault, scale_of
 from fedtier.common.seeds import generator
 from fedtier.common.update import Update, Weights
 
@@ -27,18 +28,18 @@ class Conspiracy:
         self._rows = pooled.take(class_wise(pooled.y, STAND_INS, generator(seed, "conspiracy")))
         self._study = functools.lru_cache(maxsize=8)(self._studied)
 
-    def _studied(self, briefing: Briefing, weights: Weights, turn: Turn) -> tuple[Bench, Update, Evidence]:
+    def _studied(self, briefing: Briefing, weights: Weights, turn: Turn) -> tuple[Bench, Update, Scale]:
         """A copy of the screening, and a cover: an update that is good for the shared rows and for half of theirs."""
         order = generator(briefing.settings.seed, "conspiracy", *turn).permutation(len(self._rows))
         tested, trained = self._rows.take(order[::2]), joined([self._rows.take(order[1::2]), briefing.shared])
-        bench = Bench(briefing.model, weights, tested)
+        bench = Bench(Scorer(briefing.model, weights, tested))
         cover, reference = (
             reference_update(
                 briefing.model, briefing.settings, weights, rows if len(rows) else tested, (*turn, "conspiracy")
             )
             for rows in (trained, tested)
         )
-        return bench, cover, bench.examine(reference)
+        return bench, cover, scale_of(bench, reference, turn[0])
 
     def disguised(self, order: Order, poison: Update) -> Update:
         """The blend with the most poison that passes, as long as clipping allows. No two attackers' are copies."""
@@ -51,7 +52,7 @@ class Conspiracy:
         passes, step = 0.1, 0.9
         for _ in range(HALVINGS):
             step /= 2
-            found = bench.examine(blend(passes + step))
+            (found,) = bench.examine([blend(passes + step)])
             if not fault(found, reference) and found.agreement >= LEAST_AGREEMENT:
                 passes += step
         return blend(passes)

@@ -1,52 +1,58 @@
 """Grids whose nodes live in this process."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedtier.client.device import Device, Prepared
+from fedtier.client.device import Device
+from fedtier.client.local import Prepared, finish
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.threads import each
-from fedtier.common.training import train
+from fedtier.common.training import train_then
+from fedtier.common.update import Weights
 from fedtier.edge.node import Edge
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.poll import Exchange, Poll, ask_everyone
 
-GROUP_BYTES = 1 << 25  # of weights in training at once
+GROUP_BYTES = 1 << 27  # of the devices' rows and models that are prepared at once
 GROUP_DEVICES = 1024
+LEAST_DEVICES = 16  # to keep the cores busy
+Finish = Callable[[Sequence[Prepared], Sequence[Weights]], list[Reply]]
 
 
 class DeviceGrid(ThinGrid):
     """Trains the devices asked in a round together."""
 
-    def __init__(self, devices: Sequence[Device], parameters: int) -> None:
+    def __init__(self, devices: Sequence[Device], finish: Finish = finish) -> None:
         super().__init__()
-        self._devices = {node_id(device.name): device for device in devices}
-        self._group = min(GROUP_DEVICES, max(2, GROUP_BYTES // (4 * parameters)))
+        self._devices, self._finish = {node_id(device.name): device for device in devices}, finish
 
     def get_node_ids(self) -> list[int]:
         return list(self._devices)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        waiting = iter(messages)
-        groups = iter(lambda: list(itertools.islice(waiting, self._group)), [])
-        return [reply for group in groups for reply in self._fit(group)]
+        replies: list[Message] = []
+        group: list[tuple[Message, Prepared]] = []
+        held: dict[int, int] = {}  # bytes, by the id of a tensor: devices share their edge's model
+        for message in messages:
+            step = self._devices[message.metadata.dst_node_id].prepare(unpack(body_of(message), Request))
+            if isinstance(step, Reply):
+                replies.append(answer(message, pack(step)))
+                continue
+            group.append((message, step))
+            held |= {id(tensor): tensor.nbytes for tensor in (step.job.rows.x, step.job.start.parameters)}
+            if len(group) == GROUP_DEVICES or (len(group) >= LEAST_DEVICES and sum(held.values()) > GROUP_BYTES):
+                replies += self._fit(group)
+                group, held = [], {}
+        return replies + self._fit(group)
 
-    def _fit(self, messages: list[Message]) -> list[Message]:
-        devices = [self._devices[message.metadata.dst_node_id] for message in messages]
-        steps = [
-            device.prepare(unpack(body_of(message), Request)) for device, message in zip(devices, messages, strict=True)
-        ]
-        jobs = {i: step.job for i, step in enumerate(steps) if isinstance(step, Prepared)}
-        trained = dict(zip(jobs, train(list(jobs.values())), strict=True))
+    def _fit(self, group: list[tuple[Message, Prepared]]) -> list[Message]:
+        def finish(numbers: list[int], trained: list[Weights]) -> list[Message]:
+            said = self._finish([group[i][1] for i in numbers], trained)
+            return [answer(group[i][0], pack(reply)) for i, reply in zip(numbers, said, strict=True)]
 
-        def finish(i: int) -> Message:
-            step = steps[i]
-            return answer(messages[i], pack(step if isinstance(step, Reply) else devices[i].finish(step, trained[i])))
-
-        return each(finish, range(len(messages)))
+        return train_then([step.job for _, step in group], finish)
 
 
 class EdgeGrid(ThinGrid):

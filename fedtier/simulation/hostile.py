@@ -11,8 +11,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedtier.client.device import Device, Prepared
-from fedtier.client.local import job_for
+from fedtier.client.device import Device
+from fedtier.client.local import Prepared, job_for
 from fedtier.common.briefing import Briefings
 from fedtier.common.codec import decode, encode
 from fedtier.common.errors import MalformedError
@@ -51,10 +51,7 @@ def cast(settings: Settings, trial: Trial) -> tuple[list[str], list[str]]:
 class Attacker(Device):
     """Trains on its own rows alone, poisoned or not, and leaves the rest to `Tampering`."""
 
-    def __init__(
-        self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan, conspiracy: Conspiracy | None
-    ) -> None:
-        self._conspiracy = conspiracy
+    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan) -> None:
         attack, task = plan.settings.attack, plan.model.task
         if attack.kind == "backdoor":
             rows = attacks.with_backdoor(rows, task, generator(plan.settings.seed, "backdoor", name))
@@ -69,15 +66,21 @@ class Attacker(Device):
         if isinstance(step, Reply):
             return step
         if not self._trains:
-            return self.finish(step, step.order.weights)
+            return unchecked([step], [step.order.weights])[0]
         assert isinstance(self._rows, Examples)
         return dataclasses.replace(step, job=job_for(step.order, self.name, self._rows, self._rows.none()))
 
-    def finish(self, prepared: Prepared, trained: Weights) -> Reply:
-        order, update = prepared.order, difference(trained, prepared.order.weights)
-        if self._conspiracy:
-            update = self._conspiracy.disguised(order, update)
-        return Reply(order.turn, "update", memoryview(encode(update, order.briefing.model.layout)), CLAIMED_ROWS)
+
+def unchecked(
+    prepared: Sequence[Prepared], trained: Sequence[Weights], conspiracy: Conspiracy | None = None
+) -> list[Reply]:
+    """How attackers finish a job."""
+    replies = []
+    for one, weights in zip(prepared, trained, strict=True):
+        order, update = one.order, difference(weights, one.order.weights)
+        encoded = encode(conspiracy.disguised(order, update) if conspiracy else update, order.briefing.model.layout)
+        replies.append(Reply(order.turn, "update", memoryview(encoded), CLAIMED_ROWS))
+    return replies
 
 
 class HostileEdge(Edge):

@@ -28,7 +28,7 @@ from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
 from fedtier.simulation.adaptive import Conspiracy
 from fedtier.simulation.attacks import backdoor_test
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid
-from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast
+from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast, unchecked
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,17 @@ def default_out(plan: Plan, name: str) -> Path:
     )
 
 
-def _in_process(simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device]) -> Grid:
+def _devices(
+    simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device]
+) -> list[Device]:
     briefings, rows = Briefings(simulation.own), simulation.trial.devices
-    devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
-    return DeviceGrid(devices, simulation.plan.model.layout.size)
+    return [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
 
 
 def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
-    return run_over(_in_process(simulation, folder, simulation.trial.devices, Device), simulation, folder, watch)
+    return run_over(
+        DeviceGrid(_devices(simulation, folder, simulation.trial.devices, Device)), simulation, folder, watch
+    )
 
 
 def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
@@ -79,8 +82,9 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
     if bad_devices:
         rows, adaptive = [trial.devices[name] for name in bad_devices], plan.settings.attack.kind == "adaptive"
         conspiracy = Conspiracy(rows, plan.settings.seed) if adaptive else None
-        attackers = _in_process(
-            simulation, folder, bad_devices, functools.partial(Attacker, plan=plan, conspiracy=conspiracy)
+        attackers = DeviceGrid(
+            _devices(simulation, folder, bad_devices, functools.partial(Attacker, plan=plan)),
+            functools.partial(unchecked, conspiracy=conspiracy),
         )
         grid = Tampering([attackers, devices], bad_devices, plan)
     if trial.edges:
@@ -90,7 +94,7 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
             )
             for name, members in trial.edges.items()
         ]
-        grid = EdgeGrid(edges, grid, in_turn=plan.model.random)
+        grid = EdgeGrid(edges, grid, in_turn=plan.model.light)
         grid = Tampering([grid], bad_edges, plan) if bad_edges else grid
     with one_thread_per_operation():
         roster = _roster(trial.edges or trial.devices)
