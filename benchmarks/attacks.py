@@ -14,9 +14,7 @@ from benchmarks.scenarios import RARE, SCENARIOS
 from fedtier.common.config import load_settings
 from fedtier.common.examples import Examples, joined
 from fedtier.common.metrics import evaluate
-from fedtier.common.sampling import batches_by_steps
-from fedtier.common.seeds import generator
-from fedtier.common.training import Job, train
+from fedtier.common.references import trained_alone
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
 from fedtier.simulation.hostile import cast
@@ -24,7 +22,6 @@ from fedtier.simulation.run import Simulation, default_out, load, prepare
 
 KINDS = ["none", "sign", "label", "noise", "nan", "alie", "ipm", "stall", "backdoor", "adaptive"]
 DEFENCES = ["default", "fedavg", *rivals.FLAT, *rivals.IN_OUR_PLACE, "public rows alone", "shared pool alone"]
-ALONE_STEPS = 1500
 
 
 def score(metrics: dict) -> float:
@@ -32,10 +29,8 @@ def score(metrics: dict) -> float:
 
 
 def alone(simulation: Simulation, rows: Examples) -> float:
-    model, settings = simulation.plan.model, simulation.plan.settings
-    batches = batches_by_steps(len(rows), settings.client.batch, ALONE_STEPS, generator(settings.seed, "alone"))
-    job = Job(model, model.initial, rows, batches, settings.client.lr, decay=settings.client.decay or 0.0)
-    return score(evaluate(model, train([job])[0], simulation.trial.test))
+    model = simulation.plan.model
+    return score(evaluate(model, trained_alone(model, rows, simulation.plan.settings, "public"), simulation.trial.test))
 
 
 def honest_rejected(simulation: Simulation, summary: dict) -> float:

@@ -9,7 +9,7 @@ import torch
 from fedtier.common import aggregation
 from fedtier.common.examples import joined
 from fedtier.common.layout import named, split
-from fedtier.common.screening import Screened
+from fedtier.common.screening import Scale, Screened
 from fedtier.common.settings import Settings
 from fedtier.common.update import Update
 from fedtier.simulation.run import Simulation
@@ -48,8 +48,7 @@ def scaled(update: Update, factor: float) -> Update:
     return Update(update.values * factor, update.positions, update.buffers)
 
 
-def clipped(updates: dict[str, Update], reference: Update) -> dict[str, Update]:
-    longest = float(reference.values.norm())
+def clipped(updates: dict[str, Update], longest: float) -> dict[str, Update]:
     return {name: scaled(u, longest / max(longest, float(u.values.norm()))) for name, u in updates.items()}
 
 
@@ -58,48 +57,51 @@ def outcome(updates: dict[str, Update], shares: dict[str, float]) -> Screened:
     return Screened({name: updates[name] for name in kept}, kept, dict.fromkeys(updates.keys() - kept, "no weight"))
 
 
-def fltrust(bench, updates, reference, record) -> Screened:
+class FLTrust:
     """Cao et al. (2021): every update at the reference's length, weighted by its cosine with it if positive."""
-    length = float(reference.values.norm())
-    unit = {name: scaled(u, length / (float(u.values.norm()) or 1)) for name, u in updates.items()}
-    return outcome(unit, {name: float(u.values @ reference.values) for name, u in unit.items()})
+
+    def note(self, bench, reference, server_round) -> Scale:
+        self._reference = reference.values
+        return Scale()  # which makes a new reference due in every round
+
+    def __call__(self, bench, updates, record) -> Screened:
+        length = float(self._reference.norm())
+        unit = {name: scaled(u, length / (float(u.values.norm()) or 1)) for name, u in updates.items()}
+        return outcome(unit, {name: float(u.values @ self._reference) for name, u in unit.items()})
 
 
-def learnt_weights(bench, updates, reference, record) -> Screened:
+def learnt_weights(bench, updates, record) -> Screened:
     """Clip to the reference's length, then take a few steps on the mixing weights against the held loss."""
-    model, rows, updates = bench.model, bench.rows, clipped(updates, reference)
+    model, rows, updates = bench.scorer.model, bench.scorer.rows, clipped(updates, record.scale.length)
     dense = torch.stack([update.add_to(torch.zeros(model.layout.size)) for update in updates.values()])
     scores, slots = torch.zeros(len(updates), requires_grad=True), model.layout.parameters
     optimiser = torch.optim.Adam([scores], lr=0.3)
     for _ in range(8):
-        tensors = named(slots, split(slots, bench.base.parameters + scores.softmax(0) @ dense))
+        tensors = named(slots, split(slots, bench.scorer.base.parameters + scores.softmax(0) @ dense))
         optimiser.zero_grad()
         model.losses(model.forward(tensors, model.task.inputs(rows.x)), rows.y).mean().backward()
         optimiser.step()
     return outcome(updates, dict(zip(updates, scores.detach().softmax(0).tolist(), strict=True)))
 
 
-def clip_and_best_prefix(bench, updates, reference, record) -> Screened:
+def clip_and_best_prefix(bench, updates, record) -> Screened:
     """Clip to the reference's length, then choose as the server does."""
-    updates = clipped(updates, reference)
-
-    def loss(weights):
-        return aggregation.metrics.row_losses(bench.model, weights, bench.rows)
-
-    losses = aggregation.candidate_losses(bench.base, updates, loss)
-    kept = aggregation.select(bench.base, updates, losses, "auto", loss)
+    updates, scorer = clipped(updates, record.scale.length), bench.scorer
+    losses = aggregation.candidate_losses(updates, scorer.losses)
+    kept = aggregation.select(scorer.base, updates, losses, "auto", scorer.losses)
     return outcome(updates, {name: float(name in kept) for name in updates})
 
 
 @contextmanager
 def in_force(defence: str, simulation: Simulation) -> Iterator[None]:
-    rule = {"FLTrust": fltrust, "learnt weights": learnt_weights, "clip and best prefix": clip_and_best_prefix}
+    rule = {"FLTrust": FLTrust(), "learnt weights": learnt_weights, "clip and best prefix": clip_and_best_prefix}
     with ExitStack() as stack:
         if defence in rule:
             stack.enter_context(patch.object(aggregation, "screen", rule[defence]))
         if defence == "FLTrust":  # its reference is trained on every public row
             public = joined(list(vars(simulation.trial.pools).values()))
             stack.enter_context(patch.object(aggregation, "second_sample", lambda *_: public))
+            stack.enter_context(patch.object(aggregation, "scale_of", rule[defence].note))
         if defence in STOCK:  # they weigh by the claimed rows, which attackers inflate
             stack.enter_context(patch("fedtier.simulation.hostile.CLAIMED_ROWS", 600))
             stack.enter_context(patch("gc.collect"))  # Bulyan calls it for every update

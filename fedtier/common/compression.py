@@ -83,7 +83,7 @@ def _kth_largest(sizes: Floats, k: int) -> np.float32:
 
 
 def top_k(sizes: Floats, k: int) -> Rows:
-    """The positions, in `sizes.ravel()`, of the `k` largest of each line, ascending. None is zero. Ties go to the first."""
+    """Where in `sizes.ravel()` the `k` largest of each line are, ascending, zeros apart. Ties go to the first."""
     if not k:
         return np.empty(0, np.int64)
     if k >= sizes.shape[1]:

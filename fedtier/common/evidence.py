@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.scoring import Scorer
+from fedtier.common.triggers import Lookout
 from fedtier.common.update import Update
 
 TEMPERINGS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
@@ -25,6 +26,7 @@ class Evidence:
     agreement: float  # with the direction in which the held loss falls, in standard errors
     harm: float  # rise of the held loss, less two standard errors, as a share of the loss of a model that guesses
     direction: Tensor  # of the change of the outputs, with length 1
+    pull: float = 0.0  # towards one class, by a few pixels that it leans on without cause
 
 
 class Bench:
@@ -33,6 +35,7 @@ class Bench:
     def __init__(self, scorer: Scorer) -> None:
         # Outputs are (models, outputs, rows) throughout.
         self.scorer, self._model, self._y = scorer, scorer.model, scorer.rows.y
+        self._lookout = Lookout(scorer)
         self._shares = scorer.row_weights / len(self._y)
         self._outputs = scorer.outputs([scorer.unchanged()])
         # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
@@ -77,5 +80,6 @@ class Bench:
                 torch.where(spreads == 0, 0.0, gains / spreads).tolist(),
                 ((rises - 2 * errors) / self._guessing).tolist(),
                 torch.nn.functional.normalize(change.flatten(1)),
+                map(self._lookout.pull, updates),
             )
         )

@@ -15,7 +15,7 @@ Metrics = dict[str, Any]
 
 
 def qualities(task: Task, outputs: Tensor, y: Tensor) -> list[float]:
-    """Of each model in (models, outputs, rows): accuracy, weighted as the loss is, or R². NaN if an output is not finite."""
+    """For (models, outputs, rows): accuracy, weighted as the loss is, or R². NaN where an output is not finite."""
     values, labels = outputs.numpy(), y.numpy()
     if task.classes:
         found = (values.argmax(1) == labels) @ task.row_weights(y).double().numpy() / len(y)

@@ -113,7 +113,7 @@ class Model:
 
     @property
     def light(self) -> bool:
-        """Whether Python, not arithmetic, takes most of the time of one job. Threads then only get in each other's way."""
+        """Whether Python, not arithmetic, takes most of one job's time. Threads then only get in each other's way."""
         return self.layout.size + 32 * self.activations < LIGHT_VALUES
 
     def together(self, rows: int) -> int:

@@ -33,7 +33,7 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     if not len(rows):
         return model.initial
     layout, importance = model.layout, model.task.row_weights(rows.y)
-    tensors = {key: tensor.clone() for key, tensor in layout.tensors(model.initial).items()}
+    tensors = {key: tensor.clone() for key, tensor in model.tensors(model.initial).items()}
     parameters = [tensors[slot.names[0]].requires_grad_() for slot in layout.parameters]
     optimiser = _Adam(parameters, decay := decay_alone(model, rows, settings))
     steps = steps_for(len(rows), layout.total, decay)
@@ -46,7 +46,7 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
         for step, batch in enumerate(batches):
             batch = batch.repeat(2) if len(batch) == 1 else batch  # BatchNorm refuses a single row
             some = rows.take(batch)
-            outputs = model.forward(tensors, model.task.inputs(some.x), training=True)
+            outputs = model.forward(tensors, model.inputs(some.x), training=True).cpu()
             loss = model.losses(outputs, some.y) @ importance[batch] / len(batch)
             optimiser.step(loss, rate(step, steps, layout.size))
     return layout.weights(tensors)

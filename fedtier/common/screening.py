@@ -17,6 +17,8 @@ from fedtier.common.update import Update
 MOST_HARM = 0.15  # of the loss of a model that guesses
 LEAST_EFFECT = 0.01  # of the reference update's
 LEAST_YIELD = 0.12  # effect per length, of the reference update's
+MOST_PULL = 0.7  # in the outputs: it doubles a class's odds
+PULL_PER_EFFECT = 0.4  # long training changes everything by more
 LONGEST = 2.0  # times the reference update's length
 REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
@@ -68,6 +70,8 @@ def fault(found: Evidence, reference: Scale) -> str:
         return "it changes nothing"
     if found.effect * reference.length < LEAST_YIELD * reference.effect * found.length:
         return "it is noise"
+    if found.pull > max(MOST_PULL, PULL_PER_EFFECT * found.effect):
+        return "it plants a trigger"
     return ""
 
 

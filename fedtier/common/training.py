@@ -54,7 +54,7 @@ def train(jobs: Sequence[Job]) -> list[Weights]:
 
 
 def train_then(jobs: Sequence[Job], finish: Callable[[list[int], list[Weights]], Sequence[T]]) -> list[T]:
-    """What `finish` makes of each job. It is given a chunk's numbers and weights, while those are still in the cache."""
+    """What `finish` makes of each job. It is given a chunk's numbers and weights, while they are in the cache."""
     groups = chunks(jobs)
     small = all(job.model.plain and job.model.layout.size < SMALL for job in jobs)
     with one_thread_per_operation() if small else nullcontext():
