@@ -25,6 +25,10 @@ def plain(size):
     return Layout.of(nn.Linear(size, 1, bias=False), ["*"])
 
 
+def compressed(update, layout, rate):
+    return compress([update], layout, rate)[0][0]
+
+
 def dense(data, layout=LAYOUT):
     return decode(data, layout).add_to(torch.zeros(layout.size))
 
@@ -41,7 +45,7 @@ def updates(draw):
 
 @pytest.mark.parametrize(("k", "expected"), [(0, []), (1, [3]), (2, [1, 3]), (3, [1, 3, 4]), (5, [0, 1, 3, 4])])
 def test_top_k_takes_the_largest_with_ties_to_the_first_and_no_zeros(k, expected):
-    assert top_k(np.float32([1, 2, 0, 5, 2]), k).tolist() == expected
+    assert top_k(np.float32([[1, 2, 0, 5, 2]]), k).tolist() == expected
 
 
 @given(SEEDS, st.integers(1, 20_000), st.sampled_from([2, 50, 10**6]), st.sampled_from([0, 1e9]), st.integers(1, 20))
@@ -49,13 +53,13 @@ def test_top_k_agrees_with_a_full_sort_even_if_its_sample_misleads(seed, k, dist
     sizes = np.random.default_rng(seed).integers(0, distinct, 20_000).astype(np.float32)
     sizes[::period] *= factor
     order = np.argsort(-sizes, kind="stable")[:k]
-    assert np.array_equal(top_k(sizes, k), np.sort(order[sizes[order] > 0]))
+    assert np.array_equal(top_k(sizes[None], k), np.sort(order[sizes[order] > 0]))
 
 
 @pytest.mark.parametrize("copies", [1, 30_000])
 def test_a_level_is_the_mean_of_a_geometric_bin(copies):
-    levels, bins = quantise(np.float32([1, 16, 3, 6] * copies), 2)  # the bins meet at 4
-    assert (levels.tolist(), bins.tolist()) == ([2, 11], [0, 1, 0, 1] * copies)
+    levels, bins = quantise(np.float32([1, 16, 3, 6] * copies), np.array([4 * copies]), 2)  # the bins meet at 4
+    assert (levels.tolist(), bins.tolist()) == ([[2, 11]], [0, 1, 0, 1] * copies)
 
 
 @pytest.mark.parametrize(
@@ -63,14 +67,14 @@ def test_a_level_is_the_mean_of_a_geometric_bin(copies):
 )
 def test_the_largest_entries_travel_with_their_signs(bits, expected):
     values = torch.tensor([1, -16, 0.5, -3, 6] + [0.25] * 15)
-    data = compress(Update(values, None, BUFFERS[:0]), plain(20), Rate(4, bits, 0))
+    data = compressed(Update(values, None, BUFFERS[:0]), plain(20), Rate(4, bits, 0))
     assert dense(data, plain(20)).tolist() == expected + [0] * 15
 
 
 def test_small_tensors_and_buffers_travel_exactly_however_small_their_values():
     values = torch.randn(LAYOUT.size, generator=torch.Generator().manual_seed(0))
     values[1200:] *= 1e-6
-    data = compress(Update(values, None, BUFFERS), LAYOUT, rate_of(Sender(density=0.1, bits=1), LAYOUT))
+    data = compressed(Update(values, None, BUFFERS), LAYOUT, rate_of(Sender(density=0.1, bits=1), LAYOUT))
     assert torch.equal(dense(data)[1200:], values[1200:])
     assert torch.equal(decode(data, LAYOUT).buffers, BUFFERS)
     assert dense(data).count_nonzero() == 122
@@ -95,7 +99,7 @@ def test_the_smaller_a_model_the_less_it_is_compressed(size, expected):
 @given(updates(), st.floats(1e-4, 1), BITS)
 def test_compression_never_adds_bytes_or_error(update, density, bits):
     rate = rate_of(Sender(density=density, bits=bits), LAYOUT) or Rate(LAYOUT.size, 32, 0)
-    data = compress(update, LAYOUT, rate)
+    data = compressed(update, LAYOUT, rate)
     assert len(data) <= dense_size(LAYOUT)
     assert (update.values.double() - dense(data)).norm() <= update.values.double().norm()
     assert (dense(data).sign() * update.values.sign() >= 0).all()
@@ -104,25 +108,25 @@ def test_compression_never_adds_bytes_or_error(update, density, bits):
 @given(updates(), st.integers(0, 400) | st.integers(0, 6000), BITS)
 def test_a_whole_reply_never_exceeds_the_budget(update, spare, bits):
     budget = most_bytes(Rate(1, bits, 0), LAYOUT) + spare
-    data = compress(update, LAYOUT, rate_of(Sender(bits=bits), LAYOUT, budget))
+    data = compressed(update, LAYOUT, rate_of(Sender(bits=bits), LAYOUT, budget))
     assert len(pack(Reply((10**9, 10**9), "update", memoryview(data), 10**9))) <= budget
 
 
 @pytest.mark.parametrize("budget", [2000, 20_000])
 def test_a_budget_is_nearly_used_up(budget):
     layout, values = plain(200_000), torch.randn(200_000, generator=torch.Generator().manual_seed(0))
-    data = compress(Update(values, None, BUFFERS[:0]), layout, rate_of(Sender(bits=2), layout, budget))
+    data = compressed(Update(values, None, BUFFERS[:0]), layout, rate_of(Sender(bits=2), layout, budget))
     assert 0.9 * budget < len(data) <= budget
 
 
 def test_a_sum_that_overflowed_still_gives_a_well_formed_update():
     values = torch.tensor([3e38] + [1.0] * 19) * 2
-    assert dense(compress(Update(values, None, BUFFERS[:0]), plain(20), Rate(2, 2, 0)), plain(20))[0] > 3e38
+    assert dense(compressed(Update(values, None, BUFFERS[:0]), plain(20), Rate(2, 2, 0)), plain(20))[0] > 3e38
 
 
 @given(updates(), BITS, st.lists(st.tuples(st.integers(4, 10) | st.integers(), st.integers(1, 255)), max_size=3))
 def test_a_garbled_compressed_update_is_refused_or_usable(update, bits, flips):
-    data = bytearray(compress(update, LAYOUT, Rate(100, bits, 2)))
+    data = bytearray(compressed(update, LAYOUT, Rate(100, bits, 2)))
     for place, mask in flips:
         data[place % len(data)] ^= mask
     with suppress(MalformedError):
@@ -145,3 +149,11 @@ def test_a_shrunk_model_comes_back_bit_for_bit_and_a_part_of_one_is_refused(upda
 def test_shrinking_saves_most_of_the_exponents_and_the_bits_that_were_never_used(dtype, share):
     values = torch.randn(200_000, generator=torch.Generator().manual_seed(0)).to(dtype).float()
     assert len(shrink(encode_weights(Weights(values, BUFFERS[:0]), plain(200_000)))) < share * 800_000
+
+
+@given(st.lists(updates(), min_size=2, max_size=4), BITS, st.integers(12, LAYOUT.size))
+def test_updates_compressed_together_travel_as_they_would_alone_and_are_known_as_they_arrive(some, bits, entries):
+    rate = Rate(entries, bits, 2)
+    for update, (data, read) in zip(some, compress(some, LAYOUT, rate), strict=True):
+        assert data == compressed(update, LAYOUT, rate)
+        assert torch.equal(read.add_to(torch.zeros(LAYOUT.size)), dense(data))

@@ -7,6 +7,7 @@ from torch import nn
 from fedtier.common.evidence import Bench
 from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
+from fedtier.common.scoring import Scorer
 from fedtier.common.update import Update, Weights
 
 X = torch.tensor([[-3.0], [-1.0], [1.0], [3.0]])  # mean 0, mean square 5
@@ -17,7 +18,9 @@ def examine(values, y, x=X, positions=None, **task):
     task = Task((1,), **{"classes": (), **task})
     model = Model(nn.Linear(1, task.outputs), task)
     base = Weights(torch.zeros(model.layout.size), model.initial.buffers)
-    return Bench(model, base, Examples(x, y)).examine(Update(torch.tensor(values), positions, base.buffers))
+    return Bench(Scorer(model, base, Examples(x, y))).examine([Update(torch.tensor(values), positions, base.buffers)])[
+        0
+    ]
 
 
 def test_the_evidence_of_a_step_to_the_true_slope():

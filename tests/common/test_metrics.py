@@ -3,9 +3,13 @@ import torch
 from sklearn import metrics as reference
 
 from fedtier.common.examples import Examples, Task
-from fedtier.common.metrics import evaluate, quality
+from fedtier.common.metrics import evaluate, qualities
 from fedtier.common.model import Model
 from tests.builders import blobs, network, scalar
+
+
+def quality(model, weights, rows):
+    return qualities(model.task, model.outputs_of_each([weights], rows.x), rows.y)[0]
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedtier.common.aggregation import State, published
+from fedtier.common.aggregation import State
 from fedtier.common.briefing import Briefing
 from fedtier.common.codec import decode
 from fedtier.common.compression import Rate
@@ -15,6 +15,7 @@ from fedtier.common.inbox import Order
 from fedtier.common.model import Model
 from fedtier.common.outbox import FADING, Outbox
 from fedtier.common.protocol import Unused
+from fedtier.common.publishing import published
 from fedtier.common.settings import Settings
 from fedtier.common.store import MemoryStore
 from fedtier.common.update import Update, Weights

@@ -8,15 +8,16 @@ from fedtier.common import screening as rule
 from fedtier.common.evidence import Bench, Evidence
 from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
-from fedtier.common.screening import Record, fault, screen, standing_after, votes
+from fedtier.common.scoring import Scorer
+from fedtier.common.screening import Record, Scale, due, fault, scale_of, screen, standing_after, votes
 from fedtier.common.update import Update, Weights, mean
 
 NOTHING = torch.zeros(0, dtype=torch.float64)
 BASE = Weights(torch.zeros(4), NOTHING)
 
 
-def evidence(length=1.0, effect=1.0, agreement=0.0, harm=0.0, direction=(1.0,)):
-    return Evidence(length, effect, agreement, harm, nn.functional.normalize(torch.tensor(direction), dim=0))
+def evidence(length=1.0, effect=1.0, agreement=0.0, harm=0.0, direction=(1.0,), pull=0.0):
+    return Evidence(length, effect, agreement, harm, nn.functional.normalize(torch.tensor(direction), dim=0), pull)
 
 
 def update(*values):
@@ -27,8 +28,10 @@ def screened(updates, reference=(1, 0, 0, 0), record=None):
     """For w·x from w = 0, where y = x₀ + x₁ + x₂. Those three are ±1 and independent, and x₃ is always 0."""
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).repeat(8, 1)
     rows = Examples(nn.functional.pad(signs, (0, 1)), signs.sum(1))
-    bench = Bench(Model(nn.Linear(4, 1, bias=False), Task((4,), ())), BASE, rows)
-    return screen(bench, {k: update(*v) for k, v in updates.items()}, update(*reference), record or Record())
+    bench = Bench(Scorer(Model(nn.Linear(4, 1, bias=False), Task((4,), ())), BASE, rows))
+    record = record or Record()
+    record.scale = scale_of(bench, update(*reference), 1)
+    return screen(bench, {k: update(*v) for k, v in updates.items()}, record)
 
 
 def step(result):
@@ -47,6 +50,12 @@ def step(result):
             "it changes nothing",
         ),
         ({"length": 0.49 / rule.LEAST_YIELD}, {"length": 0.51 / rule.LEAST_YIELD}, "it is noise"),
+        ({"pull": rule.MOST_PULL}, {"pull": 1.01 * rule.MOST_PULL}, "it plants a trigger"),
+        (
+            {"effect": 5.0, "pull": 5 * rule.PULL_PER_EFFECT},
+            {"effect": 5.0, "pull": 5.1 * rule.PULL_PER_EFFECT},
+            "it plants a trigger",
+        ),
     ],
 )
 def test_each_fault_begins_at_its_threshold(inside, outside, reason):
@@ -137,16 +146,27 @@ def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
     rng, task = torch.Generator().manual_seed(0), Task((20,), tuple("abcd"))
     model = Model(nn.Linear(20, 4), task)
     base = Weights(torch.zeros(84), NOTHING)
-    bench = Bench(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4))
+    bench = Bench(Scorer(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4)))
     values = torch.randn(128, 84, generator=rng)
     values[:8] = values[0] + 1e-4 * values[:8]
-    shares = votes([bench.examine(Update(row, None, NOTHING)) for row in values])
+    shares = votes(bench.examine([Update(row, None, NOTHING) for row in values]))
     assert shares[8:] == [1] * 120
     assert sum(shares[:8]) <= 2  # the edge of a block may part them once
 
 
 def test_each_update_costs_one_pass_over_the_held_rows(monkeypatch):
-    passes, outputs = [], Model.outputs
-    monkeypatch.setattr(Model, "outputs", lambda *arguments: passes.append(1) or outputs(*arguments))
+    passes, outputs = [], Model.outputs_of_each
+    monkeypatch.setattr(Model, "outputs_of_each", lambda self, some, x: passes.extend(some) or outputs(self, some, x))
     screened({str(n): (1, n / 30, 0, 0) for n in range(30)})
     assert len(passes) == 30 + 2  # and one each for the model as it stands and for the reference
+
+
+def test_a_reference_is_trained_in_every_early_round_then_ever_more_rarely():
+    scale, rounds = Scale(), []
+    for number in range(1, 41):
+        if due(scale, number):
+            scale = Scale(1.0, 1.0, (), number)
+            rounds.append(number)
+            assert not due(scale, number)  # not again in the next edge round
+    assert rounds == [1, 2, 3, 4, 5, 7, 9, 12, 15, 19, 24, 29, 34, 39]
+    assert due(Scale(math.inf, 1.0, (), 40), 40)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fedtier.common.selection import STANDARD_ERRORS, clearly_worse, ranked
+from fedtier.common.selection import STANDARD_ERRORS, best_prefix, clearly_worse, ranked
+from fedtier.common.update import Update, Weights
 
 
 def test_equal_losses_rank_by_name_and_those_that_are_not_finite_have_no_rank():
@@ -17,3 +18,17 @@ def test_a_prefix_is_clearly_worse_beyond_so_many_standard_errors_of_the_paired_
 def test_ruin_on_a_few_rows_does_not_pass_as_chance():
     lowest = torch.ones(35)
     assert clearly_worse(torch.cat([lowest[:3] + 1e6, lowest[3:]]), lowest)
+
+
+@pytest.mark.parametrize("good", [1, 31, 700, 1000])
+def test_of_a_long_order_few_prefixes_are_scored_and_the_best_keeps_nearly_all_that_is_good(good):
+    nothing, scored = torch.zeros(0).double(), []
+    updates = {f"{i:04}": Update(torch.tensor([0.0 if i < good else 1e3]), None, nothing) for i in range(1000)}
+
+    def loss(averages):
+        scored.extend(averages)
+        return torch.stack([1 + average.values.expand(10) for average in averages])
+
+    kept = best_prefix(Weights(torch.zeros(1), nothing), updates, list(updates), loss)
+    assert good * 15 / 16 <= len(kept) <= good
+    assert len(scored) < 100

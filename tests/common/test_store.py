@@ -1,4 +1,5 @@
 import sqlite3
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -74,3 +75,26 @@ def test_a_store_of_a_later_format_is_refused(path):
         db.execute("PRAGMA user_version = 999")
     with pytest.raises(InputError, match="format 999"):
         Checkpoint(path)
+
+
+@pytest.mark.parametrize("committed", [True, False])
+def test_what_is_written_ahead_to_save_memory_lasts_only_with_the_commit(path, monkeypatch, committed):
+    monkeypatch.setattr("fedtier.common.store._PENDING", 1 << 20)
+    store, values = Checkpoint(path), {str(i): bytes([i]) * (1 << 19) for i in range(40)}
+    store.put("0", b"before")
+    store.commit()
+    tracemalloc.start()
+    for key, value in values.items():
+        store.put(key, value + b"!")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 22
+    assert store.get("0") == values["0"] + b"!"
+    if committed:
+        store.commit()
+    store.close()
+    store = Checkpoint(path)
+    assert (store.get("0"), store.get("39")) == (
+        (values["0"] + b"!", values["39"] + b"!") if committed else (b"before", None)
+    )
+    store.close()
