@@ -153,7 +153,9 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Batch]:
     for start in range(0, len(jobs[0].batches), STEPS_AHEAD):
         numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + STEPS_AHEAD))
         y, shares = placed(rows.y[numbers]), placed(shares * importance[numbers])
-        for width, *parts in zip(widths, *(tensor.split(counts) for tensor in (numbers, y, shares)), strict=True):
+        for width, *parts in zip(
+            widths, *(torch.split(tensor, counts) for tensor in (numbers, y, shares)), strict=True
+        ):
             index, labels, weights = parts if width == y.shape[1] else (part[:, :width] for part in parts)
             inputs = model.inputs(rows.x.index_select(0, index.flatten())).view(*index.shape, *model.task.shape)
             yield Batch(inputs, labels, weights, None if offsets is None else offsets[: len(index)])
