@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The tests check our attacks against this. Its attacks need NumPy, SciPy and PyTorch, and none of its other dependencies.
 ORACLE := byzfl==0.0.11
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint picture
 
 install: $(VENV)/.user
 
@@ -19,6 +19,9 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+picture: $(VENV)/.developer
+	$(BIN)/python -m docs.make_picture
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

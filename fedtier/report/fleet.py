@@ -62,7 +62,7 @@ def _entry(name: str, tally: Tally, node: Node | None, missing: bool) -> Entry:
         outcomes.pop()
     reasons = sorted((said for said in tally.said if not said.startswith("kept")), key=lambda said: -tally.said[said])
     remarks = [f"{node.problem:.200}"] if node and node.problem else []
-    remarks += [f"{tally.said[said]:,}× {said.partition(': ')[2] or said:.200}" for said in reasons[:MOST_REASONS]]
+    remarks += [f"{tally.said[said]:,}× {said.removeprefix('rejected: '):.200}" for said in reasons[:MOST_REASONS]]
     remarks += [f"{len(reasons) - MOST_REASONS:,} more"] * (len(reasons) > MOST_REASONS)
     flag, mean = "suspect" if suspicion(tally.said) else absence, round(tally.seconds / max(1, tally.answers), 3)
     return Entry(name, flag, tally.up, tally.down, mean, outcomes, "; ".join(remarks))
@@ -105,7 +105,7 @@ def tree_card() -> Content:
     """The same for every run, so that a live page can keep it, and with it the reader's search and place."""
     tools = tag(
         "div",
-        tag("input", type="search", placeholder="Search names and reasons", aria_label="Search names and reasons"),
+        tag("input", type="search", placeholder="Name or reason", aria_label="Search names and reasons"),
         tag("output", class_="note"),
         tag("button", "‹", id="back", aria_label="Previous page"),
         tag("button", "›", id="forth", aria_label="Next page"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedtier.common.verdicts import OUTRANKED, Verdict, worded
+from fedtier.common.verdicts import OUTRANKED, worded
 from fedtier.report.files import decode, whole_lines
 
 # The verdicts, and apart from other rejections the one that finds no fault.
@@ -20,10 +20,22 @@ class Scores(msgspec.Struct, frozen=True):
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     recall: dict[str, float] = {}
+    precision: dict[str, float] = {}
     attack_success: float | None = None
     rmse: float | None = None
     mae: float | None = None
     r2: float | None = None
+
+
+class _Verdict(msgspec.Struct, gc=False):
+    """Without the limits of the wire, which a name from the user's own files need not keep to."""
+
+    node: str
+    verdict: str
+    reason: str = ""
+    edge: str = ""
+    bytes_up: int = 0
+    bytes_down: int = 0
 
 
 class _Line(msgspec.Struct):
@@ -31,7 +43,7 @@ class _Line(msgspec.Struct):
     metrics: Scores
     bytes: dict[str, int]
     seconds: float
-    verdicts: list[Verdict]
+    verdicts: list[_Verdict]
     node_seconds: list[float] = []
 
 

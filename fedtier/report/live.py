@@ -40,7 +40,7 @@ class _Pages:
         with self._lock:
             if (began := time.monotonic()) >= self._stale:
                 self._reader = self._reader or Reader(self._run)
-                content = page(self._reader.now(), live=self._live).encode()
+                content = page(self._reader.now(), live=self._live)
                 self._made = content, f'"{hashlib.sha256(content).hexdigest()[:16]}"'
                 self._stale = began + REST * (time.monotonic() - began)
             return self._made

@@ -19,13 +19,13 @@ MOST_WARNINGS = 5
 
 def write_report(run: Path) -> Path:
     """A file that says the same already is left as it is."""
-    file, content = run / REPORT_FILE, page(Reader(run).now()).encode()
+    file, content = run / REPORT_FILE, page(Reader(run).now())
     if not file.is_file() or file.read_bytes() != content:
         write_atomically(file, content, durable=False)
     return file
 
 
-def page(record: Record, *, live: bool = False) -> str:
+def page(record: Record, *, live: bool = False) -> bytes:
     """A `live` page asks its server for newer ones."""
     entries, weak = tree(record), weaknesses(record)
     verdicts = verdicts_by_round(record.history.rounds)
@@ -46,7 +46,7 @@ def page(record: Record, *, live: bool = False) -> str:
         _settings(record.settings),
         script=SCRIPT,
         live=live,
-    )
+    ).encode(errors="replace")  # a folder's name can be any bytes
 
 
 def _subtitle(record: Record) -> str:

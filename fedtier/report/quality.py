@@ -12,6 +12,7 @@ from fedtier.report.units import counted, number, percent, size
 
 PUBLIC = "public rows alone"
 MOST_CLASSES = 20
+FEW_CLASSES = 4  # which leave room for their precision
 
 
 @dataclass(frozen=True)
@@ -95,18 +96,32 @@ def curves(record: Record) -> list[Content]:
 def weaknesses(record: Record) -> list[Content]:
     """Recall by class, or a regression's errors."""
     if (last := _last(record)) and last.recall:
-        return [_recall(last.recall, record.public_only.recall if record.public_only else {})]
+        return [_recall(last, record.public_only or Scores())]
     return _errors(record.details.errors, record.details.label) if record.details.errors else []
 
 
-def _recall(fleet: dict[str, float], alone: dict[str, float]) -> Content:
-    names = sorted(fleet, key=fleet.__getitem__)
-    rows = [Bar(name, fleet[name], percent(fleet[name]), alone.get(name)) for name in names]
-    key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone)])
+def _by_class(fleet: dict[str, float], alone: dict[str, float]) -> list[Bar]:
+    return [
+        Bar(name, fleet[name], percent(fleet[name]), alone.get(name)) for name in sorted(fleet, key=fleet.__getitem__)
+    ]
+
+
+def _recall(fleet: Scores, alone: Scores) -> Content:
+    rows = _by_class(fleet.recall, alone.recall)
+    key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone.recall)])
     rest = rows[MOST_CLASSES:]
     more = tag("details", tag("summary", f"{len(rest):,} more"), bars(rest)) if rest else None
     note = "The share of each class's test rows that the model gets right, lowest first."
-    return card("Recall by class", bars(rows[:MOST_CLASSES]), more, key, note=note)
+    precision = (
+        [
+            tag("h3", "Precision"),
+            tag("p", "How often it is right when it names that class.", class_="note"),
+            bars(_by_class(fleet.precision, alone.precision)),
+        ]
+        if 0 < len(fleet.precision) <= FEW_CLASSES
+        else []
+    )
+    return card("Recall by class", bars(rows[:MOST_CLASSES]), more, key, *precision, note=note)
 
 
 def _errors(errors: Errors, label: str) -> list[Content]:

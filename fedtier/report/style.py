@@ -30,6 +30,7 @@ main {
 header { display: flex; flex-wrap: wrap; align-items: center; gap: 0 12px; }
 h1 { font-size: 25px; font-weight: 650; letter-spacing: -.02em; }
 h2 { font-size: 15px; font-weight: 620; }
+.legend + h3 { margin-top: 18px; }
 h3 { font-size: 13px; font-weight: 620; margin-bottom: 4px; }
 .brand { width: 100%; color: var(--c0); font-weight: 650; }
 .sub { width: 100%; color: var(--muted); }
@@ -91,7 +92,7 @@ button:enabled, summary { cursor: pointer; }
 button:disabled { opacity: .4; }
 .tools { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; margin-top: 10px; font-size: 13px; }
 .tools input, .tools button { padding: 4px 10px; border: 1px solid var(--rule); border-radius: 7px; }
-.tools input { flex: 0 1 280px; min-width: 0; margin-right: auto; }
+.tools input { flex: 1 1 120px; min-width: 0; max-width: 280px; margin-right: auto; }
 .tree .name { display: inline-block; max-width: min(260px, 34vw); overflow: hidden; text-overflow: ellipsis; }
 .tree .name, .tree .badge { vertical-align: middle; }
 .tree .badge, .tree .name + .note { margin-left: 8px; }
@@ -100,10 +101,24 @@ button:disabled { opacity: .4; }
 .tree .edge .name::before { content: "▸"; display: inline-block; width: 16px; color: var(--muted); }
 .tree .edge [aria-expanded=true]::before { content: "▾"; }
 .tree .below td:first-child { padding-left: 34px; }
-.tree .track { width: 110px; }
-.tree .said { min-width: 260px; white-space: normal; }
+.tree .track { min-width: 90px; }
+.tree .said { width: 32%; min-width: 180px; white-space: normal; }
 .tree [aria-sort] { color: var(--ink); }
 .tree [aria-sort] button::after { content: " ↓"; }
+@media (max-width: 760px) {
+  .tree, .tree thead, .tree tbody { display: block; font-size: 12px; }
+  .tree tr {
+    display: grid; grid-template-columns: repeat(4, minmax(0, 1fr)) minmax(0, 1.3fr); align-items: center;
+    padding: 4px; border-bottom: 1px solid var(--rule);
+  }
+  .tree th, .tree td, .tree .below td:first-child { padding: 1px 3px; border: 0; }
+  .tree .below { margin-left: 4px; padding-left: 0; }
+  .tree .below td:first-child { padding-left: 19px; }
+  .tree tr > :first-child, .tree tr > :last-child { grid-column: 1 / -1; width: auto; white-space: normal; }
+  .tree .name { max-width: 60vw; white-space: nowrap; }
+  .tree .track { min-width: 0; margin-left: 6px; }
+  .tree .said:empty, .tree th:last-child { display: none; }
+}
 .settings { columns: 240px; column-gap: 32px; margin-top: 12px; font-size: 13px; }
 .settings > div { break-inside: avoid; padding-bottom: 14px; }
 .settings dl > div { display: flex; justify-content: space-between; gap: 16px; border-top: 1px solid var(--rule); }

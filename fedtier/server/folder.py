@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import secrets
 from collections import Counter
@@ -22,6 +23,7 @@ from fedtier.common.verdicts import Verdict, untimed, worded
 from fedtier.report.page import write_report
 from fedtier.server.plan import Plan
 
+log = logging.getLogger(__name__)
 FORMAT = 1
 CHECKPOINT = "checkpoint.sqlite"
 MOST_REASONS = 12  # counted apart for one node; a node can make up any number
@@ -204,7 +206,10 @@ class RunFolder:
         ):
             if not (self.path / name).exists() or (self.path / name).read_bytes() != content:
                 write_atomically(self.path / name, content)
-        write_report(self.path)
+        try:
+            write_report(self.path)
+        except InputError as error:  # the fleet must still get its model
+            log.warning("no page was written: %s", error)
 
 
 def _claim(path: Path) -> None:

@@ -11,7 +11,13 @@ def verdict(node, kind="kept", reason="", edge="", up=10, down=20):
 
 def scores(accuracy, classes=("a", "b")):
     recall = dict.fromkeys(classes, accuracy)
-    return {"loss": 1 - accuracy, "accuracy": accuracy, "balanced_accuracy": accuracy, "recall": recall}
+    return {
+        "loss": 1 - accuracy,
+        "accuracy": accuracy,
+        "balanced_accuracy": accuracy,
+        "recall": recall,
+        "precision": recall,
+    }
 
 
 def start(out, rounds, edges=0, settings=None, **details):

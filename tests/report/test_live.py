@@ -1,0 +1,107 @@
+import socket
+import threading
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import pytest
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
+
+import fedtier
+from fedtier.report.live import live_page
+from fedtier.report.status import examine
+from fedtier.server.folder import RunFolder
+from tests.report.runs import add_round, finish, scores, start, verdict
+
+
+def announced(capsys):
+    (url,) = (line.split()[-1] for line in capsys.readouterr().err.splitlines() if line.startswith("live at"))
+    return url
+
+
+def get(url, path="/", **headers):
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=20)
+    connection.request("GET", path, headers={name.replace("_", "-"): value for name, value in headers.items()})
+    with connection.getresponse() as response:
+        return response.status, response.read().decode()
+
+
+@pytest.fixture
+def url(tmp_path, capsys):
+    start(tmp_path, 2)
+    with live_page("") as show:
+        show(tmp_path)
+        yield announced(capsys)
+
+
+def test_the_page_is_on_loopback_and_nothing_else_is_served(url):
+    assert urlsplit(url).hostname == "127.0.0.1"
+    assert get(url)[0] == 200
+    assert [get(url, path)[0] for path in ("/run.json", "/../run.json", "/details.json", "/report.html")] == [404] * 4
+
+
+def test_only_this_machines_names_and_addresses_are_answered(url):
+    expected = {"localhost:9": 200, "127.0.0.1": 200, "[::1]:9": 200}
+    expected |= dict.fromkeys(["site.example", "127.0.0.1.site.example:80", "localhost.example", "[", ""], 403)
+    assert {host: get(url, Host=host)[0] for host in expected} == expected
+
+
+def test_a_damaged_file_is_named_and_the_server_goes_on(url, tmp_path):
+    (tmp_path / "history.jsonl").write_text("?\n")
+    status, text = get(url)
+    assert (status, "history.jsonl is damaged" in text) == (503, True)
+    (tmp_path / "history.jsonl").write_text('{"round": 1, "still being writ')
+    assert get(url)[0] == 200
+
+
+def test_an_open_page_follows_the_run_to_its_end_and_keeps_the_search(browser, tmp_path, capsys):
+    def until(selector, expected):
+        WebDriverWait(browser, 20, 0.1).until(lambda _: browser.each(selector) == expected)
+
+    verdicts = [verdict("pi"), verdict("nano")]
+    start(tmp_path, 2)
+    with live_page("") as show:
+        show(tmp_path)
+        browser.visit(url := announced(capsys))
+        browser.find_element(By.TAG_NAME, "input").send_keys("pi")
+        add_round(tmp_path, 1, scores(0.5), verdicts)
+        until(".tree td:nth-child(6)", ["1 of 1"])
+        add_round(tmp_path, 2, scores(0.75), verdicts)
+        finish(tmp_path, 2)
+    until("header .badge", ["finished"])
+    assert (browser.each(".tiles dt + dd")[0], browser.each(".tree td:nth-child(6)")) == ("75.0%", ["2 of 2"])
+    assert browser.switch_to.active_element.tag_name == "input"
+    assert (browser.each("#lost"), browser.complaints(), browser.requests()) == ([], [], {url})
+
+
+def test_a_running_simulation_is_served_and_has_a_status(tmp_path, capsys, monkeypatch):
+    seen, commit = [], RunFolder.commit
+
+    def look_and_commit(*arguments):
+        seen.append((get(announced(capsys))[1], examine(tmp_path, 0)))
+        commit(*arguments)
+
+    monkeypatch.setattr(RunFolder, "commit", look_and_commit)
+    result = fedtier.simulate(settings={"server.rounds": 1, "topology.devices": 2}, out=tmp_path, live=True)
+    ((page, health),) = seen
+    assert "live · training" in page and "0 of 1" in page
+    assert f"{result.summary['public_only']['accuracy']:.1%}" in page
+    assert (health.state, health.rounds, health.stalled) == ("training", 1, None)
+    assert "fedtier-live" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_the_command_serves_unless_told_not_to_and_python_only_if_asked(cli, tmp_path, monkeypatch, capsys):
+    command = ("simulate", "--set", "server.rounds=1", "--set", "topology.devices=2", "--out", "run")
+    assert cli(*command).stderr.count("live at http://127.0.0.1:") == 1
+    fedtier.simulate(settings={"server.rounds": 1, "topology.devices": 2}, out=tmp_path / "run")
+    assert "live at" not in capsys.readouterr().err
+    monkeypatch.setenv("FEDTIER_LIVE", "off")
+    assert "live at" not in cli(*command).stderr
+
+
+def test_a_bad_or_taken_address_is_refused_before_anything_is_written(cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for address in ("yes", "99999", "127.0.0.1:x", "http://127.0.0.1:1", taken.getsockname()[1]):
+            done = cli("simulate", "--live", address)
+            assert (done.returncode, done.stderr.startswith("error: --live")) == (2, True)
+    assert not list(tmp_path.iterdir())
