@@ -1,6 +1,6 @@
 """What a run's page needs beyond its history, as the server keeps it in RUN/details.json."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -29,7 +29,7 @@ class Details(msgspec.Struct, frozen=True):
     settings: dict[str, Any] = {}  # those that may change from start to start, and so are not in run.json
     parameters: int = 0
     label: str = "label"
-    weighted: bool = False  # training counts every class the same
+    measure: Literal["accuracy", "balanced_accuracy", "rmse"] = "accuracy"  # the metric that training aims at
     public_rows: int = 0
     test_rows: int = 0
     public_only: dict[str, Any] | None = None  # the metrics of a model trained on the public rows alone

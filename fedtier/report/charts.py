@@ -138,7 +138,7 @@ def lines(
     areas = [
         (r, [(at, low) for at, low, _ in r.spans] + [(at, high) for at, _, high in r.spans][::-1]) for r in ribbons
     ]
-    points = [point for *_, part in (*drawn, *areas) for point in part]
+    points = [point for _, _, part in drawn for point in part] + [point for _, part in areas for point in part]
     if not points:
         return tag("p", "Nothing to draw yet.", class_="empty")
     across = _scale(x, [at for at, _ in points], rounded=False)

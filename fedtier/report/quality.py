@@ -37,10 +37,7 @@ def _last(record: Record) -> Scores | None:
 
 def _figure(record: Record) -> Figure:
     """The one that the run is judged by."""
-    scores = _last(record) or record.public_only
-    if scores and not scores.recall:
-        return RMSE
-    return BALANCED if record.details.weighted else ACCURACY
+    return next(figure for figure in (ACCURACY, BALANCED, RMSE) if figure.key == record.details.measure)
 
 
 def _title(figure: Figure) -> str:

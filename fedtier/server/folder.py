@@ -89,7 +89,7 @@ def _details(plan: Plan) -> Details:
         settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
         parameters=sum(slot.shape.numel() for slot in layout.parameters + layout.frozen),
         label=task.schema.label,
-        weighted=bool(task.shares),
+        measure="rmse" if not task.classes else "balanced_accuracy" if task.shares else "accuracy",
         public_rows=sum(map(len, vars(plan.pools).values())),
         test_rows=len(plan.test),
     )

@@ -125,7 +125,7 @@ def test_ten_thousand_devices_are_folded_searched_sorted_and_paged(browser, tmp_
     ],
 )
 def test_the_page_says_when_federation_gained_nothing(tmp_path, fleet, alone, warned):
-    start(tmp_path, 1, public_only=alone)
+    start(tmp_path, 1, public_only=alone, measure="rmse" if "rmse" in alone else "accuracy")
     add_round(tmp_path, 1, fleet, [])
     finish(tmp_path, 1)
     assert ("does not beat the public rows alone" in write_report(tmp_path).read_text()) == warned
