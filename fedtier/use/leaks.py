@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor  # type: ignore[import-untyped]
 
 from fedtier.common.seeds import generator
 from fedtier.data.levels import levels_of
 from fedtier.data.table import Column
 from fedtier.use.survey import Sample, is_monotone, steps_of
+from fedtier.use.tree import predicted
 
 ALIKE = 0.3  # lag-1 autocorrelation above which a column follows its previous row
 NEAR_PERFECT = 0.98  # balanced accuracy, or R²
@@ -63,13 +63,12 @@ def giveaways(features: Sequence[Column], y: np.ndarray, classification: bool) -
     if len(counts) < 2:
         return
     for column in features:
-        x = _ordered(column, y, train)[:, None]
+        x, leaves = _ordered(column, y, train), 16 + 2 * len(counts) if classification else 64
+        guesses = predicted(x[train], y[train], x[held], leaves, classification)
         if classification:
-            tree = DecisionTreeClassifier(max_leaf_nodes=16 + 2 * len(counts), class_weight="balanced", random_state=0)
-            score = tree.fit(x[train], y[train]).score(x[held], y[held], 1 / counts[classes])
+            score = np.average(guesses == y[held], weights=1 / counts[classes])
         else:
-            tree = DecisionTreeRegressor(max_leaf_nodes=64, random_state=0)
-            score = tree.fit(x[train], y[train]).score(x[held], y[held])
+            score = 1 - np.mean((guesses - y[held]) ** 2) / np.var(y[held])
         if score >= NEAR_PERFECT:
             yield column.name, float(score)
 
