@@ -16,6 +16,7 @@ from fedtier.common.examples import Examples, Pools, Task
 from fedtier.common.model import Model
 from fedtier.common.saved import Code, Saved, code_of, load_saved
 from fedtier.common.settings import Architecture, Settings
+from fedtier.common.threads import one_thread_per_operation
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, load_trial
 from fedtier.link.stock import stock_strategy
@@ -48,7 +49,8 @@ class Origin:
     start: Saved | None = None
 
     def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
-        return load_trial(settings, self.start.task if self.start else None, devices=devices)
+        with one_thread_per_operation():  # each device's copy is small, and threads would spin between them
+            return load_trial(settings, self.start.task if self.start else None, devices=devices)
 
 
 def origin_of(settings: Settings, folder: Path) -> Origin:
