@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fedtier.common.examples import Task
 from fedtier.report import units
 
 Summary = dict[str, Any]
@@ -47,18 +46,14 @@ class Measure:
 ACCURACY, BALANCED = Measure("accuracy", "accuracy"), Measure("balanced_accuracy", "balanced accuracy")
 RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
 BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
-
-
-def measure_of(task: Task) -> Measure:
-    """What training aims at, and so what the findings go by."""
-    return RMSE if not task.classes else BALANCED if task.shares else ACCURACY
+MEASURES = {measure.key: measure for measure in (ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
 
 
 @dataclass(frozen=True)
 class Comparison:
     title: str
     summaries: list[Summary]  # as in comparison.json
-    measure: Measure
+    measure: Measure  # what training aims at, and so what the findings go by
     wanted: str  # the entry that `simulate` would run
     notes: list[str]
     curves: dict[str, list[list[float]]]  # of each federated entry: the measure by seed and round

@@ -23,7 +23,7 @@ def comparison_page(comparison: Comparison) -> str:
             note=spread_note(comparison),
             key="entries",
         ),
-        side_by_side(_by_round(comparison), _traffic(comparison)) if comparison.federated else None,
+        *([_by_round(comparison), _traffic(comparison)] if comparison.federated else []),
         _sites(comparison) if comparison.sites else None,
     )
 
@@ -50,13 +50,15 @@ def _by_round(comparison: Comparison) -> Content:
 
 
 def _traffic(comparison: Comparison) -> Content:
-    colours, parts = _colours(comparison), list[Content]()
-    for title, links in (("Sent by devices", ["device_up"]), ("On all links", comparison.links)):
+    colours = _colours(comparison)
+
+    def over(title: str, links: list[str]) -> Content:
         sizes = {name: sum(comparison.sent(name, link) for link in links) for name in comparison.federated}
         most = max(sizes.values()) or 1
         drawn = bars(Bar(name, size / most, units.size(size), colour=colours[name]) for name, size in sizes.items())
-        parts.append(tag("div", tag("h3", title), drawn, style="margin-top:12px"))
-    return card("Traffic", *parts, note="Over a whole run, as encoded.", key="traffic")
+        return card(title, drawn, note="Over a whole run, as encoded.")
+
+    return side_by_side(over("Sent by devices", ["device_up"]), over("Sent on all links", comparison.links))
 
 
 def _sites(comparison: Comparison) -> Content:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedtier.report import units
-from fedtier.report.comparison import ACCURACY, BACKDOOR, BALANCED, LOCAL, POOLED, PUBLIC, R2, RMSE, Comparison
+from fedtier.report.comparison import LOCAL, MEASURES, POOLED, PUBLIC, Comparison
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Table:
 
 def entries_table(comparison: Comparison) -> Table:
     summaries, links = comparison.summaries, comparison.links
-    measures = [m for m in (ACCURACY, BALANCED, RMSE, R2, BACKDOOR) if m.key in summaries[0]["metrics"]]
+    measures = [m for m in MEASURES.values() if m.key in summaries[0]["metrics"]]
 
     def row(name: str) -> list[str]:
         sizes = [comparison.sent(name, link) for link in links]

@@ -13,7 +13,7 @@ from fedtier.common.files import write_atomically
 from fedtier.common.settings import Settings
 from fedtier.data.cutting import Site
 from fedtier.data.trial import Trial
-from fedtier.report.comparison import LOCAL, PUBLIC, Comparison, Measure, measure_of
+from fedtier.report.comparison import LOCAL, MEASURES, PUBLIC, Comparison, Measure
 from fedtier.report.comparison_page import comparison_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
@@ -43,9 +43,10 @@ def compare(
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
     out = out or (usual := default_out(first.plan, title)).with_name(f"compare-{usual.name}")
     subject, notes = OWN if departures(settings) else settings.preset, list(_notes(first, settings, names, possible))
-    measure, summaries, curves = measure_of(trial.task), [], dict[str, list[list[float]]]()
+    summaries, curves = [], dict[str, list[list[float]]]()
     _check_folder(out)
     with RunFolder(out / SHARED, first.plan) as shared:
+        measure = MEASURES[shared.details.measure]
         for seed in range(settings.seed, settings.seed + seeds):
             seeded = settings.model_copy(update={"seed": seed})
             trial = trial if seed == settings.seed else origin.trial(seeded)

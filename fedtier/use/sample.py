@@ -25,7 +25,7 @@ def ward(rows: int, rng: np.random.Generator) -> dict[str, npt.NDArray[np.generi
     pulse, temperature, oxygen = rng.normal([78, 37, 95], [14, 0.7, 2], (rows, 3)).T
     strain = np.hypot((pulse - 100 + 0.4 * age) / 14, (temperature - 37) / 0.7) + (95 - oxygen) / 5 + 0.4 * (diet == 2)
     return {
-        "reading": 100_000 + rng.permutation(rows),
+        "id": np.arange(1, rows + 1),
         "wing": np.take(WINGS, wing),
         "bed": np.char.add("bed-", (bed + 1).astype(str)),
         "age": age.astype(int),

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedtier.common import references
+from fedtier.common.presets import PRESETS
+from fedtier.simulation import alone, compare
+from tests.use.ward import configure, succeed, write
+
+SMALL = {"data.source": "rows.csv", "data.device": "bed", "data.public": 24, "model.hidden": [8], "server.rounds": 2}
+
+
+@pytest.fixture(autouse=True)
+def trial(cli, monkeypatch):
+    """Three beds agree that the label is the sign of `a`. The small bed `odd` has it the other way round."""
+    monkeypatch.setattr(references, "LEAST_STEPS_WITH_DECAY", 60)
+    a, beds = np.random.default_rng(0).normal(size=560), np.repeat(["p", "q", "r", "odd"], [160, 160, 160, 80])
+    label = np.where((a > 0) ^ (beds == "odd"), "yes", "no")
+    write("rows.csv", {"a": a, "bed": beds, "label": label})
+    write("amounts.csv", {"a": a, "bed": beds, "label": 100 * a})
+    configure("trial.toml", SMALL)
+
+
+def compared(cli, *arguments, out="out"):
+    result = succeed(cli, "compare", "trial.toml", "--out", out, *arguments)
+    return result.stdout, {(s["name"], s["seed"]): s for s in json.loads(Path(out, "comparison.json").read_text())}
+
+
+def test_every_entry_runs_as_simulate_would_and_the_odd_site_is_named(cli):
+    text, found = compared(cli, "--seeds", 1, "--set", "seed=4")
+    assert {*found} == {(name, 4) for name in (*PRESETS, "fedavgm", "pooled", "public-only", "local-only")}
+    succeed(cli, "simulate", "trial.toml", "--set", "seed=4", "--set", "preset=greedy", "--out", "run")
+    single = json.loads(Path("run/summary.json").read_text())
+    assert all(found["greedy", 4][key] == single[key] for key in ("metrics", "bytes", "rounds", "parameters"))
+    assert found["public-only", 4]["metrics"] == single["public_only"]
+
+    ours, local = found["default", 4], found["local-only", 4]
+    assert sum(site["test_rows"] for site in ours["sites"].values()) == 112
+    right = sum(site["test_rows"] * site["metrics"]["accuracy"] for site in ours["sites"].values())
+    assert right / 112 == pytest.approx(ours["metrics"]["accuracy"])
+    assert local["sites"]["odd"]["metrics"]["accuracy"] > 0.8 > 0.3 > ours["sites"]["odd"]["metrics"]["accuracy"]
+    assert found["fedavg", 4]["sites"]["odd"]["kept"] == 1 > found["greedy", 4]["sites"]["odd"]["kept"]
+    assert local["metrics"]["accuracy"] == pytest.approx(np.mean([m["accuracy"] for m in local["devices"].values()]))
+    assert "Site 'odd' does worse under default than alone" in text
+    assert "Site &#39;odd&#39; does worse" in Path("out/comparison.html").read_text()
+
+
+def test_each_reference_trains_on_its_own_rows_and_never_on_test_rows(cli, monkeypatch):
+    sizes = {}
+    monkeypatch.setattr(alone, "trained_alone", lambda m, rows, _, name: sizes.update({name: len(rows)}) or m.initial)
+    compared(cli, "--seeds", 1, "--only", "pooled,public-only", "--only", "local-only")
+    assert (sizes.pop("pooled"), sizes.pop("public-only"), sum(sizes.values())) == (448, 24, 424)
+
+
+def test_an_interrupted_comparison_goes_on_without_training_anything_twice(cli, monkeypatch):
+    arguments, trained, reference = ("--only", "fedavg,pooled"), [], compare.reference
+    whole = compared(cli, *arguments, "--seeds", 2, out="whole")[1]
+
+    def stopping_once(name, simulation):
+        trained.append(simulation.plan.settings.seed)
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return reference(name, simulation)
+
+    monkeypatch.setattr(compare, "reference", stopping_once)
+    assert cli("compare", "trial.toml", "--out", "out", *arguments, "--seeds", 2).returncode == 130
+    history = Path("out/fedavg/seed-1/history.jsonl").read_bytes()
+    resumed = compared(cli, *arguments, "--seeds", 2)[1]
+    assert trained == [0, 1, 1] and Path("out/fedavg/seed-1/history.jsonl").read_bytes() == history
+    assert {key: s["metrics"] for key, s in resumed.items()} == {key: s["metrics"] for key, s in whole.items()}
+    assert whole["pooled", 0]["metrics"] != whole["pooled", 1]["metrics"]
+    assert compared(cli, *arguments, "--seeds", 1, "--set", "server.rounds=3")[1]["fedavg", 0]["rounds"] == 3
+
+
+def test_a_folder_of_other_settings_or_data_or_files_is_refused(cli):
+    compared(cli, "--seeds", 1, "--only", "fedavg")
+    before = Path("out/comparison.json").read_bytes()
+
+    def refusal(*arguments, out="out"):
+        result = cli("compare", "trial.toml", "--only", "pooled", "--out", out, *arguments)
+        assert result.returncode == 2
+        return result.stderr
+
+    assert "client.lr was 0.05 and is 0.1" in refusal("--set", "client.lr=0.1")
+    assert "seed was 0 and is 7" in refusal("--set", "seed=7")
+    assert "no comparison to resume" in refusal(out="out/fedavg/seed-0")
+    assert "can be written" in refusal(out="rows.csv")
+    Path("rows.csv").write_text(Path("rows.csv").read_text().replace(",p,", ",q,", 30))
+    assert "devices' rows differ" in refusal()
+    assert Path("out/comparison.json").read_bytes() == before
+
+
+def test_without_public_rows_what_needs_them_is_left_out(cli):
+    text, found = compared(cli, "--seeds", 1, "--set", "data.public=0")
+    assert [name for name, _ in found] == ["fedavg", "fedavgm", "sparse", "pooled", "local-only"]
+    assert "for want of public rows: hierarchical," in text and "worse under fedavg" in text
+    assert "Raise data.public" in cli("compare", "trial.toml", "--set", "data.public=0", "--only", "lean").stderr
+
+
+def test_amounts_are_compared_by_their_error_even_if_an_attack_wrecks_the_model(cli):
+    configure("trial.toml", SMALL | {"model.hidden": [64, 64]})
+    attack = ("attack.kind=sign", "attack.fraction=0.5", "attack.scale=1e6", "data.source=amounts.csv")
+    text, found = compared(cli, "--seeds", 2, "--only", "fedavg,public-only", *(f"--set={item}" for item in attack))
+    assert found["public-only", 0]["metrics"]["r2"] > 0.9
+    assert "Federation does not beat the public rows alone: fedavg has RMSE" in text and "honest rows" in text
+
+
+def test_a_large_fleet_trains_alone_on_a_stated_sample(cli, monkeypatch):
+    monkeypatch.setattr(alone, "trained_alone", lambda model, *_: model.initial)
+    write("rows.csv", {"a": range(2000), "bed": np.arange(2000) // 20, "label": ["no", "yes"] * 1000})
+    text, found = compared(cli, "--seeds", 1, "--only", "local-only", "--set", "data.split=last")
+    assert (len(found["local-only", 0]["devices"]), len(found["local-only", 0]["sites"])) == (20, 50)
+    assert "20 of the 100 devices" in text and "50 of the 100 sites" in text
+
+
+def test_bad_arguments_are_named_together(cli):
+    result = cli("compare", "trial.toml", "--seeds", 0, "--only", "fedavg,best")
+    assert result.returncode == 2 and "--seeds 0" in result.stderr and "no entry 'best'" in result.stderr
