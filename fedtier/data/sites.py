@@ -24,6 +24,7 @@ def named_sites(cut: Cut, test: Labelled, data: Data) -> dict[str, Site]:
     of_devices = np.append(of_devices, [-1, -1])  # for the negative codes of names that are unknown or missing
     device, site = (name and test.whole.columns.get(key(name)) for name in owner_columns(test.whole, data))
     devices = [level(name) for name in cut.owners.names]
+    of_rows: np.ndarray
     if site:
         of_rows = look_up(site, [level(name) for name in names])
     elif device:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -68,8 +69,10 @@ def compare(
 
 
 def _check_folder(out: Path) -> None:
-    if (present := {path.name for path in out.glob("[!.]*")} - {"lost+found"}) and SHARED not in present:
-        raise InputError(f"--out {out} holds files but no comparison to resume. Choose a new or empty folder.")
+    with suppress(OSError):  # it is yet to be made, or `RunFolder` will say what is wrong
+        present = {path.name for path in out.iterdir() if not path.name.startswith(".")} - {"lost+found"}
+        if present and SHARED not in present:
+            raise InputError(f"--out {out} holds files but no comparison to resume. Choose a new or empty folder.")
 
 
 def _curve(run: Path, measure: Measure) -> list[float]:

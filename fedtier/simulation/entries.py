@@ -13,7 +13,8 @@ REFERENCES = ("pooled", "public-only", "local-only")
 METHODS: dict[str, Layer] = {
     "fedavg": {"preset": "fedavg"},
     "fedavgm": {"preset": "fedavg", "server.momentum": 0.7},
-} | {name: {"preset": name} for name in PRESETS}
+    **{name: {"preset": name} for name in PRESETS},
+}
 # With the user's values for these, every entry would be partly the same method, and none what its name says.
 METHOD_KEYS = {key for layer in PRESETS.values() for key in layer} | {
     "client.budget", "edge.strategy", "edge.options", "server.strategy", "server.options",

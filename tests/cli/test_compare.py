@@ -86,7 +86,7 @@ def test_a_folder_of_other_settings_or_data_or_files_is_refused(cli):
     assert "client.lr was 0.05 and is 0.1" in refusal("--set", "client.lr=0.1")
     assert "seed was 0 and is 7" in refusal("--set", "seed=7")
     assert "no comparison to resume" in refusal(out="out/fedavg/seed-0")
-    assert "can be written" in refusal(out="rows.csv")
+    assert "can be written" in refusal(out="rows.csv") and "too long" in refusal(out="x" * 300)
     Path("rows.csv").write_text(Path("rows.csv").read_text().replace(",p,", ",q,", 30))
     assert "devices' rows differ" in refusal()
     assert Path("out/comparison.json").read_bytes() == before
