@@ -1,0 +1,126 @@
+"""Every way in, timed as a whole command on a small and a large input, beside the plain alternative if there is one.
+
+Small is speed_table.toml and a table of 1,000 rows; large is speed.toml and a table of --rows rows.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed import Workload, write_table
+from benchmarks.speed_process import FEDTIER, conditions, measure, module
+
+Timer = Callable[[], float]
+Row = tuple[str, Timer, str, Timer]  # ours and its alternative, each with its name
+GROUPS = ("start", "simulate", "flower", "use", "deployed")
+DEPLOYED = {"preset": "fedavg", "server.rounds": 30, "topology.edges": 0, "topology.devices": 2}
+
+
+def timer(folder: Path, *command: object, status: int = 0) -> Timer:
+    def seconds() -> float:
+        shutil.rmtree(folder / "called", ignore_errors=True)
+        return measure(list(command), folder, status=status).seconds
+
+    return seconds
+
+
+def script(folder: Path, *arguments: object) -> Timer:
+    return timer(folder, *module("interfaces_scripts", *arguments))
+
+
+def whole(workload: Workload, runner: str) -> Timer:
+    return lambda: workload.run(runner).seconds
+
+
+def start(folder: Path) -> Iterator[Row]:
+    yield (
+        "--help",
+        timer(folder, FEDTIER, "--help"),
+        "import typer",
+        timer(folder, sys.executable, "-c", "import typer"),
+    )
+    wrong = timer(folder, FEDTIER, "simulate", "--set", "server.ronuds=3", status=2)
+    yield "a settings error", wrong, "and pydantic", timer(folder, sys.executable, "-c", "import typer, pydantic.main")
+
+
+def simulate(workloads: dict[str, Workload]) -> Iterator[Row]:
+    for size, workload in workloads.items():
+        yield f"simulate, {size}", whole(workload, "fedtier"), "bare loop", whole(workload, "loop")
+        yield f"Python call, {size}", script(workload.folder, "call", "work.pt"), "bare loop", whole(workload, "loop")
+
+
+def flower(workloads: dict[str, Workload]) -> Iterator[Row]:
+    for size, workload in workloads.items():
+        yield f"--engine flower, {size}", whole(workload, "fedtier-on-flower"), "Flower app", whole(workload, "Flower")
+
+
+def use(workloads: dict[str, Workload], rows: int) -> Iterator[Row]:
+    for size, workload in workloads.items():
+        workload.run("fedtier")
+        ours = timer(workload.folder, FEDTIER, "export", "run", "model.onnx")
+        yield f"export, {size}", ours, "torch.onnx", script(workload.folder, "export", "work.pt")
+    folder = workloads["small"].folder
+    for count in (1000, rows):
+        write_table(table := folder / f"{count}.csv", count, devices=10)
+        ours = timer(folder, FEDTIER, "init", table, "--label", "label", "--device", "device")
+        yield f"init, {count:,} rows", ours, "DuckDB SUMMARIZE", script(folder, "summarise", table)
+        ours = timer(folder, FEDTIER, "predict", "run", table)
+        yield f"predict, {count:,} rows", ours, "DuckDB and PyTorch", script(folder, "predict", "work.pt", table)
+
+
+def deployed(folder: Path) -> Iterator[Row]:
+    """A server and two devices over TLS on loopback. beside_flower.py compares it with Flower's own deployment."""
+    from benchmarks.sites import sites
+
+    def over_grpc(settings: dict) -> float:
+        with sites(settings, edges=0, devices=2) as fleet:
+            fleet.start()
+            (first, began), (last, ended) = fleet.reach(2), fleet.reach(settings["server.rounds"])
+            fleet.finish()
+            return (ended - began) / (last - first)
+
+    def in_process(settings: dict) -> float:
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        given = [f"--set={key}={value}" for key, value in settings.items()]
+        return measure([FEDTIER, "simulate", "--out", "run", *given], folder).per_round
+
+    large = {"data.source": "fashion-mnist", "model.hidden": [200, 200]}
+    for size, own in (("digits", {"data.source": "digits"}), ("Fashion-MNIST", large)):
+        both = DEPLOYED | own
+        yield f"a deployed round, {size}", lambda s=both: over_grpc(s), "simulated", lambda s=both: in_process(s)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both workloads")
+    arguments = parser.parse_args()
+    print(
+        f"{conditions()}; median of {arguments.repeats}\n{'':34}{'seconds':>8}  {'beside':20}{'seconds':>8}{'ratio':>7}"
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        names = {"small": "table", "large": "mlp"} if {"simulate", "flower", "use"} & {*arguments.only} else {}
+        workloads = {size: Workload.prepared(name, folder / size, arguments.set) for size, name in names.items()}
+        groups = (
+            start(folder),
+            simulate(workloads),
+            flower(workloads),
+            use(workloads, arguments.rows),
+            deployed(folder),
+        )
+        for group, rows in zip(GROUPS, groups, strict=True):
+            for name, ours, other, theirs in rows if group in arguments.only else ():
+                pairs = [(ours(), theirs()) for _ in range(arguments.repeats)]
+                one, two = map(median, zip(*pairs, strict=True))
+                print(f"{name:34}{one:8.3f}  {other:20}{two:8.3f}{one / two:7.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
