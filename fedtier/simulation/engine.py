@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from queue import Queue
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -80,16 +81,21 @@ def _quiet_flower() -> Iterator[None]:
         yield
 
 
+class _Impatient(Queue[Any]):
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        return super().get(block, timeout and min(timeout, 0.1))
+
+
 @contextmanager
 def _prompt_flower() -> Iterator[None]:
-    """Flower looks for new messages ten times a second, which is longer than many a round takes."""
+    """Flower looks for new messages ten times a second, and for its end once: many a round is shorter."""
     api = importlib.import_module("flwr.server.superlink.fleet.vce.vce_api")
     look = api.add_messages_to_queue
 
     def look_often(state: Any, queue: Any, nodes: Any, stop: threading.Event) -> None:
         look(state, queue, nodes, SimpleNamespace(is_set=stop.is_set, wait=lambda _: stop.wait(LOOK_EVERY)))
 
-    with patch.object(api, "add_messages_to_queue", look_often):
+    with patch.object(api, "add_messages_to_queue", look_often), patch.object(api, "Queue", _Impatient):
         yield
 
 
@@ -130,7 +136,9 @@ def _share(simulation: Simulation) -> Any:
 
     arrays = {name: (rows.x.numpy(), rows.y.numpy()) for name, rows in simulation.trial.devices.items()}
     try:
-        return ray.put((arrays, own_modules() if simulation.own else {}, ray.cloudpickle.dumps(simulation.own)))
+        # Pickled apart, because an actor can unpickle it only once it has the modules.
+        own = ray.cloudpickle.dumps(simulation.own)  # type: ignore[no-untyped-call]
+        return ray.put((arrays, own_modules() if simulation.own else {}, own))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"the model cannot be pickled for Ray: {error.__cause__ or error}. Remove that, or use the local engine."
