@@ -32,6 +32,11 @@ class Device(NumPyClient):
         self.name, self._rows, self._install = name, rows, install
         self._inbox, self._outbox = Inbox(store, briefings), Outbox(store)
 
+    @property
+    def size(self) -> int:
+        """Its rows, once they are loaded."""
+        return 0 if callable(self._rows) else len(self._rows)
+
     def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """The one array in, and the one out, are the bytes of a request and of its reply."""
         reply = self.reply(unpack(parameters[0].data, Request))

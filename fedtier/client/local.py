@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fedtier.common.briefing import Briefing
-from fedtier.common.compression import Rate, rate_of
 from fedtier.common.examples import Examples, Task, joined
 from fedtier.common.inbox import Order
 from fedtier.common.outbox import Outbox, drafts
@@ -24,6 +24,7 @@ from fedtier.common.update import Update, Weights, difference, finite
 REFERENCE_ROWS = 500
 # Full class weights make a few rows of a rare class count like hundreds. Calibration takes over half the job.
 WEIGHTING = 0.5
+_thread = threading.local()
 
 
 def strength(settings: Client, rows: int) -> float:
@@ -48,7 +49,6 @@ class Prepared:
     outbox: Outbox
 
 
-@functools.lru_cache(maxsize=1)  # the devices of an edge are asked one after another
 def _yardstick(briefing: Briefing, weights: Weights, server_round: int) -> Yardstick:
     sample = first_sample(briefing.shared, briefing.settings.client.sample, briefing.settings.seed, server_round)
     scorer = Scorer(briefing.model, weights, sample)
@@ -56,13 +56,10 @@ def _yardstick(briefing: Briefing, weights: Weights, server_round: int) -> Yards
 
 
 def yardstick_for(order: Order) -> Yardstick:
-    return _yardstick(order.briefing, order.weights, order.turn[0])
-
-
-@functools.lru_cache(maxsize=1)
-def rate_for(briefing: Briefing) -> Rate | None:
-    settings = briefing.settings.client
-    return rate_of(settings, briefing.model.layout, settings.budget)
+    if not hasattr(_thread, "yardstick"):  # a thread serves the devices of an edge one after another
+        _thread.yardstick = functools.lru_cache(maxsize=1)(_yardstick)
+    found: Yardstick = _thread.yardstick(order.briefing, order.weights, order.turn[0])
+    return found
 
 
 def calibration(task: Task, y: Tensor, own: int) -> tuple[Tensor | None, Tensor | None]:
@@ -135,7 +132,7 @@ def finish(prepared: Sequence[Prepared], trained: Sequence[Weights]) -> list[Rep
         delta = difference(weights, one.order.weights)
         if finite(delta.values, delta.buffers):
             owed[i] = one.outbox.owing(one.order, delta)
-    drafted = dict(zip(owed, drafts(briefing, list(owed.values()), rate_for(briefing)), strict=True))
+    drafted = dict(zip(owed, drafts(briefing, list(owed.values()), briefing.from_devices), strict=True))
     for yardstick in {prepared[i].yardstick for i in drafted}:
         own = [i for i in drafted if prepared[i].yardstick is yardstick]
         passed = validate(yardstick, [drafted[i].update for i in own], briefing.settings.client.tolerance)

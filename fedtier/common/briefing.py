@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedtier.common.architectures import Factory, build
 from fedtier.common.codec import encode_weights
+from fedtier.common.compression import Rate, rate_of
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.examples import Examples, Task
 from fedtier.common.feed import digest_of_weights
@@ -27,6 +28,8 @@ from fedtier.common.update import Weights
 _UNBRIEFED: dict[str, Any] = {
     section: {key.partition(".")[2] for key in FREE_KEYS if key.startswith(section)} for section in SECTIONS
 }
+KNOWN_MODELS = 16
+KNOWN_VALUES = 1 << 21
 
 
 class Brief(Wire, frozen=True):
@@ -61,10 +64,10 @@ class Briefing:
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def known(self, digest: bytes, make: Callable[[], Weights]) -> Known:
-        """The last two models are kept, so that the nodes of one process work each out once."""
+        """The last few models are kept, so that the nodes of one process work each out once."""
         with self._lock:
             found = self._known.pop(digest, None)
-            while len(self._known) > 1:
+            while len(self._known) > max(1, min(KNOWN_MODELS, KNOWN_VALUES // self.model.layout.size)):
                 del self._known[next(iter(self._known))]
             self._known[digest] = found or Known(digest, make(), self.model.layout)
             return self._known[digest]
@@ -73,6 +76,18 @@ class Briefing:
     def initial_digest(self) -> bytes:
         """Of the model as this node builds it from the seed. If the parent's is the same, it need not travel."""
         return digest_of_weights(self.model.initial)
+
+    @functools.cached_property
+    def way_down(self) -> Rate | None:
+        return rate_of(self.settings.server, self.model.layout)
+
+    @functools.cached_property
+    def from_devices(self) -> Rate | None:
+        return rate_of(self.settings.client, self.model.layout, self.settings.client.budget)
+
+    @functools.cached_property
+    def from_edges(self) -> Rate | None:
+        return rate_of(self.settings.edge, self.model.layout)
 
     @functools.cached_property
     def for_devices(self) -> bytes:

@@ -65,33 +65,28 @@ def most_bytes(rate: Rate, layout: Layout) -> int:
     return ENVELOPE + min(dense_size(layout), selection_size(layout, whole, rate.entries - whole, levels))
 
 
-def _kth_largest(sizes: Floats, k: int) -> np.float32:
-    """A sample brackets it, so that only the few entries in between need sorting. If it misleads, all are."""
+def _contenders(sizes: Floats, k: int) -> Rows:
+    """Positions among which the `k` largest are. A sample tells how large they must be. If it misleads, all contend."""
     sample = np.sort(sizes[:: math.isqrt(len(sizes)) // 8 | 1])[::-1]
     rank = k * len(sample) / len(sizes)
-    margin = 4 * math.sqrt(rank) + 4
-    high = sample[int(rank - margin)] if rank >= margin else np.float32(np.inf)
-    low = sample[int(rank + margin)] if rank + margin < len(sample) else np.float32(0)
-    above = sizes > high
-    between, rest = np.extract((sizes > low) ^ above, sizes), k - int(np.count_nonzero(above))
-    if rest > len(between) and not low:
-        return low
-    if not 0 < rest <= len(between):
-        between, rest = sizes, k
-    found: np.float32 = np.partition(between, -rest)[-rest]
-    return found
+    found = np.flatnonzero(sizes > sample[int(min(len(sample) - 1, rank + 4 * math.sqrt(rank) + 4))])
+    return found if len(found) >= k else np.flatnonzero(sizes > 0)
 
 
 def top_k(sizes: Floats, k: int) -> Rows:
     """Where in `sizes.ravel()` the `k` largest of each line are, ascending, zeros apart. Ties go to the first."""
     if not k:
         return np.empty(0, np.int64)
-    if k >= sizes.shape[1]:
-        return np.flatnonzero(sizes)
     if sizes.shape[1] <= SMALL_MODEL:
-        lowest = np.partition(sizes, -k)[:, -k]
-    else:
-        lowest = np.array([_kth_largest(line, k) for line in sizes])
+        return _largest(sizes, k)
+    found = [(line, _contenders(line, k)) for line in sizes]
+    return np.concatenate([at[_largest(line[at][None], k)] + i * len(line) for i, (line, at) in enumerate(found)])
+
+
+def _largest(sizes: Floats, k: int) -> Rows:
+    if k >= sizes.shape[1]:
+        return np.flatnonzero(sizes > 0)
+    lowest = np.partition(sizes, -k)[:, -k]
     chosen = sizes >= lowest.clip(np.finfo(np.float32).smallest_subnormal)[:, None]
     for line, marks, least in zip(sizes, chosen, lowest, strict=True):
         if (spare := np.count_nonzero(marks) - k) > 0:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from fedtier.common.briefing import Briefing, Briefings, Known
 from fedtier.common.codec import decode, decode_weights
-from fedtier.common.compression import rate_of
 from fedtier.common.errors import MalformedError
 from fedtier.common.feed import digest_of_weights
 from fedtier.common.protocol import Reply, Request, Route, Turn, Unused, pack, unpack
@@ -41,7 +40,7 @@ class Inbox:
         briefing = self._briefed(request)
         if isinstance(briefing, Reply):
             return briefing
-        if rate_of(briefing.settings.server, briefing.model.layout):
+        if briefing.way_down:
             try:
                 weights = self._followed(request, briefing)
             except MalformedError:

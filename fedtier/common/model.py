@@ -20,6 +20,7 @@ from fedtier.common.hardware import CPU, memory_budget, processor
 from fedtier.common.layout import Layout, check_fit, named, split
 from fedtier.common.plain import Plain
 from fedtier.common.seeds import Stream, derive, draws
+from fedtier.common.threads import each
 from fedtier.common.update import Weights
 
 SCORING_VALUES = 1 << 20  # activations per forward pass when scoring on the CPU, which keeps them in its cache
@@ -159,27 +160,29 @@ class Model:
         """(rows, outputs), on the CPU."""
         return self.outputs_of_each([weights], x)[0].T
 
-    @torch.no_grad()
     def outputs_of_each(self, models: Sequence[Weights], x: Tensor) -> Tensor:
         """(models, outputs, rows), on the CPU. Several must be few enough to go `together`."""
         values = SCORING_VALUES if self.device == CPU else memory_budget(self.device) // 8
         parts = torch.split(x, max(LEAST_ROWS, values // (len(models) * self.activations)))
-        if not self.plain and len(models) == 1:
-            tensors = self.tensors(models[0])
-            with Stream(0) if self._random_when_scoring else nullcontext():
-                return torch.cat([self.forward(tensors, self.inputs(part)) for part in parts]).T[None].cpu()
         stacked = torch.stack([one.parameters for one in models]) if len(models) > 1 else models[0].parameters[None]
         weights = split(self.layout.parameters, stacked.to(self.device))
 
-        def mapped(inputs: Tensor) -> Tensor:
+        @torch.no_grad()
+        def outputs(part: Tensor) -> Tensor:
+            inputs = self.inputs(part)
             if self.plain:
                 return self.plain.forward(weights, inputs.movedim(0, -1).expand(len(models), *[-1] * x.dim()))[
                     -1
                 ].outputs
-            outputs: Tensor = vmap(self.forward, (0, None))(named(self.layout.parameters, weights), inputs)
-            return outputs.mT
+            if len(models) > 1:
+                mapped: Tensor = vmap(self.forward, (0, None))(named(self.layout.parameters, weights), inputs)
+                return mapped.mT
+            buffers = split(self.layout.buffers, models[0].buffers.to(self.device, copy=True))
+            tensors = named(self.layout.parameters + self.layout.buffers, [w[0] for w in weights] + buffers)
+            with Stream(0) if self._random_when_scoring else nullcontext():
+                return self.forward(tensors, inputs).T[None]
 
-        return torch.cat([mapped(self.inputs(part)) for part in parts], 2).cpu()
+        return torch.cat(each(outputs, parts, in_turn=self.device != CPU), 2).cpu()
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's cross-entropy or squared error. `outputs` is (rows, outputs) or (models, outputs, rows)."""

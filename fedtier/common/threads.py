@@ -41,3 +41,13 @@ def each(work: Callable[[Item], Result], items: Sequence[Item], *, in_turn: bool
     if in_turn or nested or len(items) < 2 or torch.get_num_threads() > 1:
         return [work(item) for item in items]
     return list(_pool().map(work, items))
+
+
+def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+    """In order, in parts of up to `most`: one, or an even number for the cores to share.
+
+    The number of cores has no say, because what is computed together is padded together, which changes the sums.
+    """
+    count = -(-len(items) // most)
+    count = min(len(items), count + count % 2 * (count > 1))
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]

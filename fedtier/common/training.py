@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +17,11 @@ from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
 from fedtier.common.plain import Gradient
 from fedtier.common.seeds import Stream
-from fedtier.common.threads import each, one_thread_per_operation
+from fedtier.common.threads import dealt, each, one_thread_per_operation
 from fedtier.common.update import Weights
 
 SMALL = 1 << 20  # parameters, below which threads gain a plain network little and would only change its sums
 STEPS_AHEAD = 256  # for which the batches are laid out at once
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,16 +48,11 @@ def proximal_step(delta: Tensor, threshold: float) -> Tensor:
 
 def train(jobs: Sequence[Job]) -> list[Weights]:
     """The weights that each job ends with."""
-    return train_then(jobs, lambda numbers, trained: trained)
-
-
-def train_then(jobs: Sequence[Job], finish: Callable[[list[int], list[Weights]], Sequence[T]]) -> list[T]:
-    """What `finish` makes of each job. It is given a chunk's numbers and weights, while they are in the cache."""
     groups = chunks(jobs)
     small = all(job.model.plain and job.model.layout.size < SMALL for job in jobs)
     with one_thread_per_operation() if small else nullcontext():
         results = each(
-            lambda group: finish(group, _train_together([jobs[i] for i in group])),
+            lambda group: _train_together([jobs[i] for i in group]),
             groups,
             in_turn=any(job.model.device != CPU for job in jobs),
         )
@@ -67,20 +60,16 @@ def train_then(jobs: Sequence[Job], finish: Callable[[list[int], list[Weights]],
     return [by_job[i] for i in range(len(jobs))]
 
 
-def chunks(jobs: Sequence[Job]) -> list[list[int]]:
+def chunks(jobs: Sequence[Job]) -> list[Sequence[int]]:
     """The numbers of jobs that step together, the longest job first in each chunk."""
     alike: dict[tuple[object, ...], list[int]] = {}
     for i, job in sorted(enumerate(jobs), key=lambda pair: -len(pair[1].batches)):
         alike.setdefault((job.model, job.lr, job.momentum, job.decay, 0 if job.l1_once else job.l1), []).append(i)
-    groups = []
+    groups: list[Sequence[int]] = []
     for members in alike.values():
         rows = max(len(jobs[i].batches[0]) for i in members)
         size = jobs[members[0]].model.together(rows) if len(members) > 1 else 1
-        count = -(-len(members) // size)
-        # Even, for the cores to share. Their number must not decide: padding changes the sums.
-        groups += [
-            part.tolist() for part in np.array_split(members, min(len(members), count + count % 2 * (count > 1)))
-        ]
+        groups += dealt(members, size)
     return groups
 
 

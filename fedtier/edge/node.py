@@ -6,7 +6,6 @@ import msgspec
 
 from fedtier.common.aggregation import State
 from fedtier.common.briefing import Briefing, Briefings
-from fedtier.common.compression import rate_of
 from fedtier.common.inbox import Inbox, Order
 from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply, Request, pack, pack_times, pack_verdicts, unpack
@@ -82,8 +81,7 @@ class Edge:
         report, times = pack_verdicts(verdicts), pack_times(verdicts)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
             return Reply(order.turn, "abstained", reason="no usable update", verdicts=report, times=times)
-        rate = rate_of(settings.edge, order.briefing.model.layout)
-        draft = self._outbox.draft(order, difference(strategy.state.weights, order.weights), rate)
+        draft = self._outbox.draft(order, difference(strategy.state.weights, order.weights), order.briefing.from_edges)
         self._outbox.sent(order, draft)
         return Reply(order.turn, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times)
 

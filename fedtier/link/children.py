@@ -10,7 +10,6 @@ from flwr.app import Message, RecordDict
 from fedtier.common.aggregation import State
 from fedtier.common.briefing import Briefing, frozen_bytes
 from fedtier.common.codec import decode, dense_size
-from fedtier.common.compression import rate_of
 from fedtier.common.errors import MalformedError
 from fedtier.common.feed import Feed, digest_of_weights
 from fedtier.common.protocol import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
@@ -67,10 +66,10 @@ class OurChildren:
 
     def __init__(self, run: str, briefing: Briefing, *, edges: bool) -> None:
         self._run, self._briefing, self._edges = run, briefing, edges
-        layout, settings = briefing.model.layout, briefing.settings
+        layout = briefing.model.layout
         self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
-        self._rate = rate_of(settings.server, layout)
-        up = rate_of(settings.edge, layout) if edges else rate_of(settings.client, layout, settings.client.budget)
+        self._rate = briefing.way_down
+        up = briefing.from_edges if edges else briefing.from_devices
         self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
         self.feed, self._ledger = Feed(layout, shrunk=self._rate is not None), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights

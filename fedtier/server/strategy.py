@@ -1,5 +1,6 @@
 """The server's rule as a Flower `Strategy`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -50,8 +51,7 @@ class ServerStrategy(Aggregator):
             settings.edge.gain if flat else 1.0,
         )
         super().__init__(tier, own, children, settings.topology.fraction if flat else 1.0)
-
-        self._average = model.initial
+        self._average, self._result = model.initial, functools.lru_cache(maxsize=1)(self._result_of)
 
     def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
         outcome = yield from super().round(turn, roster)
@@ -61,12 +61,15 @@ class ServerStrategy(Aggregator):
 
     def result(self) -> tuple[Weights, bytes | None]:
         """The run's model and, on a compressed link, the change that takes a child there from the last round's."""
+        return self._result(self.state.weights, self._average)
+
+    def _result_of(self, last: Weights, average: Weights) -> tuple[Weights, bytes | None]:
         settings, layout = self.tier.settings.server, self.tier.model.layout
         if not settings.averaging:
-            return self.state.weights, None
+            return last, None
         if (rate := rate_of(settings, layout)) is None:
-            return self._average, None
-        state, change = published(State(self.state.weights), State(self._average), layout, rate)
+            return average, None
+        state, change = published(State(last), State(average), layout, rate)
         return state.weights, change
 
     def parting(self) -> Weights:

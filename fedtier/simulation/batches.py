@@ -35,24 +35,24 @@ class Batch(msgspec.Struct, frozen=True):
         return cls(list(places), sent, kept)
 
 
-def _served(batch: Batch, fleet: Fleet) -> Batch:
+def _served(batch: Batch, fleet: Fleet, together: int) -> Batch:
     before = {key: batch.values[place] for key, place in batch.state.items()}
     store = MemoryStore(before)
     devices = [Device(name, fleet.rows[name], Scope(store, f"device/{name}"), fleet.briefings) for name in batch.bodies]
     requests = [instruction(record(batch.values[place]), node_id(name)) for name, place in batch.bodies.items()]
-    replies = {r.metadata.src_node_id: body_of(r) for r in DeviceGrid(devices).send_and_receive(requests)}
+    replies = {r.metadata.src_node_id: body_of(r) for r in DeviceGrid(devices, together).send_and_receive(requests)}
     changed = ((key, store.get(key, b"")) for key in before | store if store.get(key) is not before.get(key))
     return Batch.of({name: replies[node_id(name)] for name in batch.bodies}, changed)
 
 
-def batch_app(fleet: Callable[[], Fleet]) -> ClientApp:
+def batch_app(fleet: Callable[[], Fleet], together: int) -> ClientApp:
     """`fleet` is called for every message, so it should cache."""
     app = ClientApp()
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         def work(wanted: bool) -> bytes:
-            return pack(_served(unpack(body_of(message), Batch), fleet())) if wanted else b""
+            return pack(_served(unpack(body_of(message), Batch), fleet(), together)) if wanted else b""
 
         try:
             with one_thread_per_operation():

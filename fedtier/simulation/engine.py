@@ -62,7 +62,8 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
     parameters = simulation.plan.model.layout.size
     with _quiet_flower(), _prompt_flower(), _ray(len(sizes)):
         shared = _share(simulation)
-        with _nodes(batch_app(lambda: _fleet(shared))) as (grid, nodes, check):
+        together = simulation.plan.model.together(simulation.plan.settings.client.batch)
+        with _nodes(batch_app(lambda: _fleet(shared), together)) as (grid, nodes, check):
             return run_over(BatchGrid(grid, nodes, sizes, parameters, folder.store, check), simulation, folder, watch)
 
 

@@ -7,52 +7,42 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.client.local import Prepared, finish
+from fedtier.common.hardware import CPU, processor
 from fedtier.common.protocol import Reply, Request, pack, unpack
-from fedtier.common.threads import each
-from fedtier.common.training import train_then
+from fedtier.common.threads import dealt, each
+from fedtier.common.training import train
 from fedtier.common.update import Weights
 from fedtier.edge.node import Edge
 from fedtier.link.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.poll import Exchange, Poll, ask_everyone
 
-GROUP_BYTES = 1 << 27  # of the devices' rows and models that are prepared at once
-GROUP_DEVICES = 1024
-LEAST_DEVICES = 16  # to keep the cores busy
 Finish = Callable[[Sequence[Prepared], Sequence[Weights]], list[Reply]]
 
 
 class DeviceGrid(ThinGrid):
-    """Trains the devices asked in a round together."""
+    """Deals the devices that are asked into hands. A thread prepares, trains and finishes a hand at a time."""
 
-    def __init__(self, devices: Sequence[Device], finish: Finish = finish) -> None:
+    def __init__(self, devices: Sequence[Device], together: int, finish: Finish = finish) -> None:
         super().__init__()
         self._devices, self._finish = {node_id(device.name): device for device in devices}, finish
+        self._hand, self._in_turn = together, processor() != CPU
 
     def get_node_ids(self) -> list[int]:
         return list(self._devices)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        replies: list[Message] = []
-        group: list[tuple[Message, Prepared]] = []
-        held: dict[int, int] = {}  # bytes, by the id of a tensor: devices share their edge's model
-        for message in messages:
-            step = self._devices[message.metadata.dst_node_id].prepare(unpack(body_of(message), Request))
-            if isinstance(step, Reply):
-                replies.append(answer(message, pack(step)))
-                continue
-            group.append((message, step))
-            held |= {id(tensor): tensor.nbytes for tensor in (step.job.rows.x, step.job.start.parameters)}
-            if len(group) == GROUP_DEVICES or (len(group) >= LEAST_DEVICES and sum(held.values()) > GROUP_BYTES):
-                replies += self._fit(group)
-                group, held = [], {}
-        return replies + self._fit(group)
+        asked = [(m, self._devices[m.metadata.dst_node_id], unpack(body_of(m), Request)) for m in messages]
+        # Those with the same model share work, and those of a size take equally many steps.
+        asked.sort(key=lambda one: (one[2].route.digest, -one[1].size, one[1].name))
+        hands = each(self._fit, dealt(asked, self._hand), in_turn=self._in_turn)
+        return [reply for hand in hands for reply in hand]
 
-    def _fit(self, group: list[tuple[Message, Prepared]]) -> list[Message]:
-        def finish(numbers: list[int], trained: list[Weights]) -> list[Message]:
-            said = self._finish([group[i][1] for i in numbers], trained)
-            return [answer(group[i][0], pack(reply)) for i, reply in zip(numbers, said, strict=True)]
-
-        return train_then([step.job for _, step in group], finish)
+    def _fit(self, hand: Sequence[tuple[Message, Device, Request]]) -> list[Message]:
+        steps = [device.prepare(request) for _, device, request in hand]
+        prepared = [step for step in steps if isinstance(step, Prepared)]
+        finished = iter(self._finish(prepared, train([step.job for step in prepared])) if prepared else ())
+        replies = [step if isinstance(step, Reply) else next(finished) for step in steps]
+        return [answer(message, pack(reply)) for (message, *_), reply in zip(hand, replies, strict=True)]
 
 
 class EdgeGrid(ThinGrid):

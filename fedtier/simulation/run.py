@@ -12,9 +12,11 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
+from fedtier.client.local import finish
 from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError
+from fedtier.common.hardware import CPU
 from fedtier.common.settings import Settings
 from fedtier.common.store import Scope
 from fedtier.common.threads import one_thread_per_operation
@@ -27,7 +29,7 @@ from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
 from fedtier.simulation.adaptive import Conspiracy
 from fedtier.simulation.attacks import backdoor_test
-from fedtier.simulation.grids import DeviceGrid, EdgeGrid
+from fedtier.simulation.grids import DeviceGrid, EdgeGrid, Finish
 from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast, unchecked
 
 
@@ -61,16 +63,17 @@ def default_out(plan: Plan, name: str) -> Path:
     )
 
 
-def _devices(
-    simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device]
-) -> list[Device]:
-    briefings, rows = Briefings(simulation.own), simulation.trial.devices
-    return [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
+def _in_process(
+    simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device], finish: Finish
+) -> Grid:
+    briefings, rows, plan = Briefings(simulation.own), simulation.trial.devices, simulation.plan
+    devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
+    return DeviceGrid(devices, plan.model.together(plan.settings.client.batch), finish)
 
 
 def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
     return run_over(
-        DeviceGrid(_devices(simulation, folder, simulation.trial.devices, Device)), simulation, folder, watch
+        _in_process(simulation, folder, simulation.trial.devices, Device, finish), simulation, folder, watch
     )
 
 
@@ -82,10 +85,8 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
     if bad_devices:
         rows, adaptive = [trial.devices[name] for name in bad_devices], plan.settings.attack.kind == "adaptive"
         conspiracy = Conspiracy(rows, plan.settings.seed) if adaptive else None
-        attackers = DeviceGrid(
-            _devices(simulation, folder, bad_devices, functools.partial(Attacker, plan=plan)),
-            functools.partial(unchecked, conspiracy=conspiracy),
-        )
+        kind, finish = functools.partial(Attacker, plan=plan), functools.partial(unchecked, conspiracy=conspiracy)
+        attackers = _in_process(simulation, folder, bad_devices, kind, finish)
         grid = Tampering([attackers, devices], bad_devices, plan)
     if trial.edges:
         edges = [
@@ -94,7 +95,7 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
             )
             for name, members in trial.edges.items()
         ]
-        grid = EdgeGrid(edges, grid, in_turn=plan.model.light)
+        grid = EdgeGrid(edges, grid, in_turn=plan.model.light or plan.model.device != CPU)
         grid = Tampering([grid], bad_edges, plan) if bad_edges else grid
     with one_thread_per_operation():
         roster = _roster(trial.edges or trial.devices)
