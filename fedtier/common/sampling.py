@@ -28,7 +28,7 @@ def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
         labels = labels.astype(np.min_scalar_type(labels.max()))  # small types sort in linear time
     ranked = np.argsort(labels, kind="stable")
     if y.is_floating_point():
-        return np.array_split(order[ranked], QUANTILES)
+        return [order[np.sort(part)] for part in np.array_split(ranked, QUANTILES)]
     return np.split(order[ranked], np.flatnonzero(np.diff(labels[ranked])) + 1)
 
 
