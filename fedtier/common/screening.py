@@ -32,6 +32,8 @@ BLOCK = 512  # updates compared with each other
 MOST_EVIDENCE = 4.0
 DOUBT = 0.25
 CHANCE = 2.0  # standard errors of disagreement that do not count against a sender in good standing
+TRUSTED = 2.0  # standing from which
+TRUSTED_CHANCE = 3.5  # so many do not: near its best, a model gains nothing by some honest devices
 MOST_STANDING = 12.0
 LEAST_STANDING = -2.5
 
@@ -81,7 +83,8 @@ def standing_after(standing: float, found: Evidence) -> float:
         return standing
     evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
     # The same rows judge every round, so what chance makes of a sender would add up like guilt.
-    evidence = 0.0 if standing >= LEAST_STANDING and -CHANCE < evidence < 0 else evidence + DOUBT
+    chance = TRUSTED_CHANCE if standing >= TRUSTED else CHANCE if standing >= LEAST_STANDING else 0.0
+    evidence = 0.0 if -chance < evidence < 0 else evidence + DOUBT
     if found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
     return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))

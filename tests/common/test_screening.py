@@ -69,6 +69,8 @@ def test_each_fault_begins_at_its_threshold(inside, outside, reason):
         (1.0, {"agreement": 0.5}, 1.5 + rule.DOUBT),
         (1.0, {"agreement": -0.9 * rule.CHANCE}, 1.0),
         (1.0, {"agreement": -rule.CHANCE}, 1.0 - rule.CHANCE + rule.DOUBT),
+        (rule.TRUSTED, {"agreement": -0.9 * rule.TRUSTED_CHANCE}, rule.TRUSTED),
+        (rule.TRUSTED, {"agreement": -rule.TRUSTED_CHANCE}, rule.TRUSTED - rule.TRUSTED_CHANCE + rule.DOUBT),
         (rule.LEAST_STANDING - 1, {"agreement": -0.5}, rule.LEAST_STANDING - 1.5 + rule.DOUBT),
         (0.0, {"agreement": 1e3}, rule.MOST_EVIDENCE + rule.DOUBT),
         (0.0, {"agreement": -1e3}, rule.DOUBT - rule.MOST_EVIDENCE),
