@@ -27,7 +27,7 @@ SCORING_VALUES = 1 << 20  # activations per forward pass when scoring on the CPU
 CHUNK_VALUES = 1 << 21  # weights and activations of the jobs that step together on the CPU, for the same reason
 CHUNK_JOBS = 64
 LIGHT_VALUES = 1 << 16
-LEAST_ROWS = 16  # per forward pass
+ROWS = 16  # a forward pass takes a multiple of this, which suits the products
 COPIES = 5  # of its weights that a job can hold: received, current, gradient, velocity and result
 
 
@@ -163,7 +163,7 @@ class Model:
     def outputs_of_each(self, models: Sequence[Weights], x: Tensor) -> Tensor:
         """(models, outputs, rows), on the CPU. Several must be few enough to go `together`."""
         values = SCORING_VALUES if self.device == CPU else memory_budget(self.device) // 8
-        parts = torch.split(x, max(LEAST_ROWS, values // (len(models) * self.activations)))
+        parts = torch.split(x, ROWS * max(1, values // (ROWS * len(models) * self.activations)))
         stacked = torch.stack([one.parameters for one in models]) if len(models) > 1 else models[0].parameters[None]
         weights = split(self.layout.parameters, stacked.to(self.device))
 

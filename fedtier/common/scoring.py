@@ -60,7 +60,7 @@ class Scorer:
     @functools.cached_property
     def _first_layer(self) -> tuple[Tensor, Tensor]:
         """Its inputs, and their product with its weights as they stand. Both have a column for each row."""
-        inputs = self.model.inputs(self.rows.x.flatten(1).T.contiguous())
+        inputs = self.model.inputs(torch.from_numpy(self.rows.x.flatten(1).numpy().T.copy()))
         return inputs, self.base.parameters[self._first.span].view(self._first.shape) @ inputs
 
     def _after_sparse(self, updates: Sequence[Update]) -> Tensor:

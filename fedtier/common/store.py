@@ -68,8 +68,13 @@ class Checkpoint:
     Equal values are kept once: thousands of simulated devices hold the same public rows.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, *, bulk: bool = False) -> None:
+        """`bulk`: for commits of many megabytes, which a write-ahead log would write twice."""
+        self._path, self._pragmas = (
+            path,
+            ("page_size=65536", "journal_mode=DELETE") if bulk else ("page_size=16384", "journal_mode=WAL"),
+        )
+        self._replaced: set[tuple[bytes]] = set()  # digests that a key has had since the last commit
         self._lock = threading.Lock()
         self._digests: dict[str, bytes | None] = {}  # put, and not yet written
         self._values: dict[bytes, bytes] = {}
@@ -83,7 +88,7 @@ class Checkpoint:
                 raise
 
     def _open(self) -> None:
-        for pragma in ("locking_mode=EXCLUSIVE", "page_size=16384", "journal_mode=WAL", "secure_delete=OFF"):
+        for pragma in ("locking_mode=EXCLUSIVE", *self._pragmas, "secure_delete=OFF"):
             self._db.execute(f"PRAGMA {pragma}")
         self._db.executescript("PRAGMA synchronous=FULL; BEGIN EXCLUSIVE; COMMIT;")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -143,18 +148,19 @@ class Checkpoint:
         self._lost = True  # a failure may undo earlier writes too, and the rest must not be committed without them
         if not db.in_transaction:
             db.execute("BEGIN")
-        replaced: set[tuple[bytes]] = set()
         for key in self._digests:
-            replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
+            self._replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
             db.execute("DELETE FROM entries WHERE key = ?", (key,))
         db.executemany("INSERT INTO entries VALUES (?, ?)", [entry for entry in self._digests.items() if entry[1]])
-        unused = "DELETE FROM parts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE digest = ?1)"
-        db.executemany(unused, replaced)
         for digest in {digest for digest in self._digests.values() if digest is not None}:
             value = memoryview(self._values[digest])
             parts = ((digest, at, value[at : at + _PART]) for at in range(0, len(value) or 1, _PART))
             db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
         if commit:
+            # Last, because a page that is freed and used again in one transaction must be copied to the journal.
+            unused = "DELETE FROM parts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE digest = ?1)"
+            db.executemany(unused, self._replaced)
+            self._replaced.clear()
             db.execute("COMMIT")
         self._digests, self._values, self._pending, self._lost = {}, {}, 0, False
 

@@ -21,6 +21,7 @@ from fedtier.common.threads import dealt, each, one_thread_per_operation
 from fedtier.common.update import Weights
 
 SMALL = 1 << 20  # parameters, below which threads gain a plain network little and would only change its sums
+LANES = 8  # a product with 31 rows takes twice as long as one with 32
 STEPS_AHEAD = 256  # for which the batches are laid out at once
 
 
@@ -164,6 +165,8 @@ def _laid_out(jobs: Sequence[Job], steps: slice) -> tuple[Tensor, Tensor, list[i
     begins, running = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape), sizes.T > 0
     # Short batches are padded with rows of no weight. BatchNorm refuses a single row, so that is doubled.
     widths = sizes.max(0).clip(2)
+    if jobs[0].model.plain:
+        widths += -widths % LANES
     begin, size, columns = begins.T[running][:, None], sizes.T[running][:, None], np.arange(widths.max())
     shares = ((columns < size) / size).astype(np.float32)
     return (

@@ -109,7 +109,7 @@ class RunFolder:
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path = path
         _claim(path)
-        self.store = Checkpoint(path / CHECKPOINT)
+        self.store = Checkpoint(path / CHECKPOINT, bulk=True)
         with ExitStack() as opened:
             opened.callback(self.store.close)
             self.run, self._code = self._identify(plan), plan.code
