@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,12 +71,12 @@ def calibration(task: Task, y: Tensor, own: int) -> tuple[Tensor | None, Tensor 
     """
     if not task.prior and not task.shares:
         return None, None
-    counts = torch.bincount(y, minlength=task.outputs) + 0.5
+    counts = np.bincount(y.numpy(), minlength=task.outputs) + 0.5
     if not task.shares:
-        return (counts / counts.sum() / torch.tensor(task.prior)).log(), None
+        return torch.from_numpy(np.log(counts / counts.sum() / task.prior, dtype=np.float32)), None
     # Where a row was recorded often tells something of its class, which balancing each device by itself would lose.
     # So a device goes by its own rows only if nobody knows the fleet's.
-    shares = torch.tensor(task.prior) if task.prior else counts / counts.sum()
+    shares = torch.tensor(task.prior or counts / counts.sum(), dtype=torch.float32)
     importance = (shares**-WEIGHTING / (shares ** (1 - WEIGHTING)).sum())[y]
     if task.prior:
         importance[own:] *= task.outputs * shares[y[own:]]  # the first sample is balanced already

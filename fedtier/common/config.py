@@ -1,8 +1,13 @@
 """From a CONFIG file and `--set` arguments to checked settings, with every problem reported at once."""
 
+import ast
 import difflib
+import functools
+import inspect
+import itertools
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -186,7 +191,20 @@ def meaning(key: str) -> str:
     """The description of a setting, from its definition."""
     section, _, name = key.rpartition(".")
     owner = type(getattr(Settings(), section)) if section else Settings
-    return str(owner.model_fields[name].description)
+    return _docstrings()[next(base for base in owner.__mro__ if name in base.__annotations__).__name__, name]
+
+
+@functools.cache
+def _docstrings() -> dict[tuple[str, str], str]:
+    """By class and field. Pydantic can read them too, but takes a tenth of a second at every start."""
+    module = ast.parse(inspect.getsource(sys.modules[Settings.__module__]))
+    return {
+        (owner.name, ast.unparse(field.target)): ast.literal_eval(text.value)
+        for owner in module.body
+        if isinstance(owner, ast.ClassDef)
+        for field, text in itertools.pairwise(owner.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
 
 
 def conflicts(settings: Settings) -> Iterator[str]:

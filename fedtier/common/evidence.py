@@ -51,8 +51,11 @@ class Bench:
 
     def _unbiased(self, outputs: Tensor) -> Tensor:
         """With the constant added to each output that suits these rows best."""
-        for _ in range(10 if self._model.task.classes else 1):  # never too far: no loss here is curved by more than 2
-            outputs.sub_(self._mean(self._model.slopes(outputs, self._y)), alpha=2 if self._model.task.classes else 0.5)
+        if not self._model.task.classes:
+            return outputs.sub_(self._mean(outputs - self._y))
+        wanted = torch.bincount(self._y, self._shares, outputs.shape[1])[:, None]
+        for _ in range(10):  # these steps never overshoot: the loss is curved by no more than a half
+            outputs.add_(wanted - self._mean(outputs.softmax(1)), alpha=2)
         return outputs
 
     def _means_and_errors(self, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,24 +20,34 @@ def asked(names: Iterable[str], fraction: float, rng: np.random.Generator) -> li
     return [roster[i] for i in np.sort(rng.permutation(len(roster))[:count])]
 
 
-def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
-    """The rows of each class present, shuffled. Regression has quantiles in place of classes."""
+def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """The rows, class by class and shuffled within each, and how many each class present has.
+
+    Regression has quantiles in place of classes.
+    """
     order = rng.permutation(len(y))
     labels = y.numpy()[order]
-    if len(labels) and not y.is_floating_point():
-        labels = labels.astype(np.min_scalar_type(labels.max()))  # small types sort in linear time
-    ranked = np.argsort(labels, kind="stable")
     if y.is_floating_point():
-        return [order[np.sort(part)] for part in np.array_split(ranked, QUANTILES)]
-    return np.split(order[ranked], np.flatnonzero(np.diff(labels[ranked])) + 1)
+        counts = len(y) // QUANTILES + (np.arange(QUANTILES) < len(y) % QUANTILES)
+        labels = np.arange(QUANTILES).repeat(counts)[labels.argsort(kind="stable").argsort()]
+    else:
+        counts = np.bincount(labels)
+    narrow = labels.astype(np.min_scalar_type(len(counts)))  # small types sort in linear time
+    return order[narrow.argsort(kind="stable")], counts if y.is_floating_point() else counts[counts > 0]
+
+
+def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
+    """The same, as a list of classes."""
+    rows, counts = _by_class(y, rng)
+    return np.split(rows, counts.cumsum()[:-1])
 
 
 def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0) -> Rows:
     """`size` rows, equally many of each class. A class with too few gives what it has, or `most` of that."""
-    groups = strata(y, rng)
-    each, extra = divmod(size, len(groups))
-    quotas = each + (rng.permutation(len(groups)) < extra)
-    return np.sort(np.concatenate([g[: min(q, int(most * len(g)))] for g, q in zip(groups, quotas, strict=True)]))
+    rows, counts = _by_class(y, rng)
+    each, extra = divmod(size, max(1, len(counts)))
+    quotas = np.minimum(each + (rng.permutation(len(counts)) < extra), (most * counts).astype(np.int64))
+    return np.sort(rows[np.arange(len(rows)) < (counts.cumsum() - counts + quotas).repeat(counts)])
 
 
 def first_sample(shared: Examples, size: int, seed: int, server_round: int) -> Examples:
@@ -53,7 +63,7 @@ def second_sample(held: Examples, size: int, seed: int, server_round: int) -> Ex
 def split_public(public: Examples, seed: int) -> Pools:
     """Half shared, a quarter each held by the edges and by the server, class by class."""
     # Dealt like cards, and on across classes, so that the remainders even out.
-    rows = np.concatenate(strata(public.y, generator(seed, "pools")))
+    rows = _by_class(public.y, generator(seed, "pools"))[0]
     return Pools(*(public.take(np.sort(part)) for part in (rows[0::2], rows[3::4], rows[1::4])))
 
 

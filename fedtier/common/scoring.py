@@ -78,7 +78,7 @@ class Scorer:
             for slot in self.model.layout.parameters[1:]
         )
         places = positions[inside] + end * owners[inside]
-        order = np.argsort(places, kind="stable")
+        order = np.argsort(places, kind="stable") if (places[1:] < places[:-1]).any() else slice(None)
         begins = np.searchsorted(places[order], np.arange(0, len(updates) * end, width))
         change = functional.embedding_bag(
             torch.from_numpy(places[order] % width),

@@ -24,8 +24,8 @@ REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
 ALIKE = 0.995  # cosine above which updates share one vote
 COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
-SCALE_GROWTH = 1.25  # of the round's number, at which a new reference is due: the scale settles as the model does
-SCALE_ROUNDS = 5  # after which one is due in any case
+SCALE_GROWTH = 1.5  # of the round's number, at which a new reference is due: the scale settles as the model does
+SCALE_ROUNDS = 8  # after which one is due in any case
 BLOCK = 512  # updates compared with each other
 
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.

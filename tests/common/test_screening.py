@@ -170,5 +170,5 @@ def test_a_reference_is_trained_in_every_early_round_then_ever_more_rarely():
             scale = Scale(1.0, 1.0, (), number)
             rounds.append(number)
             assert not due(scale, number)  # not again in the next edge round
-    assert rounds == [1, 2, 3, 4, 5, 7, 9, 12, 15, 19, 24, 29, 34, 39]
+    assert rounds == [1, 2, 3, 5, 8, 12, 18, 26, 34]
     assert due(Scale(math.inf, 1.0, (), 40), 40)
