@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of
 from fedtier.common.update import Weights
 
 Metrics = dict[str, Any]
@@ -27,7 +28,7 @@ def qualities(task: Task, outputs: Tensor, y: Tensor) -> list[float]:
 
 def evaluate(model: Model, weights: Weights, rows: Examples) -> Metrics:
     """The `metrics` of a run's summary and history."""
-    outputs = model.outputs(weights, rows.x)
+    outputs = outputs_of(model, weights, rows.x)
     classes = model.task.classes
     scores = (
         _classification(outputs.argmax(1), rows.y, classes)

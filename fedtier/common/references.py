@@ -13,7 +13,7 @@ from fedtier.common.model import Model
 from fedtier.common.sampling import batches_by_steps
 from fedtier.common.seeds import Stream, derive, generator
 from fedtier.common.settings import Settings
-from fedtier.common.threads import one_thread_per_operation
+from fedtier.common.threads import FEW_PARAMETERS, one_thread_per_operation
 from fedtier.common.update import Weights
 
 BATCH = 64
@@ -25,7 +25,6 @@ MOST_WORK = 4e9  # steps × parameters, unless that leaves fewer than `FEW_EPOCH
 FEW_EPOCHS = 5
 MOST_RATE = 0.02
 WARM_UP = 0.1  # share of the steps
-SMALL = 1 << 20  # parameters, below which threads gain little and would only change the sums
 
 
 def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -> Weights:
@@ -39,7 +38,7 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     steps = steps_for(len(rows), layout.total, decay)
     batches = batches_by_steps(len(rows), BATCH, steps, generator(settings.seed, "alone", name))
     with (
-        one_thread_per_operation() if layout.total < SMALL else nullcontext(),
+        one_thread_per_operation() if layout.total < FEW_PARAMETERS else nullcontext(),
         Stream(derive(settings.seed, "alone", name)) if model.random else nullcontext(),
         torch.enable_grad(),
     ):

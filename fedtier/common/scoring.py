@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedtier.common.examples import Examples
+from fedtier.common.grouping import together
 from fedtier.common.hardware import CPU
 from fedtier.common.metrics import qualities
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of_each
 from fedtier.common.threads import each
 from fedtier.common.update import Update, Weights, applied
 
@@ -29,7 +31,7 @@ class Scorer:
 
     def outputs(self, updates: Sequence[Update]) -> Tensor:
         """(updates, outputs, rows)"""
-        size, numbers = self.model.together(len(self.rows)), range(len(updates))
+        size, numbers = together(self.model, len(self.rows)), range(len(updates))
         sparse = [
             self._wide and u.positions is not None and len(u.values) <= SPARSE * len(self.base.parameters)
             for u in updates
@@ -41,7 +43,7 @@ class Scorer:
         def score(group: list[int]) -> None:
             found[group] = (self._after_sparse if sparse[group[0]] else self._after)([updates[i] for i in group])
 
-        each(score, groups, in_turn=self.model.device != CPU)
+        each(score, groups)
         return found
 
     def unchanged(self) -> Update:
@@ -55,7 +57,7 @@ class Scorer:
         return qualities(self.model.task, self.outputs(updates), self.rows.y)
 
     def _after(self, updates: Sequence[Update]) -> Tensor:
-        return self.model.outputs_of_each([applied(self.base, update) for update in updates], self.rows.x)
+        return outputs_of_each(self.model, [applied(self.base, update) for update in updates], self.rows.x)
 
     @functools.cached_property
     def _first_layer(self) -> tuple[Tensor, Tensor]:

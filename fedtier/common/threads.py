@@ -10,15 +10,29 @@ from typing import TypeVar
 
 import torch
 
+from fedtier.common.hardware import CPU, processor
+
+FEW_PARAMETERS = 1 << 20  # below which threads within an operation gain little, and would only change its sums
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_PREFIX = "fedtier-worker"
+
+
+class _Thread(threading.local):
+    confined = False  # `each` does not leave it
+
+
+_thread = _Thread()
+
+
+def _begin_worker() -> None:
+    torch.set_num_threads(1)
+    _thread.confined = True  # workers that waited for each other could wait for ever
 
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores, _PREFIX, initializer=torch.set_num_threads, initargs=(1,))
+    return ThreadPoolExecutor(cores, "fedtier-worker", initializer=_begin_worker)
 
 
 @contextmanager
@@ -35,10 +49,20 @@ def one_thread_per_operation() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def one_core() -> Iterator[None]:
+    """For a process that has no more: operations and `each` both keep to this thread."""
+    before, _thread.confined = _thread.confined, True
+    try:
+        with one_thread_per_operation():
+            yield
+    finally:
+        _thread.confined = before
+
+
 def each(work: Callable[[Item], Result], items: Sequence[Item], *, in_turn: bool = False) -> list[Result]:
-    """`work` on every item: side by side where operations keep to one thread, else one after another."""
-    nested = threading.current_thread().name.startswith(_PREFIX)
-    if in_turn or nested or len(items) < 2 or torch.get_num_threads() > 1:
+    """`work` on every item: side by side where operations keep to one thread of a CPU, else one after another."""
+    if in_turn or _thread.confined or len(items) < 2 or torch.get_num_threads() > 1 or processor() != CPU:
         return [work(item) for item in items]
     return list(_pool().map(work, items))
 

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from fedtier.common.examples import Examples, Rows, joined
 from fedtier.common.gradients import Batch, gradients
-from fedtier.common.hardware import CPU
+from fedtier.common.grouping import together
 from fedtier.common.layout import join, named, split
 from fedtier.common.model import Model
 from fedtier.common.plain import Gradient
 from fedtier.common.seeds import Stream
-from fedtier.common.threads import dealt, each, one_thread_per_operation
+from fedtier.common.threads import FEW_PARAMETERS, dealt, each, one_thread_per_operation
 from fedtier.common.update import Weights
 
-SMALL = 1 << 20  # parameters, below which threads gain a plain network little and would only change its sums
 LANES = 8  # a product with 31 rows takes twice as long as one with 32
 STEPS_AHEAD = 256  # for which the batches are laid out at once
 
@@ -50,13 +49,9 @@ def proximal_step(delta: Tensor, threshold: float) -> Tensor:
 def train(jobs: Sequence[Job]) -> list[Weights]:
     """The weights that each job ends with."""
     groups = chunks(jobs)
-    small = all(job.model.plain and job.model.layout.size < SMALL for job in jobs)
+    small = all(job.model.plain and job.model.layout.size < FEW_PARAMETERS for job in jobs)
     with one_thread_per_operation() if small else nullcontext():
-        results = each(
-            lambda group: _train_together([jobs[i] for i in group]),
-            groups,
-            in_turn=any(job.model.device != CPU for job in jobs),
-        )
+        results = each(lambda group: _train_together([jobs[i] for i in group]), groups)
     by_job = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
     return [by_job[i] for i in range(len(jobs))]
 
@@ -69,7 +64,7 @@ def chunks(jobs: Sequence[Job]) -> list[Sequence[int]]:
     groups: list[Sequence[int]] = []
     for members in alike.values():
         rows = max(len(jobs[i].batches[0]) for i in members)
-        size = jobs[members[0]].model.together(rows) if len(members) > 1 else 1
+        size = together(jobs[members[0]].model, rows) if len(members) > 1 else 1
         groups += dealt(members, size)
     return groups
 

@@ -5,6 +5,7 @@ import numpy as np
 from fedtier.common.details import QUANTILES, Band, Errors
 from fedtier.common.examples import Examples
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of
 from fedtier.common.update import Weights
 
 BINS = 25  # odd, so that one is centred on no error
@@ -16,7 +17,8 @@ def errors_of(model: Model, weights: Weights, rows: Examples) -> Errors | None:
     """None if a prediction is not finite."""
     task = model.task
     predicted, labels = (
-        task.centre + task.scale * values.double().numpy() for values in (model.outputs(weights, rows.x)[:, 0], rows.y)
+        task.centre + task.scale * values.double().numpy()
+        for values in (outputs_of(model, weights, rows.x)[:, 0], rows.y)
     )
     if not np.isfinite(errors := predicted - labels).all():
         return None

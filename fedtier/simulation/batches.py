@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from fedtier.client.device import Device
 from fedtier.common.protocol import pack, unpack
 from fedtier.common.store import MemoryStore, Scope, Store
-from fedtier.common.threads import each, one_thread_per_operation
+from fedtier.common.threads import one_core
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, record
 from fedtier.simulation.grids import DeviceGrid
 from fedtier.simulation.nodes import DEVICE_KEYS, Check, Fleet, ask, failure
@@ -51,13 +51,9 @@ def batch_app(fleet: Callable[[], Fleet], together: int) -> ClientApp:
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        def work(wanted: bool) -> bytes:
-            return pack(_served(unpack(body_of(message), Batch), fleet(), together)) if wanted else b""
-
         try:
-            with one_thread_per_operation():
-                # An actor has one core, and work that is already in `each` takes no further threads.
-                return answer(message, each(work, [True, False])[0])
+            with one_core():
+                return answer(message, pack(_served(unpack(body_of(message), Batch), fleet(), together)))
         except Exception as error:
             return failure(message, error)
 

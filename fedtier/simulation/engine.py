@@ -28,6 +28,7 @@ from flwr.supercore.telemetry import EventType
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
+from fedtier.common.grouping import together
 from fedtier.link.messages import wait_for_nodes
 from fedtier.server.folder import RunFolder
 from fedtier.server.rounds import Summary, Watcher
@@ -62,8 +63,8 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
     parameters = simulation.plan.model.layout.size
     with _quiet_flower(), _prompt_flower(), _ray(len(sizes)):
         shared = _share(simulation)
-        together = simulation.plan.model.together(simulation.plan.settings.client.batch)
-        with _nodes(batch_app(lambda: _fleet(shared), together)) as (grid, nodes, check):
+        hand = together(simulation.plan.model, simulation.plan.settings.client.batch)
+        with _nodes(batch_app(lambda: _fleet(shared), hand)) as (grid, nodes, check):
             return run_over(BatchGrid(grid, nodes, sizes, parameters, folder.store, check), simulation, folder, watch)
 
 

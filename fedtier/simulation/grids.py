@@ -7,7 +7,6 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.client.local import Prepared, finish
-from fedtier.common.hardware import CPU, processor
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.threads import dealt, each
 from fedtier.common.training import train
@@ -25,7 +24,7 @@ class DeviceGrid(ThinGrid):
     def __init__(self, devices: Sequence[Device], together: int, finish: Finish = finish) -> None:
         super().__init__()
         self._devices, self._finish = {node_id(device.name): device for device in devices}, finish
-        self._hand, self._in_turn = together, processor() != CPU
+        self._hand = together
 
     def get_node_ids(self) -> list[int]:
         return list(self._devices)
@@ -34,7 +33,7 @@ class DeviceGrid(ThinGrid):
         asked = [(m, self._devices[m.metadata.dst_node_id], unpack(body_of(m), Request)) for m in messages]
         # Those with the same model share work, and those of a size take equally many steps.
         asked.sort(key=lambda one: (one[2].route.digest, -one[1].size, one[1].name))
-        hands = each(self._fit, dealt(asked, self._hand), in_turn=self._in_turn)
+        hands = each(self._fit, dealt(asked, self._hand))
         return [reply for hand in hands for reply in hand]
 
     def _fit(self, hand: Sequence[tuple[Message, Device, Request]]) -> list[Message]:

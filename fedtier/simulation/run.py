@@ -16,7 +16,7 @@ from fedtier.client.local import finish
 from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError
-from fedtier.common.hardware import CPU
+from fedtier.common.grouping import light, together
 from fedtier.common.settings import Settings
 from fedtier.common.store import Scope
 from fedtier.common.threads import one_thread_per_operation
@@ -68,7 +68,7 @@ def _in_process(
 ) -> Grid:
     briefings, rows, plan = Briefings(simulation.own), simulation.trial.devices, simulation.plan
     devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
-    return DeviceGrid(devices, plan.model.together(plan.settings.client.batch), finish)
+    return DeviceGrid(devices, together(plan.model, plan.settings.client.batch), finish)
 
 
 def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
@@ -95,7 +95,7 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
             )
             for name, members in trial.edges.items()
         ]
-        grid = EdgeGrid(edges, grid, in_turn=plan.model.light or plan.model.device != CPU)
+        grid = EdgeGrid(edges, grid, in_turn=light(plan.model))
         grid = Tampering([grid], bad_edges, plan) if bad_edges else grid
     with one_thread_per_operation():
         roster = _roster(trial.edges or trial.devices)

@@ -12,6 +12,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.examples import Task
 from fedtier.common.metrics import Metrics, evaluate
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.data.drift import warn_of_oddities
 from fedtier.data.encoding import inputs, misfits, reading_for
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def outputs_for(model: Model, table: Table) -> Tensor:
     with one_thread_per_operation():  # as in a run, whose sums would differ with more
-        return model.outputs(model.initial, inputs(table, model.task))
+        return outputs_of(model, model.initial, inputs(table, model.task))
 
 
 def predictions(outputs: Tensor, task: Task) -> np.ndarray:

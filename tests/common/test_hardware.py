@@ -8,10 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import TensorDataset
 
 import fedtier
-from fedtier.common import hardware, model
+from fedtier.common import hardware, model, threads
 from fedtier.common.architectures import cnn, mlp
 from fedtier.common.seeds import Stream
-from fedtier.simulation import grids
 
 ELSEWHERE, aten = torch.device("meta"), torch.ops.aten
 SHAPE = (1, 8, 8)
@@ -73,7 +72,7 @@ def test_every_tier_works_on_an_accelerator_and_ends_with_the_model_of_the_cpu(t
     monkeypatch.setattr("fedtier.common.references.steps_for", lambda *_: 2)
     monkeypatch.setattr(model, "processor", lambda: hardware.CPU)
     expected = fedtier.simulate(module, rows, rows, settings=settings, out=tmp_path / "cpu", progress=False)
-    for home in (model, grids):
+    for home in (model, threads):
         monkeypatch.setattr(home, "processor", lambda: ELSEWHERE)
     with Accelerator() as accelerator:
         found = fedtier.simulate(module, rows, rows, settings=settings, out=tmp_path / "far", progress=False)

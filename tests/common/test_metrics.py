@@ -5,11 +5,12 @@ from sklearn import metrics as reference
 from fedtier.common.examples import Examples, Task
 from fedtier.common.metrics import evaluate, qualities
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of_each
 from tests.builders import blobs, network, scalar
 
 
 def quality(model, weights, rows):
-    return qualities(model.task, model.outputs_of_each([weights], rows.x), rows.y)[0]
+    return qualities(model.task, outputs_of_each(model, [weights], rows.x), rows.y)[0]
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

@@ -7,6 +7,7 @@ from fedtier.common.config import resolve
 from fedtier.common.examples import Examples, Task
 from fedtier.common.metrics import evaluate
 from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of
 from fedtier.common.references import decay_alone, steps_for, trained_alone
 from fedtier.common.schema import Feature, Schema
 from fedtier.common.seeds import Stream
@@ -39,7 +40,7 @@ def test_weighted_classes_count_the_same():
     rows = Examples(torch.zeros(100, 2), (torch.arange(100) < 10).long())
     for shares, expected in (((0.9, 0.1), 0.5), ((), 0.1)):
         model = Model(nn.Linear(2, 2), Task((2,), ("no", "yes"), shares=shares))
-        outputs = model.outputs(trained_alone(model, rows, Settings(), "a"), rows.x[:1])
+        outputs = outputs_of(model, trained_alone(model, rows, Settings(), "a"), rows.x[:1])
         assert float(outputs.softmax(1)[0, 1]) == pytest.approx(expected, abs=0.04)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedtier.common import scoring
 from fedtier.common import screening as rule
 from fedtier.common.evidence import Bench, Evidence
 from fedtier.common.examples import Examples, Task
@@ -157,8 +158,8 @@ def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
 
 
 def test_each_update_costs_one_pass_over_the_held_rows(monkeypatch):
-    passes, outputs = [], Model.outputs_of_each
-    monkeypatch.setattr(Model, "outputs_of_each", lambda self, some, x: passes.extend(some) or outputs(self, some, x))
+    passes, outputs = [], scoring.outputs_of_each
+    monkeypatch.setattr(scoring, "outputs_of_each", lambda m, some, x: passes.extend(some) or outputs(m, some, x))
     screened({str(n): (1, n / 30, 0, 0) for n in range(30)})
     assert len(passes) == 30 + 2  # and one each for the model as it stands and for the reference
 

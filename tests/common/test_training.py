@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common import model as model_module
-from fedtier.common import training
+from fedtier.common import grouping, training
 from fedtier.common.architectures import cnn, mlp
 from fedtier.common.examples import Examples, Task
 from fedtier.common.model import Model
@@ -174,5 +173,5 @@ def test_jobs_go_one_at_a_time_where_that_is_faster_or_the_only_way():
 def test_chunks_keep_to_the_memory_budget(monkeypatch):
     model = Model(perceptron(), TASK)
     assert len(chunks(jobs := jobs_for(model) * 20)) == 1
-    monkeypatch.setattr(model_module, "memory_budget", lambda device: 20_000)
+    monkeypatch.setattr(grouping, "memory_budget", lambda device: 20_000)
     assert 1 < max(map(len, chunks(jobs))) <= 20_000 / (4 * (model.layout.size + 8 * (4 + 6 + 5)))

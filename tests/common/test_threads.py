@@ -1,0 +1,27 @@
+import threading
+
+import pytest
+
+from fedtier.common.hardware import CPU
+from fedtier.common.threads import each, one_core, one_thread_per_operation
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("fedtier.common.threads.processor", lambda: CPU)
+
+
+def threads_used():
+    return set(each(lambda _: threading.current_thread(), range(8)))
+
+
+def test_work_keeps_to_the_calling_thread_only_inside_one_core():
+    with one_thread_per_operation():
+        with one_core():
+            assert threads_used() == {threading.current_thread()}
+        assert threading.current_thread() not in threads_used()
+
+
+def test_work_within_work_stays_on_its_thread():
+    with one_thread_per_operation():
+        assert each(lambda _: threads_used() == {threading.current_thread()}, range(4)) == [True] * 4
