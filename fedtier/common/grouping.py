@@ -62,12 +62,17 @@ def _mappable(model: Model) -> bool:
         return True
     if model.random or model.layout.buffers or any("BatchNorm" in type(m).__name__ for m in model.module.modules()):
         return False  # padded batches would spoil BatchNorm's statistics
-    stacked = {name: tensor[None] for name, tensor in model.tensors(model.initial).items()}
+    tensors = model.tensors(model.initial)
+    leaves = model.leaves(tensors)
     try:
         with warnings.catch_warnings(record=True, action="always") as said:
-            for training in (True, False):
-                vmap(model.forward)(stacked, model.probe[None], training=training)
-    except RuntimeError:
+            with torch.enable_grad():  # in training each job has its own rows
+                pair = {name: torch.stack([tensor] * 2) for name, tensor in tensors.items()}
+                outputs = vmap(model.forward)(pair, torch.stack([model.probe()] * 2), training=True)
+                torch.autograd.grad(outputs.sum(), leaves, allow_unused=True)
+            with torch.no_grad():  # in scoring all have the same
+                vmap(model.forward, (0, None))({name: both.detach() for name, both in pair.items()}, model.probe())
+    except Exception:  # whatever it is, one at a time has been seen to work
         return False
     return not any("batching rule" in str(warning.message) for warning in said)  # then vmap only loops
 
@@ -76,9 +81,9 @@ def _activations(model: Model) -> int:
     def kept(inputs: Tensor) -> int:
         sizes: list[int] = []
         tensors = model.tensors(model.initial)
-        tensors |= {slot.names[0]: tensors[slot.names[0]].detach().requires_grad_() for slot in model.layout.parameters}
+        model.leaves(tensors)
         with torch.enable_grad(), saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs):
             model.forward(tensors, inputs, training=True)
         return sum(sizes)
 
-    return max(model.probe[0].numel(), (kept(torch.cat([model.probe] * 2)) - kept(model.probe)) // 2)
+    return max(model.probe(1).numel(), (kept(model.probe(4)) - kept(model.probe(2))) // 2)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from fedtier.common.errors import InputError
 from fedtier.common.examples import Task
 from fedtier.common.hardware import CPU, processor
-from fedtier.common.layout import Layout, check_fit, named
+from fedtier.common.layout import Layout, check_fit, named, split
 from fedtier.common.plain import Plain
 from fedtier.common.seeds import Stream, derive, draws
 from fedtier.common.update import Weights
@@ -26,38 +26,49 @@ class Model:
         self.task, self.device = task, processor()
         self.module = module.cpu().float()
         self._local = threading.local()
-        self.probe = task.inputs(torch.zeros(2, *task.shape, dtype=task.dtype))  # two rows to try the model on
         with Stream(derive(seed, "lazy layers")):
             self._check_outputs()
         self.layout = Layout.of(self.module, train)
         self.module.requires_grad_(False)
         self._resident = self.module if self.device == CPU else copy.deepcopy(self.module).to(self.device)
-        self.probe = self.probe.to(self.device)
         self.plain = Plain.of(self.module, task.shape, self.layout)
         self.initial = self.layout.weights(self.module.state_dict())
         self.random_when_scoring = self._draws(training=False)
         self.random = self._draws(training=True) or self.random_when_scoring
 
     def _draws(self, training: bool) -> bool:
+        @torch.enable_grad()
+        def trial() -> None:
+            tensors = self.tensors(self.initial)
+            leaves = self.leaves(tensors) if training and not self.plain else []
+            outputs = self.forward(tensors, self.probe(), training)
+            if leaves:
+                torch.autograd.grad(outputs.sum(), leaves, allow_unused=True)
+
         try:
-            return draws(lambda: self.forward(self.tensors(self.initial), self.probe, training))
+            return draws(trial)
         except Exception as error:
             raise InputError(
-                f"the model cannot be copied and called with other weights{' in training mode' * training}: {error!r}. "
-                "Give a plain torch.nn.Module that returns one tensor."
+                f"the model cannot be copied and called with other weights{' in training mode' * training}: "
+                f"{error!r:.400}. Give a plain torch.nn.Module that returns one tensor."
             ) from error
+
+    def probe(self, rows: int = 2) -> Tensor:
+        """Inputs to try the model on."""
+        return self.inputs(torch.zeros(rows, *self.task.shape, dtype=self.task.dtype))
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
         return re.sub(r"0x[0-9a-f]+", "", repr(self.module))
 
     def _check_outputs(self) -> None:
+        probe = self.probe().cpu()
         try:
             with torch.no_grad():
-                outputs = self.module.eval()(self.probe)
+                outputs = self.module.eval()(probe)
         except Exception as error:
             raise InputError(
-                f"the model fails on a batch of shape {tuple(self.probe.shape)}: {error!r}. "
+                f"the model fails on a batch of shape {tuple(probe.shape)}: {error!r}. "
                 f"It must accept inputs of shape {self.task.shape}."
             ) from error
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
@@ -65,8 +76,14 @@ class Model:
             raise InputError(f"the model gives {shape} for 2 rows. It must give a tensor of (2, {self.task.outputs}).")
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        """By name, as `forward` takes them."""
-        return self.layout.tensors(Weights(weights.parameters.to(self.device), weights.buffers.to(self.device)))
+        """By name, as `forward` takes them. They are copies, for a module may write to its own weights."""
+        layout = self.layout
+        parts = split(layout.parameters, weights.parameters) + split(layout.buffers, weights.buffers)
+        return named(layout.parameters + layout.buffers, [part.to(self.device, copy=True) for part in parts])
+
+    def leaves(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The trained ones, tied ones once. From now on autograd follows them."""
+        return [tensors[slot.names[0]].requires_grad_() for slot in self.layout.parameters]
 
     def inputs(self, x: Tensor) -> Tensor:
         return self.task.inputs(x.to(self.device))
@@ -77,7 +94,7 @@ class Model:
         if module.training != training:
             module.train(training)
         outputs: Tensor = functional_call(module, tensors, (inputs,), tie_weights=False)
-        return outputs.reshape(len(inputs), self.task.outputs)
+        return outputs.reshape(len(inputs), self.task.outputs).float()
 
     def _own_copy(self) -> nn.Module:
         """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""

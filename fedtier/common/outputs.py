@@ -36,11 +36,11 @@ def outputs_of_each(model: Model, sets: Sequence[Weights], x: Tensor) -> Tensor:
         inputs = model.inputs(part)
         if model.plain:
             return model.plain.forward(weights, inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim()))[-1].outputs
+        inputs = inputs.clone()  # the rows are shared, and a module may work in place
         if len(sets) > 1:
             mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs)
             return mapped.mT
-        buffers = split(model.layout.buffers, sets[0].buffers.to(model.device, copy=True))
-        tensors = named(model.layout.parameters + model.layout.buffers, [w[0] for w in weights] + buffers)
+        tensors = model.tensors(sets[0])
         with Stream(0) if model.random_when_scoring else nullcontext():
             return model.forward(tensors, inputs).T[None]
 

@@ -32,9 +32,8 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     if not len(rows):
         return model.initial
     layout, importance = model.layout, model.task.row_weights(rows.y)
-    tensors = {key: tensor.clone() for key, tensor in model.tensors(model.initial).items()}
-    parameters = [tensors[slot.names[0]].requires_grad_() for slot in layout.parameters]
-    optimiser = _Adam(parameters, decay := decay_alone(model, rows, settings))
+    tensors = model.tensors(model.initial)
+    optimiser = _Adam(model.leaves(tensors), decay := decay_alone(model, rows, settings))
     steps = steps_for(len(rows), layout.total, decay)
     batches = batches_by_steps(len(rows), BATCH, steps, generator(settings.seed, "alone", name))
     with (
@@ -75,7 +74,7 @@ class _Adam:
     def __init__(self, parameters: list[Tensor], decay: float) -> None:
         self._parameters, self._decay = parameters, decay
         self._means, self._squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
-        self._counts = [torch.zeros(()) for _ in parameters]
+        self._counts = [p.new_zeros(()) for p in parameters]  # the fused step wants them on the parameters' device
 
     def step(self, loss: Tensor, lr: float) -> None:
         found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)

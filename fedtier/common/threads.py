@@ -35,6 +35,9 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores, "fedtier-worker", initializer=_begin_worker)
 
 
+os.register_at_fork(after_in_child=_pool.cache_clear)  # its threads do not come along
+
+
 @contextmanager
 def one_thread_per_operation() -> Iterator[None]:
     """Hand the cores to `each`. Small products gain little from threads, and their sums would change with them."""

@@ -34,8 +34,9 @@ class Accelerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
         named = dict(named or {})
+        fused = function.overloadpacket is aten._fused_adam_  # its kernel reads even scalars on the GPU
         tensors = [leaf for leaf in tree_leaves((arguments, named)) if isinstance(leaf, torch.Tensor)]
-        far = [isinstance(t, Far) for t in tensors if t.dim() or isinstance(t, Far)]
+        far = [isinstance(t, Far) for t in tensors if t.dim() or fused or isinstance(t, Far)]
         if function is not aten.copy_.default:
             assert len(set(far)) < 2, f"{function} mixes devices"
         target = named.get("device") or (ELSEWHERE if any(far[:1]) else hardware.CPU)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, RunError
 from fedtier.common.store import Checkpoint, Scope
 
 
@@ -98,3 +98,16 @@ def test_what_is_written_ahead_to_save_memory_lasts_only_with_the_commit(path, m
         (values["0"] + b"!", values["39"] + b"!") if committed else (b"before", None)
     )
     store.close()
+
+
+def test_after_a_failed_write_nothing_more_is_committed(path):
+    commit(path, a=b"before")
+    with closing(Checkpoint(path)) as store:
+        store._db.execute("PRAGMA max_page_count = 20")  # a full disk
+        store.put("a", bytes(1 << 20))
+        with pytest.raises(RunError, match="full"):
+            store.commit()
+        store.put("a", b"small")
+        with pytest.raises(RunError, match="earlier failure"):
+            store.commit()
+    assert read(path, "a") == [b"before"]

@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 
 import pytest
@@ -25,3 +26,15 @@ def test_work_keeps_to_the_calling_thread_only_inside_one_core():
 def test_work_within_work_stays_on_its_thread():
     with one_thread_per_operation():
         assert each(lambda _: threads_used() == {threading.current_thread()}, range(4)) == [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_does_not_wait_for_its_parents_threads():
+    with one_thread_per_operation():
+        threads_used()
+        child = multiprocessing.get_context("fork").Process(target=threads_used)
+        child.start()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+    assert status == 0
