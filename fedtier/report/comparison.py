@@ -5,48 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fedtier.report import units
+from fedtier.report.measures import BALANCED, R2, RMSE, Measure, Scores, mean_and_deviation  # noqa: F401
 
 Summary = dict[str, Any]
-Scores = dict[int, float]  # by seed
 POOLED, PUBLIC, LOCAL = "pooled", "public-only", "local-only"
-
-
-@dataclass(frozen=True)
-class Measure:
-    key: str  # in `metrics`
-    label: str
-    percent: bool = True
-    sign: int = 1  # −1 where lower is better
-
-    def figure(self, value: float) -> str:
-        return f"{100 * value:.1f}" if self.percent and abs(value) < 10 else units.number(value * 100**self.percent)
-
-    def of(self, metrics: dict[str, Any]) -> float:
-        """NaN for what is not finite, which JSON gives as None."""
-        value = metrics[self.key]
-        return np.nan if value is None or np.isinf(value) else float(value)
-
-    def phrase(self, value: float) -> str:
-        return self.figure(value) + "%" * (self.percent and not np.isnan(value))
-
-    def with_spread(self, scores: Scores) -> str:
-        if not scores:
-            return units.NONE
-        mean, deviation = mean_and_deviation(scores)
-        if len(scores) == 1 or not np.isfinite(mean):
-            return self.figure(mean)
-        return f"{self.figure(mean)} ± {self.figure(deviation if self.percent else float(f'{deviation:.2g}'))}"
-
-    @property
-    def heading(self) -> str:
-        return self.label + ", %" * self.percent
-
-
-ACCURACY, BALANCED = Measure("accuracy", "accuracy"), Measure("balanced_accuracy", "balanced accuracy")
-RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
-BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
-MEASURES = {measure.key: measure for measure in (ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
 
 
 @dataclass(frozen=True)
@@ -104,8 +66,3 @@ class Comparison:
 
     def test_rows(self, site: str) -> int:
         return round(float(np.mean([part["test_rows"] for part in self.at(self.names[0], site).values()])))
-
-
-def mean_and_deviation(scores: Scores) -> tuple[float, float]:
-    values = list(scores.values())
-    return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else 0.0

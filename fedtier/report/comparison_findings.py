@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtier.report.comparison import LOCAL, PUBLIC, Comparison, mean_and_deviation
+from fedtier.report.comparison import LOCAL, PUBLIC, Comparison
+from fedtier.report.measures import mean_and_deviation
 
 # Student's t at 95%, one-sided, by the number of seeds. More seeds take the last.
 STUDENT = {2: 6.314, 3: 2.920, 4: 2.353, 5: 2.132, 6: 2.015, 7: 1.943, 8: 1.895, 9: 1.860, 10: 1.833}

@@ -44,7 +44,7 @@ def _by_round(comparison: Comparison) -> Content:
         for name, colour in ((POOLED, "var(--ink)"), (PUBLIC, GREY))
         if name in comparison.names
     ]
-    up = Axis(measure.label, units.percent if measure.percent else units.number)
+    up = Axis(measure.label, measure.phrase)
     chart = lines(series, Axis("round", whole=True), up, levels)
     return card("Quality by round", chart, note=f"Mean {measure.label} on the test rows.", key="rounds")
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedtier.report import units
-from fedtier.report.comparison import LOCAL, MEASURES, POOLED, PUBLIC, Comparison
+from fedtier.report.comparison import LOCAL, POOLED, PUBLIC, Comparison
+from fedtier.report.measures import MEASURES
 
 
 @dataclass(frozen=True)

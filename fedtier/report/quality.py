@@ -1,12 +1,15 @@
 """The part of a run's page that says how good the model is."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+
+import msgspec
 
 from fedtier.common.details import Errors
 from fedtier.report.charts import COLOURS, GREY, Axis, Bar, Level, Ribbon, Series, Stack, bars, columns, legend, lines
 from fedtier.report.history import Scores
 from fedtier.report.markup import Content, card, notice, tag
+from fedtier.report.measures import ACCURACY, BALANCED, MEASURES, RMSE, Measure
 from fedtier.report.record import Record
 from fedtier.report.units import counted, number, percent, size
 
@@ -15,75 +18,54 @@ MOST_CLASSES = 20
 FEW_CLASSES = 4  # which leave room for their precision
 
 
-@dataclass(frozen=True)
-class Figure:
-    key: str  # in Scores
-    name: str
-    show: Callable[[float | None], str]
-
-    def of(self, scores: Scores | None) -> float | None:
-        value: float | None = getattr(scores, self.key, None)
-        return value
-
-
-ACCURACY = Figure("accuracy", "accuracy", percent)
-BALANCED = Figure("balanced_accuracy", "balanced accuracy", percent)
-RMSE = Figure("rmse", "RMSE", number)
+def _score(measure: Measure, scores: Scores | None) -> float:
+    return measure.of(msgspec.structs.asdict(scores or Scores()))
 
 
 def _last(record: Record) -> Scores | None:
     return record.history.rounds[-1].scores if record.history.rounds else None
 
 
-def _figure(record: Record) -> Figure:
-    """The one that the run is judged by."""
-    return next(figure for figure in (ACCURACY, BALANCED, RMSE) if figure.key == record.details.measure)
-
-
-def _title(figure: Figure) -> str:
-    return figure.name[0].upper() + figure.name[1:]
-
-
 def quality_tiles(record: Record) -> Iterator[tuple[str, str, str]]:
-    figure, last = _figure(record), _last(record)
-    if last and figure is RMSE:
+    measure, last = MEASURES[record.details.measure], _last(record)
+    if last and measure is RMSE:
         yield "RMSE", number(last.rmse), f"R² {number(last.r2)}, MAE {number(last.mae)}"
     elif last:
-        other = ACCURACY if figure is BALANCED else BALANCED
-        yield _title(figure), percent(figure.of(last)), f"{other.name} {percent(other.of(last))}"
+        other = ACCURACY if measure is BALANCED else BALANCED
+        yield measure.title, measure.phrase(_score(measure, last)), f"{other.label} {other.phrase(_score(other, last))}"
     if record.public_only:
         rows = counted(record.details.public_rows, "row")
-        yield PUBLIC.capitalize(), figure.show(figure.of(record.public_only)), f"{rows}, no federation"
+        yield PUBLIC.capitalize(), measure.phrase(_score(measure, record.public_only)), f"{rows}, no federation"
     if last and last.attack_success is not None:
         yield "Backdoor succeeds", percent(last.attack_success), "of test rows with the trigger"
 
 
 def futility(record: Record) -> Content:
     """A warning, if the finished run gained nothing."""
-    figure = _figure(record)
-    fleet, alone = figure.of(_last(record)), figure.of(record.public_only)
-    if record.health or alone is None or (fleet is not None and (fleet < alone if figure is RMSE else fleet > alone)):
+    measure = MEASURES[record.details.measure]
+    fleet, alone = _score(measure, _last(record)), _score(measure, record.public_only)
+    if record.health or math.isnan(alone) or measure.sign * (fleet - alone) > 0:
         return None
-    scores = f"{figure.name} {figure.show(fleet)} against {figure.show(alone)}"
+    scores = f"{measure.label} {measure.phrase(fleet)} against {measure.phrase(alone)}"
     return notice(f"In this run, federation does not beat the {PUBLIC}: {scores}.", tone="warn")
 
 
 def curves(record: Record) -> list[Content]:
-    figure, rounds = _figure(record), record.history.rounds
-    y, levels = Axis(figure.name, figure.show), [Level(PUBLIC, figure.of(record.public_only), COLOURS[1])]
-    by_round = [Series("the fleet", [(r.number, figure.of(r.scores)) for r in rounds])]
+    measure, rounds = MEASURES[record.details.measure], record.history.rounds
+    y, levels = Axis(measure.label, measure.phrase), [Level(PUBLIC, _score(measure, record.public_only), COLOURS[1])]
+    by_round = [Series("the fleet", [(r.number, _score(measure, r.scores)) for r in rounds])]
     if backdoor := [(r.number, r.scores.attack_success) for r in rounds if r.scores.attack_success is not None]:
         by_round.append(Series("backdoor succeeds", backdoor, "var(--bad)"))
-    by_bytes = [Series("the fleet", [(r.sent, figure.of(r.scores)) for r in rounds])]
+    by_bytes = [Series("the fleet", [(r.sent, _score(measure, r.scores)) for r in rounds])]
     rows = counted(record.details.test_rows, "test row") if record.details.test_rows else "the test rows"
     return [
         card(
-            f"{_title(figure)} by round",
+            f"{measure.title} by round",
             lines(by_round, Axis("round", whole=True), y, levels),
-            note=f"On {rows}.{' Lower is better.' * (figure is RMSE)}",
+            note=f"On {rows}.{' Lower is better.' * (measure.sign < 0)}",
         ),
         card(
-            f"{_title(figure)} by traffic",
+            f"{measure.title} by traffic",
             lines(by_bytes, Axis("sent so far", size, zero=True), y, levels),
             note="Every message on every link, up and down.",
         ),

@@ -14,8 +14,9 @@ from fedtier.common.files import write_atomically
 from fedtier.common.settings import Settings
 from fedtier.data.cutting import Site
 from fedtier.data.trial import Trial
-from fedtier.report.comparison import LOCAL, MEASURES, PUBLIC, Comparison, Measure
+from fedtier.report.comparison import LOCAL, PUBLIC, Comparison
 from fedtier.report.comparison_page import comparison_page
+from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
 from fedtier.server.rounds import Summary

@@ -48,5 +48,5 @@ def test_bad_input_is_named_and_leaves_nothing(cli, tmp_path, command, parts):
 
 
 def test_managing_a_fleet_needs_no_pytorch():
-    code = "import sys, fedtier.cli.main, fedtier.link.fleet, fedtier.report.status; print('torch' in sys.modules)"
+    code = "import sys, fedtier.cli.main, fedtier.link.fleet, fedtier.report.live; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

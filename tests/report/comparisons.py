@@ -1,6 +1,7 @@
 """Comparisons with scores that a test chooses."""
 
-from fedtier.report.comparison import ACCURACY, POOLED, Comparison
+from fedtier.report.comparison import POOLED, Comparison
+from fedtier.report.measures import ACCURACY
 
 
 def comparison_of(scores, sites=None, measure=ACCURACY, kept=1.0, wanted="default"):

@@ -1,10 +1,10 @@
 import pytest
 from scipy import stats
 
-from fedtier.report.comparison import RMSE
 from fedtier.report.comparison_findings import STUDENT, findings
 from fedtier.report.comparison_tables import entries_table
 from fedtier.report.comparison_text import comparison_text
+from fedtier.report.measures import RMSE
 from tests.report.comparisons import comparison_of
 
 

@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from fedtier.report.comparison import RMSE
 from fedtier.report.comparison_page import comparison_page
+from fedtier.report.measures import RMSE
 from tests.report.comparisons import comparison_of
 
 HOSTILE = "<script>document.title='run'</script>\"'><img src=x onerror=alert(1)><!--"
