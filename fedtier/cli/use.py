@@ -49,11 +49,10 @@ def predict(
 
 def evaluate(run: Run, file: File, code: Code = None) -> None:
     """Print the model's metrics on the labelled rows of FILE, as JSON."""
-    import msgspec
-
+    from fedtier.common.files import as_json
     from fedtier.use.prediction import score
 
-    print(msgspec.json.format(msgspec.json.encode(score(_model(run, code), file))).decode())
+    print(as_json(score(_model(run, code), file)).decode(), end="")
 
 
 def export(

@@ -45,6 +45,10 @@ class Pools:
     edge_held: Examples
     server_held: Examples
 
+    @property
+    def parts(self) -> list[Examples]:
+        return [self.shared, self.edge_held, self.server_held]
+
 
 class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     shape: tuple[int, ...]  # of one input

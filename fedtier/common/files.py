@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
+
 from fedtier.common.errors import RunError
 
 
@@ -38,3 +40,13 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666, *, durable: 
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def as_json(value: object) -> bytes:
+    """Indented, for people to read."""
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def names_in(folder: Path) -> set[str]:
+    """Without hidden files, and without what a fresh volume has."""
+    return {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {"lost+found"}

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fedtier.common.briefing import Briefing, Briefings, Known
 from fedtier.common.codec import decode, decode_weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.feed import digest_of_weights
 from fedtier.common.protocol import Reply, Request, Route, Turn, Unused, pack, unpack
-from fedtier.common.store import Store
+from fedtier.common.store import ChildKey, Store
 from fedtier.common.update import Weights
 
-KEYS = ("run", "brief", "frozen", "held", "held/lasting", "held/passing")  # all that an Inbox stores
+Held = Literal["lasting", "passing"]  # the models that a child keeps
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ class Inbox:
             try:
                 weights = self._followed(request, briefing)
             except MalformedError:
-                if request.model and not self._store.get("held"):  # then nothing that this node holds is to blame
+                if request.model and not self._store.get(ChildKey.HELD):  # then nothing held is to blame
                     raise
-                self._store.put("held", None)
+                self._store.put(ChildKey.HELD, None)
                 return Reply(request.turn, "lacks", reason="model")
             if isinstance(weights, Reply):
                 return weights
@@ -59,29 +60,32 @@ class Inbox:
     def _briefed(self, request: Request) -> Briefing | Reply:
         store = self._store
         if self._briefing is None or self._run != request.run:
-            brief = request.brief or (store.get("brief") if store.get("run") == request.run.encode() else None)
+            brief = request.brief or (
+                store.get(ChildKey.BRIEF) if store.get(ChildKey.RUN) == request.run.encode() else None
+            )
             if brief is None:
                 return Reply(request.turn, "lacks", reason="brief")
             frozen = bytes(request.frozen) if request.frozen else None
             try:
-                self._run, self._briefing = request.run, self._briefings.open(brief, frozen or store.get("frozen"))
+                self._briefing = self._briefings.open(brief, frozen or store.get(ChildKey.FROZEN))
+                self._run = request.run
             except MalformedError:
-                if request.brief and (frozen or not store.get("frozen")):  # then nothing stored is to blame
+                if request.brief and (frozen or not store.get(ChildKey.FROZEN)):  # then nothing stored is to blame
                     raise
-                store.put("brief", None)
-                store.put("frozen", None)
+                store.put(ChildKey.BRIEF, None)
+                store.put(ChildKey.FROZEN, None)
                 return Reply(request.turn, "lacks", reason="brief")
             if request.brief:
-                store.put("run", request.run.encode())
-                store.put("brief", brief)
+                store.put(ChildKey.RUN, request.run.encode())
+                store.put(ChildKey.BRIEF, brief)
             if frozen and self._briefing:
-                store.put("frozen", frozen)
+                store.put(ChildKey.FROZEN, frozen)
         return self._briefing or Reply(request.turn, "lacks", reason="frozen")
 
     def _followed(self, request: Request, briefing: Briefing) -> Weights | Reply:
         """The parent's weights, proved by their digest, from a model that this node holds and the changes since."""
         route, layout = request.route, briefing.model.layout
-        held = unpack(self._store.get("held") or pack({}), dict[str, bytes])
+        held = unpack(self._store.get(ChildKey.HELD) or pack({}), dict[Held, bytes])
         anchor = route.anchor or route.digest
         start, changes, lasting = route.base or route.digest, route.changes, route.lasting
         if route.digest in held.values():  # a request that comes again
@@ -96,7 +100,7 @@ class Inbox:
             if start == briefing.initial_digest:
                 return briefing.model.initial
             key = next((key for key, digest in held.items() if digest == start), None)
-            return decode_weights(self._store.get(f"held/{key}") or b"" if key else request.model, layout)
+            return decode_weights(self._store.get(ChildKey(f"held/{key}")) or b"" if key else request.model, layout)
 
         def after(digest: bytes, steps: Sequence[bytes]) -> Known:
             def make() -> Weights:
@@ -111,13 +115,13 @@ class Inbox:
 
             return briefing.known(digest, make)
 
-        keep = {}
+        keep: dict[Held, Known] = {}
         if held.get("lasting") != anchor and (lasting or start == anchor):
             keep["lasting"] = after(anchor, changes[:lasting])
         reached = after(route.digest, changes)
         if route.anchor and request.turn[1] < briefing.settings.edge.rounds:  # a later edge round may build on it
             keep["passing"] = reached
         for key, known in keep.items():
-            self._store.put(f"held/{key}", known.encoded)
-            self._store.put("held", pack(held := held | {key: known.digest}))
+            self._store.put(ChildKey(f"held/{key}"), known.encoded)
+            self._store.put(ChildKey.HELD, pack(held := held | {key: known.digest}))
         return reached.weights

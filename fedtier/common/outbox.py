@@ -13,13 +13,12 @@ from fedtier.common.codec import decode, encode
 from fedtier.common.compression import Rate, compress
 from fedtier.common.inbox import Order
 from fedtier.common.protocol import Turn, pack, unpack
-from fedtier.common.store import Store
+from fedtier.common.store import ChildKey, Store
 from fedtier.common.update import Update, sparse
 
 # What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
 # probably done much of what it says.
 FADING = 0.97
-KEYS = ("residual", "residual/of")  # all that an Outbox stores
 
 
 class _Last(msgspec.Struct):
@@ -46,7 +45,7 @@ class Outbox:
 
     def owing(self, order: Order, delta: Update) -> Update:
         """`delta`, which is dense, with what is left over from earlier updates added in place."""
-        if about := self._store.get("residual/of"):
+        if about := self._store.get(ChildKey.RESIDUAL_OF):
             delta.values.add_(self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).turn, order))
         return delta
 
@@ -60,22 +59,22 @@ class Outbox:
 
     def _keep(self, residual: Tensor, last: _Last) -> None:
         # Half the size. Its rounding error is a few thousandths of what compression itself left out.
-        self._store.put("residual", safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
-        self._store.put("residual/of", pack(last))
+        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
+        self._store.put(ChildKey.RESIDUAL_OF, pack(last))
 
     def settle(self, order: Order) -> None:
         """Act on what the parent says of the last update. It says so only once, so this is done for every order."""
-        about = self._store.get("residual/of") if order.unused else None
+        about = self._store.get(ChildKey.RESIDUAL_OF) if order.unused else None
         if not order.unused or not about or not (last := unpack(about, _Last)).sent or last.turn < order.unused.turn:
             return
         if order.unused.rejected and last.turn == order.unused.turn:
-            self._store.put("residual", None)
-            self._store.put("residual/of", None)
+            self._store.put(ChildKey.RESIDUAL, None)
+            self._store.put(ChildKey.RESIDUAL_OF, None)
         else:
             self._keep(decode(last.sent, order.briefing.model.layout).add_to(self._residual()), _Last(last.turn, None))
 
     def _residual(self) -> Tensor:
-        return safetensors.torch.load(self._store.get("residual") or b"")["residual"].float()
+        return safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"].float()
 
 
 def drafts(briefing: Briefing, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:

@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
@@ -22,6 +23,19 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
+
+
+class ChildKey(StrEnum):
+    """All that a child's inbox and outbox store. On Flower's nodes, these are what travels with a device."""
+
+    RUN = "run"
+    BRIEF = "brief"
+    FROZEN = "frozen"
+    HELD = "held"
+    LASTING = "held/lasting"
+    PASSING = "held/passing"
+    RESIDUAL = "residual"
+    RESIDUAL_OF = "residual/of"
 
 
 class Store(Protocol):

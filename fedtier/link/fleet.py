@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from fedtier.common.errors import InputError
-from fedtier.common.files import write_atomically, writing
+from fedtier.common.files import as_json, names_in, write_atomically, writing
 from fedtier.common.status import NAME_PATTERN, Role
 from fedtier.link import credentials
 from fedtier.link.authority import Authority
@@ -108,8 +108,7 @@ def enrol(path: Path, asked: Enrolment) -> list[Outcome]:
         with writing(path):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _locked(path):
-        empty = all(file.name.startswith(".") or file.name == "lost+found" for file in path.iterdir())
-        register = Register(FORMAT) if empty else _read_register(path)
+        register = _read_register(path) if names_in(path) else Register(FORMAT)
         if problems := _problems(asked, register.members) + _folder_problems(path, "FLEET"):
             raise InputError(*problems)
         if not register.members:
@@ -280,4 +279,4 @@ def _read_authority(path: Path) -> Authority:
 
 
 def _write_json(file: Path, value: object) -> None:
-    write_atomically(file, msgspec.json.format(msgspec.json.encode(value)) + b"\n", 0o600)
+    write_atomically(file, as_json(value), 0o600)

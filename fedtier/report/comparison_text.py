@@ -2,6 +2,7 @@
 
 from rich.cells import cell_len
 
+from fedtier.common.text import printable
 from fedtier.report.comparison import Comparison
 from fedtier.report.comparison_findings import findings
 from fedtier.report.comparison_tables import Table, entries_table, main_sites_table, spread_note
@@ -16,8 +17,8 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def _aligned(table: Table) -> str:
-    """Names to the left, figures to the right. A name can neither steer the terminal nor start a line."""
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in (table.headings, *table.rows)]
+    """Names to the left, figures to the right."""
+    rows = [list(map(printable, row)) for row in (table.headings, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def line(row: list[str]) -> str:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from fedtier.common.errors import InputError
+from fedtier.common.text import printable
 
 T = TypeVar("T")
 
@@ -26,11 +27,6 @@ def reading() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}. Ask its owner for access.") from None
-
-
-def printable(text: str) -> str:
-    """Text from a node can neither steer the terminal nor start a line of its own."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def decode(file: Path, content: bytes, kind: type[T]) -> T:

@@ -10,7 +10,8 @@ import msgspec
 from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
 from fedtier.common.status import FILE, FORMAT, Node, Status
-from fedtier.report.files import decode, final_summary, in_use, printable, read, reading, whole_lines
+from fedtier.common.text import printable
+from fedtier.report.files import decode, final_summary, in_use, read, reading, whole_lines
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 SILENT_AFTER = 15  # seconds without a new status.json

@@ -14,7 +14,7 @@ import msgspec
 
 from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
-from fedtier.common.files import write_atomically, writing
+from fedtier.common.files import as_json, names_in, write_atomically, writing
 from fedtier.common.metrics import Metrics
 from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
@@ -84,19 +84,15 @@ def identity(plan: Plan) -> dict[str, Any]:
 
 
 def _details(plan: Plan) -> Details:
-    task, layout = plan.model.task, plan.model.layout
+    task = plan.model.task
     return Details(
         settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
-        parameters=sum(slot.shape.numel() for slot in layout.parameters + layout.frozen),
+        parameters=plan.model.layout.total,
         label=task.schema.label,
         measure="rmse" if not task.classes else "balanced_accuracy" if task.shares else "accuracy",
-        public_rows=sum(map(len, vars(plan.pools).values())),
+        public_rows=sum(map(len, plan.pools.parts)),
         test_rows=len(plan.test),
     )
-
-
-def _json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
 def _traffic(verdicts: list[Verdict]) -> tuple[int, int]:
@@ -143,7 +139,7 @@ class RunFolder:
                 raise InputError(
                     f"{file} is gone, so nothing says what made this run. Restore it, or choose another --out."
                 )
-            write_atomically(file, _json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
+            write_atomically(file, as_json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
         try:
             made = json.loads(file.read_bytes())
             if made["format"] != FORMAT:
@@ -171,7 +167,7 @@ class RunFolder:
     def note(self, **news: object) -> None:
         """Change fields of details.json. Every start writes it anew."""
         self.details = msgspec.structs.replace(self.details, **news)
-        write_atomically(self.path / DETAILS_FILE, _json(self.details), durable=False)
+        write_atomically(self.path / DETAILS_FILE, as_json(self.details), durable=False)
 
     def commit(self, metrics: Metrics, seconds: float, edges: list[Verdict], devices: list[Verdict]) -> None:
         """End a round: add its line to the history, then make the store's changes last."""
@@ -202,7 +198,7 @@ class RunFolder:
         note_code(self.path, self._code)
         for name, content in (
             (MODEL_FILE, model),
-            ("summary.json", _json(summary)),
+            ("summary.json", as_json(summary)),
         ):
             if not (self.path / name).exists() or (self.path / name).read_bytes() != content:
                 write_atomically(self.path / name, content)
@@ -215,7 +211,7 @@ class RunFolder:
 def _claim(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
-        present = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {"lost+found"}
+        present = names_in(path)
     except OSError as error:
         raise InputError(f"--out {path}: {error.strerror}. Choose a folder that can be written.") from None
     if present and CHECKPOINT not in present:

@@ -97,11 +97,11 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
                 f"client.budget = {budget} leaves no room for an update. This model needs {least} or more."
             )
     if users := public_users(settings):
-        if not all(map(len, vars(pools).values())):
+        if not all(map(len, pools.parts)):
             raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
         _warn_of_scarce_classes(pools, model.task)
     fingerprints = {
-        "public rows": fingerprint(*vars(pools).values()),
+        "public rows": fingerprint(*pools.parts),
         "test rows": fingerprint(trial.test),
         "devices' rows": fingerprint(*trial.devices.values()),
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
@@ -113,7 +113,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
 def _warn_of_scarce_classes(pools: Pools, task: Task) -> None:
     if not task.classes:
         return
-    counts = torch.bincount(torch.cat([pool.y for pool in vars(pools).values()]), minlength=len(task.classes)).tolist()
+    counts = torch.bincount(torch.cat([pool.y for pool in pools.parts]), minlength=len(task.classes)).tolist()
     enough = max(4, max(counts) - 1)
     if scarce := [f"{name} ({count})" for name, count in zip(task.classes, counts, strict=True) if count < enough]:
         log.warning(

@@ -75,7 +75,7 @@ def run_rounds(
 
 def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
     """What the fleet has to beat. It goes into the checkpoint with the next round."""
-    if folder.totals.public_only is None and len(rows := joined(list(vars(plan.pools).values()))):
+    if folder.totals.public_only is None and len(rows := joined(plan.pools.parts)):
         weights = trained_alone(plan.model, rows, plan.settings, "public-only")
         folder.totals.public_only = evaluate(plan.model, weights, plan.test)
         folder.note(public_only=folder.totals.public_only)

@@ -41,7 +41,7 @@ def site_score(simulation: Simulation, weights: Weights, site: Site) -> dict[str
 
 def reference(name: str, simulation: Simulation) -> Summary:
     trial, began = simulation.trial, time.perf_counter()
-    public = list(vars(trial.pools).values())
+    public = trial.pools.parts
     if name == LOCAL:
         found = _each_alone(simulation)
     else:

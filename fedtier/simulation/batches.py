@@ -11,11 +11,11 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.common.protocol import pack, unpack
-from fedtier.common.store import MemoryStore, Scope, Store
+from fedtier.common.store import ChildKey, MemoryStore, Scope, Store
 from fedtier.common.threads import one_core
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, record
 from fedtier.simulation.grids import DeviceGrid
-from fedtier.simulation.nodes import DEVICE_KEYS, Check, Fleet, ask, failure
+from fedtier.simulation.nodes import Check, Fleet, ask, failure
 
 BATCH_BYTES = 1 << 26  # of dense weights for the devices of one message
 
@@ -93,6 +93,6 @@ class BatchGrid(ThinGrid):
         return replies
 
     def _message(self, hand: Mapping[str, Message], node: int) -> Message:
-        keys = (f"device/{name}/{key}" for name in hand for key in DEVICE_KEYS)
+        keys = (f"device/{name}/{key}" for name in hand for key in ChildKey)
         state = ((key, value) for key in keys if (value := self._store.get(key)))
         return instruction(record(pack(Batch.of({name: body_of(m) for name, m in hand.items()}, state))), node)

@@ -10,7 +10,7 @@ import msgspec
 
 from fedtier.common.config import public_users
 from fedtier.common.errors import InputError
-from fedtier.common.files import write_atomically
+from fedtier.common.files import as_json, names_in, write_atomically
 from fedtier.common.settings import Settings
 from fedtier.data.cutting import Site
 from fedtier.data.trial import Trial
@@ -64,14 +64,14 @@ def compare(
                 score = f"{measure.label} {measure.phrase(measure.of(summary['metrics']))}"
                 log.info("%d/%d: %s, seed %d: %s", len(summaries), seeds * len(possible), name, seed, score)
         comparison = Comparison(title, summaries, measure, subject, notes, curves)
-        write_atomically(out / "comparison.json", msgspec.json.format(msgspec.json.encode(summaries)) + b"\n")
+        write_atomically(out / "comparison.json", as_json(summaries))
         write_atomically(out / PAGE, comparison_page(comparison).encode())
     return comparison, out
 
 
 def _check_folder(out: Path) -> None:
     with suppress(OSError):  # it is yet to be made, or `RunFolder` will say what is wrong
-        present = {path.name for path in out.iterdir() if not path.name.startswith(".")} - {"lost+found"}
+        present = names_in(out)
         if present and SHARED not in present:
             raise InputError(f"--out {out} holds files but no comparison to resume. Choose a new or empty folder.")
 
@@ -82,7 +82,7 @@ def _curve(run: Path, measure: Measure) -> list[float]:
 
 
 def _has_public(trial: Trial) -> bool:
-    return all(map(len, vars(trial.pools).values()))
+    return all(map(len, trial.pools.parts))
 
 
 def _possible(names: Sequence[str], settings: Settings, trial: Trial) -> list[str]:

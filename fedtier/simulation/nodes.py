@@ -10,15 +10,13 @@ from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
 from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
-from fedtier.common import inbox, outbox
 from fedtier.common.briefing import Briefings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
-from fedtier.common.store import Scope, Store
+from fedtier.common.store import ChildKey, Scope, Store
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
 
-DEVICE_KEYS = inbox.KEYS + outbox.KEYS
 Check = Callable[[], None]  # raises if there is no use in waiting any longer
 
 
@@ -171,6 +169,6 @@ class NodeGrid(ThinGrid):
 
     def _saved(self, store: Store, name: str) -> ConfigRecord:
         """What a node must be given back: everything with its first message, then nothing."""
-        keys = () if name in self._restored else DEVICE_KEYS
+        keys = [] if name in self._restored else list(ChildKey)
         self._restored.add(name)
         return ConfigRecord({key: value for key in keys if (value := store.get(key))})

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fedtier.common.config import KEYS, meaning, resolve
 from fedtier.common.settings import SECTIONS, Settings
+from fedtier.common.text import printable
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial
 
@@ -20,9 +21,10 @@ def toml(value: object) -> str:
 
 
 def _comment(text: str) -> list[str]:
-    """Control characters are spelt out: a line end would turn the rest into settings."""
-    printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    return [f"# {line}" for line in textwrap.wrap(printable, WIDTH, break_on_hyphens=False, break_long_words=False)]
+    """A line end would turn the rest into settings."""
+    return [
+        f"# {line}" for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False, break_long_words=False)
+    ]
 
 
 def config_text(heading: Sequence[str], values: Mapping[str, object], remarks: Mapping[str, Sequence[str]]) -> str:

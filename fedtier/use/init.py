@@ -77,7 +77,7 @@ def first_config(settings: Settings) -> str:
 
 
 def _size(trial: Trial) -> str:
-    rows, public = (sum(map(len, parts.values())) for parts in (trial.devices, vars(trial.pools)))
+    rows, public = (sum(map(len, parts)) for parts in (trial.devices.values(), trial.pools.parts))
     edges = f"under {len(trial.edges):,} edges" if trial.edges else "with no edges"
     return (
         f"{rows:,} rows on {len(trial.devices):,} devices {edges}, {public:,} public and {len(trial.test):,} to test."

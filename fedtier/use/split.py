@@ -122,7 +122,7 @@ def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, objec
 
 def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
     parts: Mapping[Path, Examples] = {
-        files.public: joined(list(vars(trial.pools).values())),
+        files.public: joined(trial.pools.parts),
         files.test: trial.test,
         **{files.devices[name]: rows for name, rows in trial.devices.items()},
     }
