@@ -11,6 +11,7 @@ from fedtier.cli.main import main
 # As the services do. Once a test has used gRPC, its fork handlers can crash any child that is started with a
 # preexec_fn, as Ray's are. gRPC reads this once, so it is set before anything imports gRPC.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 
 settings.register_profile("fedtier", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("fedtier")

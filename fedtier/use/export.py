@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import warnings
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,6 @@ from statistics import fmean
 import msgspec
 import numpy as np
 import onnx
-import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
@@ -42,6 +42,8 @@ class _Scoring(nn.Module):
 def export(model: Model, file: Path) -> None:
     if file.suffix.lower() != ".onnx" or file.is_dir() or not file.parent.is_dir():
         raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
+    # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     content = _wrapped(written_out(model.module, model.task) or _traced(model), model.task).SerializeToString()
     _check(content, model)
     write_atomically(file, content)
@@ -119,6 +121,8 @@ def _made_up(task: Task, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
 
 
 def _check(content: bytes, model: Model) -> None:
+    import onnxruntime  # type: ignore[import-untyped]
+
     task, options = model.task, onnxruntime.SessionOptions()
     options.log_severity_level = 4
     for rows in CHECKED_BATCHES:

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +57,20 @@ def test_a_cnn_is_exported_for_raw_pixels(cli):
     predicted = exported(cli).run(["prediction"], {"input": test["images"]})[0]
     assert (predicted == test["label"]).mean() == metrics["accuracy"]
     assert cli("export", "run", "run/model.safetensors").returncode == 2
+
+
+def test_onnx_runtime_is_not_loaded_before_its_telemetry_is_off(metrics, tmp_path):
+    watched = (
+        "import os, sys\n"
+        "def watch(event, about):\n"
+        "    if event == 'import' and about[0] == 'onnxruntime':\n"
+        "        assert os.environ.get('ORT_DISABLE_TELEMETRY') == '1'\n"
+        "sys.addaudithook(watch)\n"
+        "from fedtier.cli.main import main\n"
+        "main()"
+    )
+    (home := tmp_path / "home").mkdir()
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_"))}
+    command = [sys.executable, "-c", watched, "export", "run", "model.onnx"]
+    subprocess.run(command, env=plain | {"HOME": str(home)}, check=True)
+    assert not list(home.iterdir())
