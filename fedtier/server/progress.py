@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.metrics import Metrics
+from fedtier.common.text import printable
 from fedtier.common.verdicts import suspicion
 from fedtier.report.page import REPORT_FILE
 from fedtier.server.folder import RunFolder, Totals
@@ -85,7 +86,7 @@ def describe(summary: Summary, out: Path) -> str:
         "of edges": _counts(summary["edge_verdicts"]),
         "suspect": _suspects(summary["nodes"]),
         "attack": f"succeeds on {metrics['attack_success']:.1%}" if "attack_success" in metrics else "",
-        "missing": ", ".join(summary["missing"]),
+        "missing": printable(", ".join(summary["missing"])),
         "report": str(out / REPORT_FILE),
         "saved in": str(out),
     }

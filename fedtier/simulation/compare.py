@@ -65,7 +65,7 @@ def compare(
                 log.info("%d/%d: %s, seed %d: %s", len(summaries), seeds * len(possible), name, seed, score)
         comparison = Comparison(title, summaries, measure, subject, notes, curves)
         write_atomically(out / "comparison.json", as_json(summaries))
-        write_atomically(out / PAGE, comparison_page(comparison).encode())
+        write_atomically(out / PAGE, comparison_page(comparison).encode(errors="replace"))  # names can be any bytes
     return comparison, out
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -118,3 +119,9 @@ def test_a_large_fleet_trains_alone_on_a_stated_sample(cli, monkeypatch):
 def test_bad_arguments_are_named_together(cli):
     result = cli("compare", "trial.toml", "--seeds", 0, "--only", "fedavg,best")
     assert result.returncode == 2 and "--seeds 0" in result.stderr and "no entry 'best'" in result.stderr
+
+
+def test_a_config_whose_name_is_not_utf8_gets_its_page(cli):
+    config = Path("trial.toml").rename(os.fsdecode(b"caf\xe9.toml"))
+    succeed(cli, "compare", config, "--out", "out", "--seeds", 1, "--only", "public-only")
+    assert "<h1>caf?</h1>" in Path("out/comparison.html").read_text()

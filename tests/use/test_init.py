@@ -89,3 +89,8 @@ def test_real_recordings_are_tested_on_whole_devices(cli):
     flags = ["--label", "activity", "--device", "trial", "--site", "room"]
     data = tomllib.loads(succeed(cli, "init", SHARED / "wearable_activity.csv.gz", *flags).stdout)["data"]
     assert (data["drop"], data["categories"], data["split"]) == (["time"], ["antenna"], "devices")
+
+
+def test_a_key_that_is_written_has_its_meaning_and_no_word_of_being_unset(cli):
+    text = init(cli, table())[1].stdout
+    assert '# The column to predict.\nlabel = "y"' in text and "Unset" not in text
