@@ -28,16 +28,15 @@ def _comment(text: str) -> list[str]:
 
 
 def config_text(heading: Sequence[str], values: Mapping[str, object], remarks: Mapping[str, Sequence[str]]) -> str:
-    """`values` and `remarks` are by dotted key. A key with no remarks gets its meaning, less what holds while it is unset."""
+    """`values` and `remarks` are by dotted key. A key with no remarks gets its meaning."""
     lines = [line for text in heading for line in _comment(text)]
     for section in ("", *SECTIONS):
         keys = [key for key in KEYS if key.rpartition(".")[0] == section and values.get(key) is not None]
         if keys:
             lines += ["", f"[{section}]"] if section else [""]
         for key in keys:
-            lines += [
-                line for text in remarks.get(key) or [meaning(key).partition(" Unset: ")[0]] for line in _comment(text)
-            ]
+            texts = remarks.get(key) or [meaning(key).partition(" Unset: ")[0]]  # here it is set
+            lines += [line for text in texts for line in _comment(text)]
             lines.append(f"{key.rpartition('.')[2]} = {toml(values[key])}")
     return "\n".join(lines) + "\n"
 
