@@ -16,7 +16,7 @@ from sklearn.datasets import make_classification, make_friedman1
 
 from benchmarks.presets import show
 from fedtier.common.config import load_settings
-from fedtier.report.comparison import BALANCED, R2, RMSE
+from fedtier.report.measures import BALANCED, R2, RMSE
 from fedtier.simulation.compare import compare
 from fedtier.simulation.entries import OWN, REFERENCES
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtier.report.measures import BALANCED, R2, RMSE, Measure, Scores, mean_and_deviation  # noqa: F401
+from fedtier.report.measures import Measure, Scores, mean_and_deviation
 
 Summary = dict[str, Any]
 POOLED, PUBLIC, LOCAL = "pooled", "public-only", "local-only"
