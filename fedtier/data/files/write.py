@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,6 +19,8 @@ from fedtier.data.files.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
 
 _NUMBER = "|".join([*spelling.PLAIN.values(), *spelling.GROUPED.values()])
+_HARMLESS = r'(-[0-9]+(\.[0-9]+)?|[0-9A-Za-z][^",\r\n]*|)'  # a cell that needs neither quotes nor an apostrophe
+_BLOCK = 4096  # lines written at once, in case the stream has no buffer
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -33,6 +36,14 @@ def _field(cell: str) -> str:
     safe = f"CASE WHEN {runs} THEN regexp_replace({cell}, '^\\s*', '''') ELSE {cell} END"
     quoted = f"""'"' || replace({safe}, '"', '""') || '"' """
     return f"""CASE WHEN regexp_matches({cell}, '[",\\r\\n]') THEN {quoted} ELSE {safe} END"""
+
+
+def _fields(cells: Sequence[str]) -> str:
+    """SQL for a line. One look at the whole clears most lines, which is several times faster than one at each cell."""
+    whole = f"concat_ws(',', {', '.join(cells)})"
+    harmless = f"regexp_full_match({whole}, {sql.literal(f'({_HARMLESS},)*{_HARMLESS}')})"
+    commas = f"strlen({whole}) - strlen(replace({whole}, ',', '')) = {len(cells) - 1}"
+    return f"CASE WHEN {harmless} AND {commas} THEN {whole} ELSE concat_ws(',', {', '.join(map(_field, cells))}) END"
 
 
 def _times(column: Column) -> Array:
@@ -91,8 +102,8 @@ def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool
             source = f"(SELECT *, true AS present FROM {source}) POSITIONAL JOIN numbers WHERE present"
             cells |= {name: _respelt(table.columns[name], i, reading) for name, i in kept.items() if f"x{i}" in values}
         chosen = ", ".join(f"coalesce({cells.get(name, 'NULL')}, '') AS f{i}" for i, name in enumerate(header))
-        fields = ", ".join(_field(f"f{i}") for i in range(len(header))) or "''"
-        query = f"SELECT concat_ws(',', {fields}) AS line FROM (SELECT {chosen or 1} FROM {source})"
+        line = _fields([f"f{i}" for i in range(len(header))] or ["''"])
+        query = f"SELECT {line} AS line FROM (SELECT {chosen or 1} FROM {source})"
         lines: Array = np.asarray(cursor.execute(query).fetchnumpy()["line"])
         _check_unchanged(table, len(lines))
         return lines
@@ -126,7 +137,9 @@ def _save(target: Path | TextIO, header: Iterable[str], lines: Iterable[str]) ->
         target.reconfigure(encoding="utf-8")  # standard output follows the locale, and `read` does not
     with target.open("w", encoding="utf-8", newline="") if isinstance(target, Path) else nullcontext(target) as file:
         file.write(_line(header) + "\n")
-        file.writelines(line + "\n" for line in lines)
+        remaining = iter(lines)
+        while block := list(itertools.islice(remaining, _BLOCK)):
+            file.write("\n".join(block) + "\n")
 
 
 def _added(column: Iterable[Any]) -> list[str]:
