@@ -2,8 +2,8 @@
 
 Each runs in a fresh process, in turn, and the medians are printed. All have the same partition, initial model, rounds,
 number and size of batches, and test rows; each draws its own devices and shuffles. The peers find their rows ready as
-tensors, while fedtier reads and divides the source and writes a RUN. The loop is tried with one thread and with all,
-and the faster is kept.
+tensors, while fedtier reads and divides the source and writes a RUN. In every repeat the loop runs with one thread
+and with all, and the faster is kept.
 """
 
 import argparse
@@ -39,7 +39,6 @@ def write_table(file: Path, rows: int, devices: int = 100, columns: int = 20) ->
 class Workload:
     folder: Path
     overrides: list[str]
-    threads: int = 0  # of the loop, once both have been tried
 
     @classmethod
     def prepared(cls, name: str, folder: Path, overrides: list[str]) -> "Workload":
@@ -53,10 +52,9 @@ class Workload:
     def run(self, runner: str) -> Measured:
         shutil.rmtree(self.folder / "run", ignore_errors=True)
         if runner == "loop":
-            options = [self.threads] if self.threads else sorted({1, len(os.sched_getaffinity(0))})
-            tried = {threads: measure(module("speed_loop", "work.pt", threads), self.folder) for threads in options}
-            self.threads = min(tried, key=lambda threads: tried[threads].per_round)
-            return tried[self.threads]
+            options = sorted({1, len(os.sched_getaffinity(0))})
+            tried = [measure(module("speed_loop", "work.pt", threads), self.folder) for threads in options]
+            return min(tried, key=lambda run: run.per_round)
         if runner == "Flower":
             return measure(module("speed_flower", self.folder / "work.pt"), self.folder)
         engine = "local" if runner == "fedtier" else "flower"
@@ -64,7 +62,7 @@ class Workload:
         return measure(command, self.folder)
 
 
-def show(name: str, workload: Workload, results: dict[str, list[Measured]]) -> None:
+def show(name: str, results: dict[str, list[Measured]]) -> None:
     figures = {
         runner: [
             median(getattr(run, what) for run in runs) for what in ("per_round", "seconds", "megabytes", "accuracy")
@@ -77,10 +75,9 @@ def show(name: str, workload: Workload, results: dict[str, list[Measured]]) -> N
         f"{'':22}{'s a round':>10}{'range':>15}{'×':>6}{'whole, s':>10}{'×':>6}{'peak MB':>9}{'×':>6}{'accuracy':>10}"
     )
     for runner, (each, whole, memory, accuracy) in figures.items():
-        label = f"loop, {workload.threads} thread(s)" if runner == "loop" else runner
         rounds = sorted(run.per_round for run in results[runner])
         print(
-            f"{label:22}{each:10.3f}{f'{rounds[0]:.3f}-{rounds[-1]:.3f}':>15}{each / ours[0]:6.2f}"
+            f"{runner:22}{each:10.3f}{f'{rounds[0]:.3f}-{rounds[-1]:.3f}':>15}{each / ours[0]:6.2f}"
             f"{whole:10.2f}{whole / ours[1]:6.2f}{memory:9.0f}{memory / ours[2]:6.2f}{accuracy:9.1f}%"
         )
 
@@ -104,8 +101,8 @@ def main() -> None:
                     continue
                 for runner, runs in results[name].items():
                     runs.append(workload.run(runner))
-    for name, workload in workloads.items():
-        show(name, workload, results[name])
+    for name, measured in results.items():
+        show(name, measured)
 
 
 if __name__ == "__main__":
