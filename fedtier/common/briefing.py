@@ -65,9 +65,11 @@ class Briefing:
 
     def known(self, digest: bytes, make: Callable[[], Weights]) -> Known:
         """The last few models are kept, so that the nodes of one process work each out once."""
+        several = self.way_down or self.settings.topology.edges  # otherwise all nodes have the same model
+        most = max(1, min(KNOWN_MODELS, KNOWN_VALUES // self.model.layout.size)) if several else 0
         with self._lock:
             found = self._known.pop(digest, None)
-            while len(self._known) > max(1, min(KNOWN_MODELS, KNOWN_VALUES // self.model.layout.size)):
+            while len(self._known) > most:
                 del self._known[next(iter(self._known))]
             self._known[digest] = found or Known(digest, make(), self.model.layout)
             return self._known[digest]

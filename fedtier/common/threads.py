@@ -30,9 +30,10 @@ def _begin_worker() -> None:
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores, "fedtier-worker", initializer=_begin_worker)
+def _pool() -> ThreadPoolExecutor | None:
+    """For the cores beside the caller's. It works too, since every thread keeps a heap of its own."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return ThreadPoolExecutor(cores - 1, "fedtier-worker", initializer=_begin_worker) if cores > 1 else None
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)  # its threads do not come along
@@ -65,9 +66,17 @@ def one_core() -> Iterator[None]:
 
 def each(work: Callable[[Item], Result], items: Sequence[Item], *, in_turn: bool = False) -> list[Result]:
     """`work` on every item: side by side where operations keep to one thread of a CPU, else one after another."""
-    if in_turn or _thread.confined or len(items) < 2 or torch.get_num_threads() > 1 or processor() != CPU:
+    alone = in_turn or _thread.confined or len(items) < 2 or torch.get_num_threads() > 1 or processor() != CPU
+    if alone or not (pool := _pool()):
         return [work(item) for item in items]
-    return list(_pool().map(work, items))
+    futures = [pool.submit(work, item) for item in items]
+    try:
+        with one_core():
+            own = {i: work(item) for i, item in enumerate(items) if futures[i].cancel()}
+        return [own[i] if i in own else future.result() for i, future in enumerate(futures)]
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
