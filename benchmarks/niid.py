@@ -14,6 +14,8 @@ PARTITIONS = {  # the settings, and the accuracy that Flower's baseline reports 
     "one-class": ({"data.labels": 1}, 28.4),
 }
 PUBLIC = {"fedavg": 0, "default": 1000}
+# Named as a user's own, the same model keeps the initial weights that PyTorch's layers draw.
+STARTS = {"he": "cnn", "pytorch": "fedtier.common.architectures:cnn"}
 
 
 def main() -> None:
@@ -21,6 +23,7 @@ def main() -> None:
     parser.add_argument("--partitions", nargs="+", choices=PARTITIONS, default=list(PARTITIONS))
     parser.add_argument("--presets", nargs="+", choices=PUBLIC, default=list(PUBLIC))
     parser.add_argument("--rounds", type=int, default=50, help="default: 50; more rounds extend the runs kept")
+    parser.add_argument("--start", choices=STARTS, default="he", help="the initial weights (default: he)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, default=Path("runs/niid"), help="a folder for the RUNs, which resume")
     arguments = parser.parse_args()
@@ -30,7 +33,8 @@ def main() -> None:
         skew, published = PARTITIONS[partition]
         for preset in arguments.presets:
             settings = {"preset": preset, "data.public": PUBLIC[preset], "seed": arguments.seed, **skew}
-            out = arguments.keep / f"{partition}-{preset}-{arguments.seed}"
+            settings["model.source"] = STARTS[arguments.start]
+            out = arguments.keep / arguments.start / f"{partition}-{preset}-{arguments.seed}"
             result = fedtier.simulate(
                 config=WORKLOAD, settings=settings | {"server.rounds": arguments.rounds}, out=out, progress=False
             )
