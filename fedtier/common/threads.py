@@ -31,7 +31,7 @@ def _begin_worker() -> None:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor | None:
-    """For the cores beside the caller's. It works too, since every thread keeps a heap of its own."""
+    """A thread for each core but one. The caller of `each` is the last, which saves the heap of one more thread."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return ThreadPoolExecutor(cores - 1, "fedtier-worker", initializer=_begin_worker) if cores > 1 else None
 
@@ -55,7 +55,7 @@ def one_thread_per_operation() -> Iterator[None]:
 
 @contextmanager
 def one_core() -> Iterator[None]:
-    """For a process that has no more: operations and `each` both keep to this thread."""
+    """For a thread that has no more to itself: operations and `each` both keep to it."""
     before, _thread.confined = _thread.confined, True
     try:
         with one_thread_per_operation():
