@@ -1,16 +1,19 @@
 """A RUN's files, read while another process may be writing them."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+import filelock
 import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.text import printable
 
+HISTORY_FILE = "history.jsonl"
+LOCK_FILE = ".lock"
 T = TypeVar("T")
 
 
@@ -47,22 +50,62 @@ def final_summary(run: Path, rounds: int) -> Ending | None:
     return summary if summary and summary.rounds >= rounds else None
 
 
-def whole_lines(file: Path, start: int = 0) -> Iterator[bytes]:
-    """What follows the last newline is still being written."""
-    if file.exists():
-        with file.open("rb") as lines:
-            lines.seek(start)
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    return
-                yield line
+class Numbered(msgspec.Struct):
+    """What every line of the history has."""
+
+    round: int
+
+
+Line = TypeVar("Line", bound=Numbered)
+
+
+class HistoryLines(Generic[Line]):
+    """Reads each line of a history once. A damaged line costs only its own round."""
+
+    def __init__(self, run: Path, kind: type[Line]) -> None:
+        self.file, self._kind, self._position = run / HISTORY_FILE, kind, 0
+        self._rounds: list[int] = []
+        self._unreadable = 0
+
+    def new(self) -> Iterator[Line]:
+        """The lines that were added since the last call. What follows the last newline is still being written."""
+        if not self.file.exists():
+            return
+        with self.file.open("rb") as lines:
+            lines.seek(self._position)
+            for content in takewhile(lambda line: line.endswith(b"\n"), lines):
+                self._position += len(content)
+                try:
+                    line = decode(self.file, content, self._kind)
+                except InputError:
+                    self._unreadable += 1
+                else:
+                    self._rounds.append(line.round)
+                    yield line
+        if self._unreadable and not self._rounds:
+            self._position = self._unreadable = 0
+            raise InputError(f"{self.file} is damaged: none of its lines can be read. Restore it, or delete it.")
+
+    def damage(self, ended: Ending | None) -> list[str]:
+        """A warning, unless the lines read so far are those of every round from the first."""
+        done = max(len(self._rounds), ended.rounds if ended else 0)
+        if not self._unreadable and self._rounds == list(range(1, done + 1)):
+            return []
+        return [f"{self.file} is damaged: some rounds are lost or cannot be read. Restore it to see them all."]
+
+
+@contextmanager
+def marked_in_use(run: Path) -> Iterator[None]:
+    """Whoever trains in a RUN holds this lock, which even a killed process gives up."""
+    with (run / LOCK_FILE).open("ab") as file:
+        filelock.lock_descriptor(file.fileno())
+        yield
 
 
 def in_use(run: Path) -> bool:
-    """Whoever trains in a RUN holds a lock on its run.json, which even a killed process gives up."""
-    with (run / "run.json").open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    """Needs no right to write in the RUN."""
+    try:
+        with (run / LOCK_FILE).open("rb") as file:
+            return not filelock.lock_descriptor(file.fileno(), blocking=False)
+    except FileNotFoundError:
+        return False

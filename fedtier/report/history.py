@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fedtier.common.verdicts import OUTRANKED, worded
-from fedtier.report.files import decode, whole_lines
+from fedtier.report.files import HistoryLines, Numbered
 
 # The verdicts, and apart from other rejections the one that finds no fault.
 OUTCOMES = ("kept", "outranked", "rejected", "malformed", "abstained", "failed", "missing")
@@ -38,13 +38,12 @@ class _Verdict(msgspec.Struct, gc=False):
     bytes_down: int = 0
 
 
-class _Line(msgspec.Struct):
-    round: int
+class _Line(Numbered):
     metrics: Scores
     bytes: dict[str, int]
     seconds: float
     verdicts: list[_Verdict]
-    node_seconds: list[float] = []
+    node_seconds: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,8 @@ class Tally:
 
 
 class History:
-    def __init__(self, file: Path, *, tiered: bool) -> None:
-        self._file, self._tiered, self._read = file, tiered, 0
+    def __init__(self, run: Path, *, tiered: bool) -> None:
+        self.lines, self._tiered = HistoryLines(run, _Line), tiered
         self.rounds: list[Round] = []
         self.edges: dict[str, Tally] = {}
         self.devices: dict[str, Tally] = {}
@@ -78,13 +77,12 @@ class History:
         self.seconds = 0.0
 
     def catch_up(self) -> None:
-        for line in whole_lines(self._file, self._read):
-            self._add(decode(self._file, line, _Line))
-            self._read += len(line)
+        for line in self.lines.new():
+            self._add(line)
 
     def _add(self, line: _Line) -> None:
         outcomes: Counter[str] = Counter()
-        times = line.node_seconds + [0.0] * (len(line.verdicts) - len(line.node_seconds))
+        times = line.node_seconds + (0.0,) * (len(line.verdicts) - len(line.node_seconds))
         for verdict, seconds in zip(line.verdicts, times, strict=False):
             nodes = self.edges if self._tiered and not verdict.edge else self.devices
             tally = nodes.get(verdict.node) or nodes.setdefault(verdict.node, Tally(verdict.edge))

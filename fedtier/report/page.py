@@ -1,6 +1,7 @@
 """A run's page, from top to bottom."""
 
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from fedtier.report.record import Reader, Record
 from fedtier.report.script import SCRIPT
 from fedtier.report.units import counted, duration, size
 
+log = logging.getLogger(__name__)
 REPORT_FILE = "report.html"
 MOST_WARNINGS = 5
 
 
 def write_report(run: Path) -> Path:
     """A file that says the same already is left as it is."""
-    file, content = run / REPORT_FILE, page(Reader(run).now())
+    record = Reader(run).now()
+    for warning in record.damage:
+        log.warning("%s", warning)
+    file, content = run / REPORT_FILE, page(record)
     if not file.is_file() or file.read_bytes() != content:
         write_atomically(file, content, durable=False)
     return file
@@ -68,14 +73,16 @@ def _badge(record: Record, live: bool) -> Content:
 
 
 def _troubles(record: Record) -> Iterator[Content]:
+    warnings = record.damage
     if health := record.health:
+        warnings = list(dict.fromkeys(warnings + health.warnings))
         if health.reason:
             yield notice(f"{health.state.capitalize()}: {health.reason}")
         if health.stalled:
             yield notice(f"Stalled: {health.stalled}", tone="bad")
-        yield from (notice(f"Warning: {warning}", tone="warn") for warning in health.warnings[:MOST_WARNINGS])
-        if (more := len(health.warnings) - MOST_WARNINGS) > 0:
-            yield notice(f"`fedtier status` has {counted(more, 'more warning')}.", tone="warn")
+    yield from (notice(f"Warning: {warning}", tone="warn") for warning in warnings[:MOST_WARNINGS])
+    if (more := len(warnings) - MOST_WARNINGS) > 0:
+        yield notice(f"`fedtier status` has {counted(more, 'more warning')}.", tone="warn")
 
 
 def _costs(record: Record) -> Iterator[tuple[str, str, str]]:

@@ -33,6 +33,7 @@ class Record:
     history: History
     health: Health | None  # None once the results are written: from then on the page stays as it is
     missing: frozenset[str]  # at the end
+    damage: list[str]  # what the page cannot show
 
 
 class Reader:
@@ -42,7 +43,7 @@ class Reader:
         if made is None:
             raise InputError(f"{run} is no RUN: it has no run.json. Give the --out of a server or simulation.")
         self._run, self._made = run, made
-        self._history = History(run / "history.jsonl", tiered=bool(made.settings.get("topology.edges")))
+        self._history = History(run, tiered=bool(made.settings.get("topology.edges")))
 
     def now(self) -> Record:
         run, history = self._run, self._history
@@ -60,4 +61,5 @@ class Reader:
             history,
             None if ended else examine(run, time.time()),
             frozenset(ended.missing if ended else ()),
+            history.lines.damage(ended),
         )

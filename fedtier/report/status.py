@@ -11,7 +11,7 @@ from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
 from fedtier.common.status import FILE, FORMAT, Node, Status
 from fedtier.common.text import printable
-from fedtier.report.files import decode, final_summary, in_use, read, reading, whole_lines
+from fedtier.report.files import HistoryLines, Numbered, decode, final_summary, in_use, read, reading
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 SILENT_AFTER = 15  # seconds without a new status.json
@@ -38,7 +38,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Round(msgspec.Struct):
+class _Round(Numbered):
     seconds: float
 
 
@@ -85,9 +85,9 @@ def _stuck(done: int, taken: float, mean: float) -> str | None:
 
 def _expiries(status: Status, now: float) -> Iterator[str]:
     # Of a name under two parents, the latest contact shows the certificate in use.
-    latest = {node.name: node for node in sorted(status.nodes, key=lambda node: node.last_contact)}
+    latest = {(node.name, node.role): node for node in sorted(status.nodes, key=lambda node: node.last_contact)}
     holders = [("the server", status.expires, "--renew-server")]
-    holders += [(name, n.expires, f"{name} --role {n.role} --out DIR --renew") for name, n in sorted(latest.items())]
+    holders += [(n.name, n.expires, f"{n.name} --role {n.role} --out DIR --renew") for _, n in sorted(latest.items())]
     for name, expires, options in holders:
         if expires is not None and expires - now <= EXPIRY_NOTICE:
             when = f"expired {_span(now - expires)} ago" if expires < now else f"expires in {_span(expires - now)}"
@@ -98,11 +98,12 @@ def _doubles(status: Status) -> Iterator[str]:
     parents, doubled = defaultdict(set), set()
     for node in status.nodes:
         if node.connected:
-            parents[node.name].add(node.parent or "server")
+            parents[node.name, node.role].add(node.parent or "server")
         if node.doubled is not None and status.written - node.doubled <= DOUBLED_NOTICE:
-            doubled.add(node.name)
-    for name in sorted(doubled | {name for name, under in parents.items() if len(under) > 1}):
-        where = f", under {' and '.join(sorted(parents[name]))}" if len(parents[name]) > 1 else ""
+            doubled.add((node.name, node.role))
+    for name, role in sorted(doubled | {key for key, under in parents.items() if len(under) > 1}):
+        under = sorted(parents[name, role])
+        where = f", under {' and '.join(under)}" if len(under) > 1 else ""
         yield (
             f"{name} has two live holders{where}. Enrol each machine under its own name; "
             f"if one is not yours, run `fedtier revoke FLEET {name}`."
@@ -110,18 +111,20 @@ def _doubles(status: Status) -> Iterator[str]:
 
 
 def _simulated(run: Path, now: float) -> Health:
-    alive, history = in_use(run), run / "history.jsonl"  # first, or a run that ends meanwhile would seem stopped
-    seconds = [decode(history, line, _Round).seconds for line in whole_lines(history)]
-    done, rounds = len(seconds), (read(run / DETAILS_FILE, Details) or Details()).rounds
-    written = max(file.stat().st_mtime for file in (run / "run.json", run / DETAILS_FILE, history) if file.exists())
-    if ended := final_summary(run, rounds or done):
-        return Health("finished", "", ended.rounds, ended.rounds, written, None, [], [])
+    # In this order, or a run that ends meanwhile would seem stopped, or to have lost its last round.
+    alive, rounds = in_use(run), (read(run / DETAILS_FILE, Details) or Details()).rounds
+    ended, history = final_summary(run, rounds or 0), HistoryLines(run, _Round)
+    lines = list(history.new())
+    done, warnings = lines[-1].round if lines else 0, history.damage(ended)
+    files = (run / "run.json", run / DETAILS_FILE, history.file)
+    written = max(file.stat().st_mtime for file in files if file.exists())
+    if ended and (rounds or ended.rounds >= done):
+        return Health("finished", "", ended.rounds, ended.rounds, written, None, warnings, [])
     if not alive:
         stalled = "the simulation is not running. The same command resumes it."
-        return Health("stopped", "", done, rounds, written, stalled, [], [])
-    return Health(
-        "training", "", done, rounds, written, _stuck(done, now - written, sum(seconds) / max(done, 1)), [], []
-    )
+        return Health("stopped", "", done, rounds, written, stalled, warnings, [])
+    mean = sum(line.seconds for line in lines) / max(len(lines), 1)
+    return Health("training", "", done, rounds, written, _stuck(done, now - written, mean), warnings, [])
 
 
 def _span(seconds: float) -> str:

@@ -1,6 +1,5 @@
 """The RUN folder: what it was made with, its checkpoint, and the files that users read."""
 
-import fcntl
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
 from fedtier.common.verdicts import Verdict, untimed, worded
+from fedtier.report.files import marked_in_use
 from fedtier.report.page import write_report
 from fedtier.server.plan import Plan
 
@@ -120,8 +120,7 @@ class RunFolder:
                 history = path / "history.jsonl"
                 if history.exists() and history.stat().st_size > self.totals.history_length:
                     os.truncate(history, self.totals.history_length)
-                # Tells `fedtier status` that the run is alive.
-                fcntl.flock(opened.enter_context((path / "run.json").open("r+b")), fcntl.LOCK_EX)
+                opened.enter_context(marked_in_use(path))
             self.details = _details(plan)
             self.note(public_only=self.totals.public_only)
             self._opened = opened.pop_all()

@@ -145,7 +145,7 @@ def test_a_long_name_and_a_folder_that_is_not_utf8_are_no_obstacle(tmp_path):
     assert "<h1>caf?</h1>" in write_report(run).read_text()
 
 
-def test_a_damaged_history_costs_a_run_its_page_and_not_its_results(tmp_path, caplog):
+def test_a_damaged_history_is_named_and_does_not_cost_a_run_its_results(tmp_path, caplog):
     train_blobs(tmp_path, {"server.rounds": 1})
     (tmp_path / "history.jsonl").write_text("[]\n")
     assert train_blobs(tmp_path, {"server.rounds": 2}).summary["rounds"] == 2

@@ -1,10 +1,10 @@
-import fcntl
 import os
 
 import msgspec
 import pytest
 
 from fedtier.common.errors import InputError
+from fedtier.report.files import marked_in_use
 from fedtier.report.status import describe, examine
 
 NOW, DAY = 2e9, 86400
@@ -64,6 +64,12 @@ def test_two_live_holders_are_named_and_a_move_is_not(health):
     assert split.startswith("split has two live holders, under a and b")
 
 
+def test_an_edge_and_a_device_of_one_name_are_two_nodes(health):
+    nodes = [node("1", role="edge", expires=NOW + DAY), node("1", parent="1", last_contact=NOW, expires=NOW + 99 * DAY)]
+    (warning,) = health(nodes=nodes).warnings
+    assert "1 --role edge" in warning
+
+
 def test_text_from_nodes_stays_text(health):
     text = describe(health(reason="a\x9bb", nodes=[node("pi", parent="e\r", problem="\x1b[2J\nstate é")]), NOW)
     assert r"training: a\x9bb" in text
@@ -79,11 +85,10 @@ def test_a_status_that_cannot_be_read_is_refused(health, changes, message):
 def test_a_simulation_is_judged_by_its_history_and_its_lock(tmp_path):
     (tmp_path / "run.json").write_text("{}")
     (tmp_path / "details.json").write_text('{"settings": {"server.rounds": 3}}')
-    (tmp_path / "history.jsonl").write_text('{"seconds": 1}\n{"seconds": 2}\n{"sec')
+    (tmp_path / "history.jsonl").write_text('{"round": 1, "seconds": 1}\n{"round": 2, "seconds": 2}\n{"rou')
     os.utime(tmp_path / "history.jsonl", (NOW, NOW))
     (tmp_path / "summary.json").write_text('{"rounds": 2}')
-    with (tmp_path / "run.json").open("r+b") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with marked_in_use(tmp_path):
         extended = examine(tmp_path, NOW + 5)
         assert (extended.state, extended.round, extended.rounds, extended.stalled) == ("training", 2, 3, None)
         assert "round 3" in examine(tmp_path, NOW + 601).stalled
@@ -92,3 +97,11 @@ def test_a_simulation_is_judged_by_its_history_and_its_lock(tmp_path):
     (tmp_path / "summary.json").write_text('{"rounds": 3}')
     finished = examine(tmp_path, NOW + DAY)
     assert (finished.state, finished.rounds, finished.stalled) == ("finished", 3, None)
+
+
+@pytest.mark.parametrize("second", ['{"round": 2, "sec\n', ""], ids=["torn", "lost"])
+def test_a_damaged_line_of_the_history_is_named_and_the_rounds_are_still_known(tmp_path, second):
+    (tmp_path / "run.json").write_text("{}")
+    (tmp_path / "history.jsonl").write_text('{"round": 1, "seconds": 1}\n' + second + '{"round": 3, "seconds": 1}\n')
+    health = examine(tmp_path, NOW)
+    assert (health.round, ["history.jsonl is damaged" in warning for warning in health.warnings]) == (3, [True])
