@@ -13,7 +13,10 @@ x-node: &node
   <<: *container
   init: true
   restart: on-failure:10  # bounded, because bad settings fail every time
-  environment: [FEDTIER_LOG_FORMAT, FEDTIER_METRICS]  # passed on from your shell; see docs/monitoring.md
+  environment: &environment
+    FEDTIER_LOG_FORMAT:  # passed on from your shell, like the next; see docs/monitoring.md
+    FEDTIER_METRICS:
+    grpc_proxy: ""  # Docker gives containers the host's proxy, which no internal network can reach
   # No node waits for another: children dial until their parent is there.
   depends_on:
     enrol: { condition: service_completed_successfully }
@@ -71,7 +74,9 @@ services:
   server:
     <<: *node
     command: server /demo.toml --fleet /fleet --out /runs/compose --listen 0.0.0.0:9000 --live 0.0.0.0:${PAGE_PORT:-8765}
-    environment: [FEDTIER_LOG_FORMAT, FEDTIER_METRICS, FEDTIER_SET]
+    environment:
+      <<: *environment
+      FEDTIER_SET:
     networks: [backbone, page]
     ports: ["127.0.0.1:${PAGE_PORT:-8765}:${PAGE_PORT:-8765}"]  # the live page, for this machine alone
     volumes:

@@ -14,6 +14,7 @@ import typer
 from fedtier.cli.logs import name_node
 from fedtier.cli.options import Config, Live, LogFormat, Logs, Overrides
 from fedtier.common.errors import InputError
+from fedtier.link.capacity import raise_file_limit
 
 if TYPE_CHECKING:
     from fedtier.common.status import Role
@@ -161,6 +162,7 @@ def _as_service() -> None:
         raise SystemExit(0)
 
     signal.signal(signal.SIGTERM, stop)
+    raise_file_limit()
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin, and starve the node next door
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # which also knows names such as pi.local
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

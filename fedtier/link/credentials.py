@@ -132,3 +132,14 @@ def clock_problem(identity: Identity, now: float) -> str | None:
             f"If that is the time, renew it with {_renewal(identity.role, identity.name)}; if not, {set_it}."
         )
     return None
+
+
+def silent_refusal(identity: Identity, now: float) -> str:
+    """What it can mean when a parent closes the connection before it has said anything."""
+    return (
+        "it closed the connection without a reason, as a parent does when the certificate has expired or is not yet "
+        f"valid by its own clock. That of {identity.name} runs from {_date(identity.not_before)} to "
+        f"{_date(identity.expires)}, and this machine's clock reads {_date(now)}. Set whichever clock is wrong, or "
+        f"renew it with {_renewal(identity.role, identity.name)}. Otherwise the parent is full, is stopping, or "
+        "belongs to another fleet."
+    )

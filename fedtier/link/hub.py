@@ -13,6 +13,7 @@ from flwr.app import Message
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol import VERSION
 from fedtier.common.status import Role
+from fedtier.link.capacity import MAX_CHILDREN, Capacity, raise_file_limit
 from fedtier.link.credentials import Credentials, Identity, identify
 from fedtier.link.frames import MAX_FRAME, METHOD, SERVICE, Frame, Goodbye, Hello, Notice, Welcome
 from fedtier.link.line import GRACE, OPTIONS, QUICKEST_BEAT, Line, Parcel, Traffic, network_loop, on_network_loop, parse
@@ -21,8 +22,8 @@ from fedtier.link.peer import Peer, RefusedError
 
 log = logging.getLogger(__name__)
 Call = grpc.aio.ServicerContext[bytes, bytes]
-MAX_CHILDREN = 50_000
-_BROKEN = f"the connection broke, or was cut for a frame above {MAX_FRAME} bytes"  # gRPC does not say which
+# gRPC does not say which.
+_BROKEN = f"it was killed, its link broke, or, rarely, it sent a frame above {MAX_FRAME} bytes"
 _OPTIONS = [
     *OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second process could take half of the children
@@ -54,6 +55,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         self._asked: dict[str, tuple[Message, bytes]] = {}  # by name, which serves as the message's id
         self._arrived: dict[str, Parcel] = {}
         self._notice: Notice | None = None
+        self._capacity, self._connected = Capacity.of(raise_file_limit()), 0
 
     def __enter__(self) -> Self:
         on_network_loop(self._start())
@@ -123,7 +125,8 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
     # On the network loop.
 
     async def _start(self) -> None:
-        self._server, own = grpc.aio.server(handlers=[self], options=_OPTIONS), self._credentials
+        options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", self._capacity.connections)]
+        self._server, own = grpc.aio.server(handlers=[self], options=options), self._credentials
         try:
             if own:
                 tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.children, require_client_auth=True)
@@ -211,6 +214,13 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
             raise RefusedError(
                 f"this node has its limit of {MAX_CHILDREN} children", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
+        replaces = hello.name in self.peers and self.peers[hello.name].line
+        if self._connected >= self._capacity.children and not replaces:
+            raise RefusedError(
+                f"the parent is full: its limit of {self._capacity.files} open files leaves room for "
+                f"{self._capacity.children} children. Raise its hard limit (`ulimit -Hn`, LimitNOFILE=) or add an edge",
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+            )
         return hello
 
     async def _converse(self, call: Call, hello: Hello, identity: Identity | None) -> bool:
@@ -239,12 +249,18 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
                 if not peer.assembly.unfinished:
                     self.changed.set()
 
+        self._connected += 1
         try:
             await line.run(handle)
             if peer.assembly.unfinished:
                 log.warning("%s hung up in the middle of a reply, which counts only when whole", peer.name)
             return parted
+        except asyncio.CancelledError:
+            if parted:  # a child that is stopping waits only briefly for its stream to close
+                return True
+            raise
         finally:
+            self._connected -= 1
             if peer.line is line:
                 peer.line, peer.left, peer.heard = None, time.monotonic(), line.heard
                 self.changed.set()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import secrets
 import threading
 import time
@@ -15,7 +16,7 @@ import grpc
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol import pack
 from fedtier.common.status import Role
-from fedtier.link.credentials import Credentials, clock_problem
+from fedtier.link.credentials import Credentials, clock_problem, silent_refusal
 from fedtier.link.frames import (
     MAX_MESSAGE,
     METHOD,
@@ -32,11 +33,15 @@ from fedtier.link.frames import (
     Welcome,
 )
 from fedtier.link.line import GRACE, OPTIONS, Assembly, Line, Parcel, Traffic, network_loop, on_network_loop, parse
+from fedtier.link.proxy import is_local, proxy_hint
 
 log = logging.getLogger(__name__)
 PATIENCE = 30.0  # seconds that a node may be down before it is given up, unless a deadline is set
+STOPPING = 3.0  # seconds for the goodbye after a signal; Docker kills after 10
 _OPTIONS = [*OPTIONS, ("grpc.use_local_subchannel_pool", 1)]  # each attempt dials; the pauses between are ours
 _HOPELESS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
+# A parent's TLS layer closes the connection with no alert. The words depend on what the child was doing just then.
+_CLOSED = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream|Handshake (read|write) failed")
 
 
 class Uplink:
@@ -65,7 +70,8 @@ class Uplink:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        on_network_loop(self._hang_up(gracefully=kind is None or kind is InputError))
+        stopped = kind in (SystemExit, KeyboardInterrupt)
+        on_network_loop(self._hang_up(STOPPING if stopped else 2 * GRACE if kind in (None, InputError) else 0))
 
     # On the main thread.
 
@@ -100,13 +106,15 @@ class Uplink:
                 self._line.send(reply)
                 self._line.engaged = False
 
-    async def _hang_up(self, gracefully: bool) -> None:
+    async def _hang_up(self, seconds: float) -> None:
+        """Say goodbye, within `seconds`."""
         self._leaving = True
-        if gracefully and (line := self._line):
+        if seconds and (line := self._line):
             line.post(Goodbye())
-            await line.drained()
             with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
-                await asyncio.wait_for(self._close(), GRACE)
+                async with asyncio.timeout(seconds):
+                    await line.drained()
+                    await self._close()
         self._dialling.cancel()
 
     async def _keep_dialling(self) -> None:
@@ -123,7 +131,7 @@ class Uplink:
             except (TimeoutError, MalformedError, asyncio.InvalidStateError) as error:
                 problem = str(error) or "no answer"
             since = max(since, self._left)
-            self._explain(problem)
+            self._explain(problem, welcomed=self._left > began)
             waited = time.monotonic() - since
             if len(self._parents) > 1 and waited > ((self.notice and self.notice.deadline) or PATIENCE):
                 self.parent = self._parents[(self._parents.index(self.parent) + 1) % len(self._parents)]
@@ -133,7 +141,7 @@ class Uplink:
             pause = 0.2 if self._left - began > 2 else min(max(1.0, waited / 10), PATIENCE)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
-    def _explain(self, problem: str) -> None:
+    def _explain(self, problem: str, welcomed: bool) -> None:
         """Once for each new kind of trouble."""
         clock = self._credentials and clock_problem(self._credentials.identity, time.time())
         if clock:
@@ -143,18 +151,21 @@ class Uplink:
                 "time",
                 f"a certificate is outside its time, so it needs renewing or a clock is wrong: {problem}",
             )
+        elif self._credentials and not welcomed and _CLOSED.search(problem):
+            kind, problem = "closed", silent_refusal(self._credentials.identity, time.time())
         else:
             kind = problem[:160]
         if kind != self._said and not self._leaving and not (self.notice and self.notice.ended):
-            self._said = kind
+            self._said, problem = kind, problem + ("" if welcomed else proxy_hint(self.parent))
             log.warning("no connection to %s, trying again: %s", self.parent, problem, extra={"parent": self.parent})
 
     def _channel(self) -> grpc.aio.Channel:
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(self.parent)))]
         if own := self._credentials:
             return grpc.aio.secure_channel(
-                self.parent, grpc.ssl_channel_credentials(own.parents, own.key, own.certificate), _OPTIONS
+                self.parent, grpc.ssl_channel_credentials(own.parents, own.key, own.certificate), options
             )
-        return grpc.aio.insecure_channel(self.parent, _OPTIONS)
+        return grpc.aio.insecure_channel(self.parent, options)
 
     async def _converse(self) -> None:
         async with self._channel() as channel:

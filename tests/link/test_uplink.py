@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from fedtier.link import authority
+from fedtier.link import authority, credentials
 from fedtier.link.fleet import Enrolment, enrol
 from fedtier.link.messages import body_of
 from tests.deployment.fleet import free_port, until
@@ -86,3 +86,27 @@ def test_a_clock_that_is_behind_is_named_and_waited_for(wires, monkeypatch, logg
     uplink = wires.uplink("a", hub.port)
     logged("trying again", words)
     assert served(hub, uplink, "a")
+
+
+def test_a_certificate_that_has_expired_only_by_the_parents_clock_is_named(wires, monkeypatch, logged):
+    with monkeypatch.context() as patch:
+        patch.setattr(authority, "BACKDATED", timedelta(days=3))
+        issue = authority.Authority.issue
+        patch.setattr(authority.Authority, "issue", lambda self, name, role, hosts, _: issue(self, name, role, (), -1))
+        identity = wires.credentials("a").identity
+    monkeypatch.setattr(
+        "fedtier.link.uplink.clock_problem", lambda own, now: credentials.clock_problem(own, now - 2 * 86_400)
+    )
+    hub = wires.hub()
+    wires.uplink("a", hub.port)
+    logged("trying again", "has expired", time.strftime("%Y-%m-%d %H:%M", time.gmtime(identity.expires)), "--renew")
+    assert not hub.peers
+
+
+@pytest.mark.parametrize("signal", [SystemExit, KeyboardInterrupt])
+def test_a_child_that_is_stopped_is_not_logged_as_lost(wires, logged, caplog, signal):
+    hub = wires.hub()
+    wires.child(hub, "stopped").__exit__(signal)
+    wires.child(hub, "crashed").__exit__(RuntimeError)
+    logged("lost crashed at")
+    assert not hub.peers["stopped"].line and "lost stopped" not in caplog.text
