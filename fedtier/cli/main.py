@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -39,8 +40,20 @@ for command in (
     app.command()(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("fedtier", version("fedtier"))
+        raise typer.Exit
+
+
 @app.callback()
-def fedtier() -> None:
+def fedtier(
+    _: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
     """Three-tier federated learning: devices, edges and a central server."""
 
 

@@ -5,25 +5,34 @@ import difflib
 import functools
 import inspect
 import itertools
+import math
 import os
 import re
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ValidationError
 
 from fedtier.common.errors import InputError
 from fedtier.common.presets import DEMO, PRESETS, Layer
-from fedtier.common.settings import BUILT_IN, SECTIONS, Settings, dotted
+from fedtier.common.settings import BUILT_IN, SECTIONS, Section, Settings, dotted
 
 MAX_CONFIG_BYTES = 1 << 20
+MAX_KEY_PARTS = 8  # no setting has more than 3, and tomllib's memory grows with the square of their number
+MAX_UNKNOWN_KEYS = 20  # named in one message
 KEYS = list(Settings().flattened())
 PATH_KEYS = ("data.source", "data.public", "data.test", "model.start")
 # Of each pair only one can hold: a higher layer that sets one clears the other.
 EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels"), ("client.density", "client.budget")]
+# Closing quotes are optional, so that a search never starts over inside a string.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|''' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
+)
+_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_KEY_PARTS}}}")
 
 
 def load_settings(
@@ -36,6 +45,11 @@ def load_settings(
     """`overrides`, as KEY=VALUE strings or a mapping, beat the file, which beats the preset."""
     problems: list[str] = []
     layers = {str(config): _read_file(config)} if config else {}
+    if config and check_paths and not layers[str(config)]:
+        problems.append(
+            f"{config} holds no settings. If `fedtier init` was to write it, run that again and read its message. "
+            'For the built-in sample, write data.source = "digits" in it.'
+        )
     if isinstance(overrides, Mapping):
         layers["settings"] = dotted(dict(overrides))
     else:
@@ -82,7 +96,10 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
     given: Layer = {}
     places: dict[str, str] = {}
     for place, layer in layers.items():
-        problems += [f"{place}: {_unknown(key)}" for key in layer if key not in KEYS]
+        unknown = [key for key in layer if key not in KEYS]
+        problems += [f"{place}: {_unknown(key)}" for key in unknown[:MAX_UNKNOWN_KEYS]]
+        if len(unknown) > MAX_UNKNOWN_KEYS:
+            problems.append(f"{place}: {len(unknown) - MAX_UNKNOWN_KEYS:,} more keys are unknown. Remove them.")
         for pair in EITHER:
             if all(layer.get(key) is not None for key in pair):
                 problems.append(f"{place}: {pair[0]} and {pair[1]} exclude each other. Remove one.")
@@ -93,7 +110,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
 
     preset = str(given.get("preset", "default"))
     if preset not in PRESETS:
-        problems.append(f"{places['preset']}: preset = {preset!r} is unknown. Use one of {', '.join(PRESETS)}.")
+        problems.append(f"{places['preset']}: preset = {preset!r:.80} is unknown. Use one of {', '.join(PRESETS)}.")
     values = PRESETS.get(preset, {}) | _displaced(given) | given
     if not any(key in given for key in ("data.source", "data.label")) and not isinstance(given.get("data.test"), str):
         values["data.source"] = "digits"
@@ -113,17 +130,26 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
     return settings
 
 
+def _parsed(text: str) -> dict[str, Any]:
+    """Raises ValueError or RecursionError for anything but TOML with keys of a sensible depth."""
+    if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("_", text)):
+        raise ValueError(f"a key has more than {MAX_KEY_PARTS} parts")
+    return tomllib.loads(text)
+
+
 def _read_file(path: Path) -> Layer:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path}: larger than 1 MiB, so it is no CONFIG. Give a TOML file of settings.")
-        return dotted(tomllib.loads(content.decode("utf-8-sig")))
+        return dotted(_parsed(content.decode("utf-8-sig")))
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file of settings.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}. Correct the file and save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error!s:.200}. Correct the file and save it as UTF-8.") from None
 
 
 def _read_assignments(assignments: Sequence[str], problems: list[str]) -> Layer:
@@ -131,19 +157,43 @@ def _read_assignments(assignments: Sequence[str], problems: list[str]) -> Layer:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
-            problems.append(f"--set: {assignment!r} has no value. Write KEY=VALUE, such as server.rounds=10.")
+            problems.append(f"--set: {assignment!r:.80} has no value. Write KEY=VALUE, such as server.rounds=10.")
             continue
-        try:
-            layer[key] = tomllib.loads(f"value = {text}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            layer[key] = text
+        layer[key] = _value(key, text)
     return dotted(layer)
+
+
+def _value(key: str, text: str) -> object:
+    """A bare word is text if the setting takes text, even where TOML would read a number, a truth value or a date."""
+    try:
+        value = _parsed(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+    if key not in KEYS or isinstance(value, str | list | dict):
+        return value
+    types = _types(_owner(key).model_fields[key.rpartition(".")[2]].annotation)
+    number = type(value) is int or (type(value) is float and math.isfinite(value))
+    return text if str in types and not (number and types & {int, float}) else value
+
+
+def _types(annotation: object) -> set[object]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, arguments))
+    if origin in (Union, UnionType):
+        return set[object]().union(*map(_types, arguments))
+    return _types(arguments[0]) if origin is Annotated else {origin or annotation}
+
+
+def _owner(key: str) -> type[Section]:
+    section = key.rpartition(".")[0]
+    return type(getattr(Settings(), section)) if section else Settings
 
 
 def _unknown(key: str) -> str:
     if key in SECTIONS:
         return f"{key} is a table, not a value. Set one of its keys, such as {_nearest(key + '.source')}."
-    return f"unknown key {key}. Did you mean {_nearest(key)}?"
+    return f"unknown key {key:.80}. Did you mean {_nearest(key)}?"
 
 
 def _nearest(key: str) -> str:
@@ -189,9 +239,8 @@ def _reasons_by_key(error: ValidationError) -> dict[str, str]:
 
 def meaning(key: str) -> str:
     """The description of a setting, from its definition."""
-    section, _, name = key.rpartition(".")
-    owner = type(getattr(Settings(), section)) if section else Settings
-    return _docstrings()[next(base for base in owner.__mro__ if name in base.__annotations__).__name__, name]
+    name = key.rpartition(".")[2]
+    return _docstrings()[next(base for base in _owner(key).__mro__ if name in base.__annotations__).__name__, name]
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The data of a run: its task, test rows and public rows and, in a trial, the rows of each device."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -11,12 +12,14 @@ import torch
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.examples import Examples, Pools, Rows, Task
 from fedtier.common.sampling import split_public
-from fedtier.common.settings import Settings
+from fedtier.common.settings import Data, Settings
+from fedtier.common.text import printable
 from fedtier.data.builtin import SOURCES, Source
 from fedtier.data.cutting import Site, public_rows
 from fedtier.data.inference import taken_over, with_shares
 from fedtier.data.partition import made_up
 
+log = logging.getLogger(__name__)
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
 T = TypeVar("T")
@@ -35,12 +38,22 @@ class Trial:
 def load_trial(settings: Settings, start: Task | None = None, *, devices: bool = True) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
+    log.info("data: %s", _described(data, devices))
     if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):
         source = SOURCES[data.source]()
         if start and (start.shape, start.classes) != (source.task.shape, source.task.classes):
             raise InputError(f"model.start was trained for other inputs or classes than {data.source}'s. Remove it.")
         return cut(source, settings)
     return _from_files(settings, start, devices or not data.has_own_files)
+
+
+def _described(data: Data, devices: bool) -> str:
+    if data.source in SOURCES:
+        source = f"the built-in {data.source}"
+    else:
+        source = data.source if data.source and (devices or not data.has_own_files) else "the devices' own files"
+    others = [f"{name} rows from {path}" for name, path in data.paths().items() if name != "source"]
+    return printable(", ".join([source, *others]))
 
 
 def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
