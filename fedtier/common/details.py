@@ -24,6 +24,10 @@ class Errors(msgspec.Struct, frozen=True):
     counts: list[int]
     bands: list[Band]
 
+    def __post_init__(self) -> None:
+        if len(self.borders) != len(self.counts) + 1:
+            raise ValueError("the histogram's borders do not fit its counts")
+
 
 class Details(msgspec.Struct, frozen=True):
     settings: dict[str, Any] = {}  # those that may change from start to start, and so are not in run.json

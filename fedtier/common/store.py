@@ -1,16 +1,20 @@
 """What a node must remember: values by key, committed all at once or not at all."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
+import filelock
 import xxhash
 
 from fedtier.common.errors import InputError, RunError
+from fedtier.common.files import writing
+from fedtier.common.text import printable
 
 FORMAT = 1
 _PART = 1 << 26  # SQLite takes no value above 1 GB
@@ -23,6 +27,9 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
+_TABLES = "SELECT type, name, tbl_name, sql FROM sqlite_master ORDER BY name"
+_HEADER = 100  # bytes at the start of every SQLite file
+_REJOIN = "Restore it, or delete it: the node keeps its key and its model, and joins the run anew."
 
 
 class ChildKey(StrEnum):
@@ -79,37 +86,63 @@ class Scope:
 class Checkpoint:
     """A store in an SQLite file that one process holds at a time.
 
-    Equal values are kept once: thousands of simulated devices hold the same public rows.
+    Equal values are kept once: thousands of simulated devices hold the same public rows. The whole file is checked
+    when it is opened, so that damage is found before anything is built on it.
     """
 
-    def __init__(self, path: Path, *, bulk: bool = False) -> None:
-        """`bulk`: for commits of many megabytes, which a write-ahead log would write twice."""
-        self._path, self._pragmas = (
-            path,
-            ("page_size=65536", "journal_mode=DELETE") if bulk else ("page_size=16384", "journal_mode=WAL"),
-        )
+    def __init__(self, path: Path, *, bulk: bool = False, remedy: str = _REJOIN) -> None:
+        """`bulk`: for commits of many megabytes, which a write-ahead log would write twice. `remedy`: for damage."""
+        self._path, self._remedy = path, remedy
         self._replaced: set[tuple[bytes]] = set()  # digests that a key has had since the last commit
         self._lock = threading.Lock()
         self._digests: dict[str, bytes | None] = {}  # put, and not yet written
         self._values: dict[bytes, bytes] = {}
         self._pending, self._lost = 0, False  # their bytes; whether a write has failed
-        with self._explained():
+        with self._explained(), writing(path):
+            if not path.exists():
+                _create(path, page_size=65536 if bulk else 16384)
+            if path.stat().st_size < _HEADER:  # SQLite would take it for a new database
+                raise self._damaged("it is empty or cut short")
             self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
             try:
-                self._open()
+                self._db.execute("PRAGMA locking_mode=EXCLUSIVE")
+                self._check()
+                for pragma in (f"journal_mode={'DELETE' if bulk else 'WAL'}", "secure_delete=OFF", "synchronous=FULL"):
+                    self._db.execute(f"PRAGMA {pragma}")
+                self._db.executescript("BEGIN EXCLUSIVE; COMMIT;")
             except BaseException:
                 self._db.close()
                 raise
 
-    def _open(self) -> None:
-        for pragma in ("locking_mode=EXCLUSIVE", *self._pragmas, "secure_delete=OFF"):
-            self._db.execute(f"PRAGMA {pragma}")
-        self._db.executescript("PRAGMA synchronous=FULL; BEGIN EXCLUSIVE; COMMIT;")
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version == 0:
-            self._db.executescript(_SCHEMA)
-        elif version != FORMAT:
-            raise InputError(f"{self._path} has format {version}, and this release reads {FORMAT}. Upgrade fedtier.")
+    def _check(self) -> None:
+        """The index holds a second copy of every key and digest, and each digest vouches for its value."""
+        db = self._db
+        try:
+            db.executescript("BEGIN EXCLUSIVE; ROLLBACK;")  # the lock stays
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise InputError(
+                    f"{self._path} has format {version}, and this release reads {FORMAT}. Upgrade fedtier. "
+                    f"If no later release wrote it, it is damaged. {self._remedy}"
+                )
+            with closing(sqlite3.connect(":memory:")) as blank:
+                tables = blank.executescript(_SCHEMA).execute(_TABLES).fetchall()
+            if version != FORMAT or db.execute(_TABLES).fetchall() != tables:
+                raise self._damaged("its tables are not those of a checkpoint")
+            if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise self._damaged("it fails SQLite's integrity check")
+            for (digest,) in db.execute("SELECT DISTINCT digest FROM entries").fetchall():
+                self._value(digest)
+            db.executescript(f"BEGIN; PRAGMA user_version = {FORMAT}; ROLLBACK;")  # a header can forbid writing
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
+            writable = os.access(self._path, os.W_OK)
+            if name in ("SQLITE_ERROR", "SQLITE_TOOBIG") or (name == "SQLITE_READONLY" and writable):
+                raise self._damaged("SQLite cannot make sense of it") from None
+            raise
+
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"{self._path} is damaged: {how}. {self._remedy}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -122,8 +155,8 @@ class Checkpoint:
                 raise InputError(
                     f"{self._path.parent} is in use by another process. Stop it, or use another folder."
                 ) from None
-            if name in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                raise InputError(f"{self._path} is damaged: {error}. Restore it, or use another folder.") from None
+            if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+                raise self._damaged(printable(f"{error!s:.100}")) from None
             raise RunError(
                 f"cannot write {self._path}: {error}. The last checkpoint is whole: put that right and start again."
             ) from error
@@ -133,9 +166,15 @@ class Checkpoint:
             if key in self._digests:
                 digest = self._digests[key]
                 return None if digest is None else self._values[digest]
-            query = "SELECT data FROM entries JOIN parts USING (digest) WHERE key = ? ORDER BY part"
-            parts = [data for (data,) in self._db.execute(query, (key,))]
-            return b"".join(parts) if parts else None
+            entry = self._db.execute("SELECT digest FROM entries WHERE key = ?", (key,)).fetchone()
+            return self._value(entry[0]) if entry else None
+
+    def _value(self, digest: bytes) -> bytes:
+        parts = self._db.execute("SELECT CAST(data AS BLOB) FROM parts WHERE digest = ? ORDER BY part", (digest,))
+        value = b"".join([data or b"" for (data,) in parts])
+        if xxhash.xxh3_128_digest(value) != digest:
+            raise self._damaged("a value does not match its digest")
+        return value
 
     def put(self, key: str, value: bytes | None) -> None:
         digest = None if value is None else xxhash.xxh3_128_digest(value)
@@ -188,3 +227,17 @@ class Checkpoint:
         """What was put since the last commit is dropped."""
         with self._lock:
             self._db.close()
+
+
+def _create(path: Path, page_size: int) -> None:
+    """The file appears with its tables or not at all, so an empty one is always a damaged one."""
+    draft = path.with_name(f".{path.name}.part")
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        if path.exists():  # another process was quicker
+            return
+        # The log of a deleted database would be replayed into the new one.
+        for stale in (draft, Path(f"{path}-wal"), Path(f"{path}-journal")):
+            stale.unlink(missing_ok=True)
+        with closing(sqlite3.connect(draft)) as db:
+            db.executescript(f"PRAGMA page_size={page_size}; PRAGMA journal_mode=MEMORY; {_SCHEMA}")
+        draft.replace(path)

@@ -1,6 +1,6 @@
 """What became of each request, and what it cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -36,6 +36,18 @@ class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 def untimed(verdicts: Iterable[Verdict]) -> list[Verdict]:
     """The same in every run of a seed."""
     return [msgspec.structs.replace(verdict, seconds=0.0) for verdict in verdicts]
+
+
+def edge_labels(edges: Collection[str], devices: Collection[str]) -> dict[str, str]:
+    """What each edge is called in a list of both tiers: its name or, if a device has that too, `edge NAME`."""
+    labels, taken = {}, {*edges, *devices}
+    for name in sorted(edges):
+        label = name
+        while name in devices and label in taken:
+            label = f"edge {label}"
+        labels[name] = label
+        taken.add(label)
+    return labels
 
 
 def worded(kind: str, reason: str) -> str:

@@ -36,7 +36,9 @@ def decode(file: Path, content: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(content, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{file} is damaged: {printable(str(error))}. Restore it, or start the run again.") from None
+        raise InputError(
+            f"{file} is damaged: {printable(str(error))}. Restore it, or repeat the command that made the run."
+        ) from None
 
 
 def read(file: Path, kind: type[T]) -> T | None:

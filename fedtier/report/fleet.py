@@ -8,7 +8,7 @@ import msgspec
 from markupsafe import Markup
 
 from fedtier.common.status import Node
-from fedtier.common.verdicts import suspicion
+from fedtier.common.verdicts import edge_labels, suspicion
 from fedtier.report.charts import Axis, Stack, columns, legend
 from fedtier.report.history import OUTCOMES, Round, Tally
 from fedtier.report.markup import Content, card, notice, tag
@@ -38,20 +38,18 @@ def tree(record: Record) -> list[Entry]:
     """The server's children. At each level those come first that need attention."""
     edges, devices = dict(record.history.edges), dict(record.history.devices)
     known = sorted(record.health.nodes if record.health else (), key=lambda node: (node.connected, node.last_contact))
-    present = {node.name: node for node in known}  # of a name under two parents, the one in use
+    present = {(node.role, node.name): node for node in known}  # of a name under two parents, the one in use
     for node in present.values():
         (edges if node.role == "edge" else devices).setdefault(node.name, Tally(node.parent))
 
-    def entry(name: str, tally: Tally) -> Entry:
-        return _entry(name, tally, present.get(name), name in record.missing)
-
     below: dict[str, list[Entry]] = {name: [] for name in ("", *edges)}
     for name, tally in devices.items():
-        below.setdefault(tally.edge, []).append(entry(name, tally))
+        device = _entry(name, tally, present.get(("client", name)), name in record.missing)
+        below.setdefault(tally.edge, []).append(device)
     top = below.pop("")
-    for name, members in below.items():
-        top.append(entry(name, edges.get(name, Tally(""))))
-        top[-1].devices = sorted(members, key=_urgency)
+    for name, label in edge_labels(below, devices).items():
+        top.append(_entry(label, edges.get(name, Tally("")), present.get(("edge", name)), label in record.missing))
+        top[-1].devices = sorted(below[name], key=_urgency)
     return sorted(top, key=_urgency)
 
 

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import os
 import secrets
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,20 +17,24 @@ from fedtier.common.metrics import Metrics
 from fedtier.common.saved import MODEL_FILE, note_code
 from fedtier.common.settings import FREE_KEYS
 from fedtier.common.store import Checkpoint
-from fedtier.common.verdicts import Verdict, untimed, worded
-from fedtier.report.files import marked_in_use
+from fedtier.common.verdicts import Verdict, edge_labels, untimed, worded
+from fedtier.report.files import HISTORY_FILE, HistoryLines, Numbered, marked_in_use, read, reading
 from fedtier.report.page import write_report
+from fedtier.server.history import HistoryWriter
 from fedtier.server.plan import Plan
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 CHECKPOINT = "checkpoint.sqlite"
+RUN_FILE, SUMMARY_FILE = "run.json", "summary.json"
+REPLACED_MODEL = "model.replaced.safetensors"
 MOST_REASONS = 12  # counted apart for one node; a node can make up any number
 LINKS = ("device_up", "device_down", "edge_up", "edge_down")
+UNANSWERED = ("missing", "failed")
 
 
 class Totals(msgspec.Struct):
-    """Of the rounds that are committed."""
+    """Of the rounds that are committed. The tiers are kept apart, since an edge and a device can share a name."""
 
     rounds: int = 0
     seconds: float = 0.0
@@ -40,22 +43,28 @@ class Totals(msgspec.Struct):
     edge_verdicts: dict[str, int] = msgspec.field(default_factory=dict)
     metrics: Metrics = msgspec.field(default_factory=dict)  # after the last
     public_only: Metrics | None = None  # of a model trained on the public rows alone
-    history_length: int = 0  # in bytes; a line beyond it belongs to a round that was never committed
-    absent: set[str] = msgspec.field(default_factory=set)  # did not answer when last asked
+    history_length: int = 0  # in bytes
+    history_checksum: int | None = None  # None in a checkpoint of release 0.1
+    absent: set[str] = msgspec.field(default_factory=set)  # devices that did not answer when last asked
+    absent_edges: set[str] = msgspec.field(default_factory=set)
     edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
-    nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # by node, how often each verdict fell
+    nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # by device, how often each verdict fell
+    edge_nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # the same by edge
 
     def count(self, edges: list[Verdict], devices: list[Verdict]) -> None:
         self.verdicts = dict(Counter(self.verdicts) + Counter(verdict.verdict for verdict in devices))
         self.edge_verdicts = dict(Counter(self.edge_verdicts) + Counter(verdict.verdict for verdict in edges))
-        for verdict in edges + devices:
-            tally = self.nodes.setdefault(verdict.node, {})
-            said = worded(verdict.verdict, verdict.reason)
-            said = said if said in tally or len(tally) < MOST_REASONS else verdict.verdict
-            tally[said] = tally.get(said, 0) + 1
+        for tallies, verdicts in ((self.edge_nodes, edges), (self.nodes, devices)):
+            for verdict in verdicts:
+                tally = tallies.setdefault(verdict.node, {})
+                said = worded(verdict.verdict, verdict.reason)
+                said = said if said in tally or len(tally) < MOST_REASONS else verdict.verdict
+                tally[said] = tally.get(said, 0) + 1
+        self.absent_edges |= {verdict.node for verdict in edges}
+        self.absent_edges -= {verdict.node for verdict in edges if verdict.verdict not in UNANSWERED}
         # A device that has moved may be missed by one edge in the round in which it answers another.
-        for verdict in sorted(edges + devices, key=lambda v: (v.edge_round, v.verdict not in ("missing", "failed"))):
-            if verdict.verdict not in ("missing", "failed"):
+        for verdict in sorted(devices, key=lambda v: (v.edge_round, v.verdict not in UNANSWERED)):
+            if verdict.verdict not in UNANSWERED:
                 self.absent.discard(verdict.node)
                 self.edges[verdict.node] = verdict.edge
             elif self.edges.get(verdict.node, verdict.edge) == verdict.edge:
@@ -63,18 +72,52 @@ class Totals(msgspec.Struct):
 
     def by_node(self) -> dict[str, dict[str, object]]:
         """Every node's verdicts and, for an edge, the sum of its devices'."""
-        below: dict[str, Counter[str]] = {}
+        labels, below = self._labels(), {edge: Counter[str]() for edge in self.edge_nodes}
+        found: dict[str, dict[str, object]] = {name: {"verdicts": tally} for name, tally in self.nodes.items()}
         for device, edge in self.edges.items():
-            below.setdefault(edge, Counter()).update(self.nodes[device])
-        found: dict[str, dict[str, object]] = {name: {"verdicts": self.nodes[name]} for name in sorted(self.nodes)}
-        for name, entry in found.items():
-            entry |= {"edge": self.edges[name]} if self.edges.get(name) else {}
-            entry |= {"devices": dict(below[name])} if name in below else {}
-        return found
+            if edge in labels:
+                found[device]["edge"] = labels[edge]
+                below[edge].update(self.nodes[device])
+        for edge, tally in self.edge_nodes.items():
+            found[labels[edge]] = {"verdicts": tally, "devices": dict(below[edge])}
+        return dict(sorted(found.items()))
 
     def missing(self) -> list[str]:
         """The nodes that were absent at the end, and the devices cut off with them."""
-        return sorted(self.absent | {device for device, edge in self.edges.items() if edge in self.absent})
+        cut_off, labels = {device for device, edge in self.edges.items() if edge in self.absent_edges}, self._labels()
+        return sorted(self.absent | cut_off | {labels[edge] for edge in self.absent_edges})
+
+    def _labels(self) -> dict[str, str]:
+        return edge_labels(self.edge_nodes, self.nodes)
+
+
+class _Judged(Numbered):
+    verdicts: list[Verdict]
+
+
+def _separate_tiers(totals: Totals, run: Path) -> None:
+    """Release 0.1 counted edges and devices together, by name. The history tells them apart."""
+    history, anew = HistoryLines(run, _Judged), Totals()
+    with suppress(InputError):
+        for line in history.new():
+            anew.count([v for v in line.verdicts if not v.edge], [v for v in line.verdicts if v.edge])
+    if (anew.verdicts, anew.edge_verdicts) == (totals.verdicts, totals.edge_verdicts):
+        for field in ("absent", "absent_edges", "edges", "nodes", "edge_nodes"):
+            setattr(totals, field, getattr(anew, field))
+        return
+    # The history is damaged, so the counts stay as they are. An edge is a node that answered through no edge.
+    edges = {name for name, through in totals.edges.items() if not through} | set(totals.edges.values())
+    edges = (edges | anew.edge_nodes.keys()) & totals.nodes.keys()
+    totals.edge_nodes = {name: totals.nodes.pop(name) for name in edges}
+    totals.edges = {name: through for name, through in totals.edges.items() if name not in edges}
+    totals.absent_edges, totals.absent = totals.absent & edges, totals.absent - edges
+
+
+class _Ending(msgspec.Struct):
+    """Part of summary.json."""
+
+    rounds: int
+    seconds: float
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -105,22 +148,24 @@ class RunFolder:
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path = path
         _claim(path)
-        self.store = Checkpoint(path / CHECKPOINT, bulk=True)
-        with ExitStack() as opened:
+        self.store = Checkpoint(path / CHECKPOINT, bulk=True, remedy="Restore it, or choose another --out.")
+        with ExitStack() as opened, reading():
             opened.callback(self.store.close)
             self.run, self._code = self._identify(plan), plan.code
             saved = self.store.get("totals")
-            self.totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
-            if self.totals.rounds > plan.settings.server.rounds:
+            self.totals = totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
+            if totals.rounds > plan.settings.server.rounds:
                 raise InputError(
-                    f"{path} has {self.totals.rounds} rounds, more than server.rounds = {plan.settings.server.rounds}. "
+                    f"{path} has {totals.rounds} rounds, more than server.rounds = {plan.settings.server.rounds}. "
                     "Raise that, or choose another --out."
                 )
+            self._history = HistoryWriter(path / HISTORY_FILE, totals.rounds)
+            self._refuse_newer_files(plan.settings.server.rounds)
             with writing(path):
-                history = path / "history.jsonl"
-                if history.exists() and history.stat().st_size > self.totals.history_length:
-                    os.truncate(history, self.totals.history_length)
+                self._history.resume(totals.history_length, totals.history_checksum)
                 opened.enter_context(marked_in_use(path))
+            if totals.edge_verdicts and not totals.edge_nodes:
+                _separate_tiers(totals, path)
             self.details = _details(plan)
             self.note(public_only=self.totals.public_only)
             self._opened = opened.pop_all()
@@ -132,22 +177,31 @@ class RunFolder:
         self._opened.close()
 
     def _identify(self, plan: Plan) -> str:
-        file, now = self.path / "run.json", identity(plan)
+        """The checkpoint has a copy of run.json, which tells a damaged file from a change of settings."""
+        file, now, copy = self.path / RUN_FILE, identity(plan), self.store.get(RUN_FILE)
         if not file.exists():
-            if self.store.get("totals"):
+            if self.store.get("totals") and not copy:
                 raise InputError(
                     f"{file} is gone, so nothing says what made this run. Restore it, or choose another --out."
                 )
-            write_atomically(file, as_json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
+            if copy:
+                log.warning("%s was gone, and is written again from the checkpoint", file)
+            write_atomically(file, copy or as_json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
+        remedy = "Restore it, or " + ("delete it to use the checkpoint's copy." if copy else "choose another --out.")
         try:
-            made = json.loads(file.read_bytes())
-            if made["format"] != FORMAT:
+            made = json.loads(content := file.read_bytes())
+            if made["format"] > FORMAT:
                 raise InputError(
-                    f"{self.path} has format {made['format']}, and this release reads {FORMAT}. Upgrade fedtier."
+                    f"{self.path} has format {made['format']}, and this release reads {FORMAT}. Upgrade fedtier. "
+                    f"If no later release wrote it, {file} is damaged. {remedy}"
                 )
             run, settings, fingerprints = str(made["id"]), dict(made["settings"]), dict(made["fingerprints"])
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged: {error!r}. Restore it, or choose another --out.") from None
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged: {type(error).__name__}: {error!s:.100}. {remedy}") from None
+        if copy and made != json.loads(copy):
+            raise InputError(f"{file} is damaged, or is not of the same run as {CHECKPOINT}. {remedy}")
         # A setting that a later release adds is not in the file.
         differences = [
             f"{k} was {was!r} and is {now['settings'][k]!r}"
@@ -161,7 +215,29 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out."
             )
+        if not copy:
+            self.store.put(RUN_FILE, content)
         return run
+
+    def _ending(self) -> _Ending | None:
+        """None unless there is a summary that can be read."""
+        with suppress(InputError):
+            return read(self.path / SUMMARY_FILE, _Ending)
+        return None
+
+    def _refuse_newer_files(self, planned: int) -> None:
+        """Going on from a checkpoint that was restored alone would overwrite the later results beside it."""
+        totals, ending = self.totals, self._ending()
+        if ending:  # both numbers, so that one damaged digit is not taken for a later round
+            later_results = ending.rounds > totals.rounds and ending.seconds > totals.seconds
+        else:
+            later_results = totals.rounds < planned and not self.store.get("finished")
+        names = [MODEL_FILE, SUMMARY_FILE] * later_results + [HISTORY_FILE] * (self._history.uncommitted > 1)
+        if newer := ", ".join(name for name in names if (self.path / name).exists()):
+            raise InputError(
+                f"{self.path / CHECKPOINT} ends at round {totals.rounds}, and is older than {newer} beside it. Restore "
+                f"the latest checkpoint or, to go on from this one, move {newer} out of the folder."
+            )
 
     def note(self, **news: object) -> None:
         """Change fields of details.json. Every start writes it anew."""
@@ -170,7 +246,7 @@ class RunFolder:
 
     def commit(self, metrics: Metrics, seconds: float, edges: list[Verdict], devices: list[Verdict]) -> None:
         """End a round: add its line to the history, then make the store's changes last."""
-        totals, history = self.totals, self.path / "history.jsonl"
+        totals, history = self.totals, self._history
         traffic = dict(zip(LINKS, (*_traffic(devices), *_traffic(edges)), strict=True))
         line = {
             "round": totals.rounds + 1,
@@ -180,11 +256,8 @@ class RunFolder:
             "verdicts": untimed(edges + devices),
             "node_seconds": [round(verdict.seconds, 4) for verdict in edges + devices],
         }
-        with writing(history), history.open("ab") as file:
-            file.write(msgspec.json.encode(line) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-            totals.history_length = os.fstat(file.fileno()).st_size
+        history.append(msgspec.json.encode(line) + b"\n")
+        totals.history_length, totals.history_checksum = history.length, history.checksum
         totals.rounds, totals.seconds = totals.rounds + 1, totals.seconds + seconds
         totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}
         totals.metrics = metrics
@@ -195,12 +268,23 @@ class RunFolder:
     def finish(self, model: bytes, summary: dict[str, Any]) -> None:
         """Write the results, unless they are there already."""
         note_code(self.path, self._code)
-        for name, content in (
-            (MODEL_FILE, model),
-            ("summary.json", as_json(summary)),
-        ):
-            if not (self.path / name).exists() or (self.path / name).read_bytes() != content:
-                write_atomically(self.path / name, content)
+        rounds, ending = str(self.totals.rounds).encode(), self._ending()
+        noted = self.store.get("finished") == rounds
+        again = noted or (ending is not None and ending.rounds == self.totals.rounds)
+        for name, content in ((MODEL_FILE, model), (SUMMARY_FILE, as_json(summary))):
+            file = self.path / name
+            found = file.read_bytes() if file.exists() else None
+            if found == content:
+                continue
+            if again and found is not None:
+                log.warning("%s is damaged or of another release, and is written again from the checkpoint", file)
+                if name == MODEL_FILE:
+                    write_atomically(self.path / REPLACED_MODEL, found)
+                    log.warning("the file that was there is now %s", self.path / REPLACED_MODEL)
+            write_atomically(file, content)
+        if not noted:
+            self.store.put("finished", rounds)
+            self.store.commit()
         try:
             write_report(self.path)
         except InputError as error:  # the fleet must still get its model

@@ -12,10 +12,12 @@ from fedtier.common.config import public_users
 from fedtier.common.errors import InputError
 from fedtier.common.files import as_json, names_in, write_atomically
 from fedtier.common.settings import Settings
+from fedtier.common.verdicts import edge_labels
 from fedtier.data.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison import LOCAL, PUBLIC, Comparison
 from fedtier.report.comparison_page import comparison_page
+from fedtier.report.files import HistoryLines, Numbered
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
@@ -30,7 +32,7 @@ SHARED = "references"  # the folder that says what the comparison was made with,
 PAGE = "comparison.html"
 
 
-class _Round(msgspec.Struct):
+class _Round(Numbered):
     metrics: Summary
 
 
@@ -59,7 +61,7 @@ def compare(
                     summary = _remembered(name, simulation, shared)
                 else:
                     summary = _federated(simulation, folder := out / name / f"seed-{seed}", progress)
-                    curves.setdefault(name, []).append(_curve(folder, measure))
+                    curves.setdefault(name, []).append(_curve(folder, summary["rounds"], measure))
                 summaries.append({"name": name, "seed": seed} | summary)
                 score = f"{measure.label} {measure.phrase(measure.of(summary['metrics']))}"
                 log.info("%d/%d: %s, seed %d: %s", len(summaries), seeds * len(possible), name, seed, score)
@@ -76,9 +78,12 @@ def _check_folder(out: Path) -> None:
             raise InputError(f"--out {out} holds files but no comparison to resume. Choose a new or empty folder.")
 
 
-def _curve(run: Path, measure: Measure) -> list[float]:
-    with (run / "history.jsonl").open("rb") as history:
-        return [measure.of(msgspec.json.decode(line, type=_Round).metrics) for line in history]
+def _curve(run: Path, rounds: int, measure: Measure) -> list[float]:
+    """NaN for the rounds that a damaged history has lost. Opening the RUN has named that damage already."""
+    scores = {}
+    with suppress(InputError):
+        scores = {line.round: line.metrics.get(measure.key) for line in HistoryLines(run, _Round).new()}
+    return [measure.of({measure.key: scores.get(number)}) for number in range(1, rounds + 1)]
 
 
 def _has_public(trial: Trial) -> bool:
@@ -114,10 +119,12 @@ def _federated(simulation: Simulation, out: Path, progress: bool) -> Summary:
 def _kept(name: str, site: Site, trial: Trial, nodes: Summary) -> float | None:
     """The share of its devices' updates that were kept or, if that is less, of its edge's. None if never asked."""
     shares = []
-    for senders in (site.devices, [name] if name in trial.edges else []):
+    devices = {key: node for key, node in nodes.items() if "devices" not in node}
+    edge = nodes.get(edge_labels(trial.edges, devices)[name], {}) if name in trial.edges else {}
+    for senders in ([devices.get(device, {}) for device in site.devices], [edge]):
         verdicts = Counter[str]()
         for sender in senders:
-            verdicts.update(nodes.get(sender, {}).get("verdicts", {}))
+            verdicts.update(sender.get("verdicts", {}))
         if verdicts:
             shares.append(sum(n for said, n in verdicts.items() if said.startswith("kept")) / verdicts.total())
     return min(shares, default=None)

@@ -125,3 +125,26 @@ def test_a_config_whose_name_is_not_utf8_gets_its_page(cli):
     config = Path("trial.toml").rename(os.fsdecode(b"caf\xe9.toml"))
     succeed(cli, "compare", config, "--out", "out", "--seeds", 1, "--only", "public-only")
     assert "<h1>caf?</h1>" in Path("out/comparison.html").read_text()
+
+
+def test_a_site_is_not_judged_by_a_device_of_its_name(cli):
+    """Site 1 has the good beds 2 and 3. Bed 1, whose labels are the wrong way round, is in site 2."""
+    a, beds = np.random.default_rng(0).normal(size=560), np.repeat([2, 3, 4, 1], [160, 160, 160, 80])
+    columns = {"a": a, "bed": beds, "label": np.where((a > 0) ^ (beds == 1), "yes", "no")}
+    write("rows.csv", columns | {"wing": np.where(np.isin(beds, (2, 3)), 1, 2)})
+    found = compared(cli, "--seeds", 1, "--only", "default", "--set", "data.site=wing")[1]
+    lines = map(json.loads, Path("out/default/seed-0/history.jsonl").read_text().splitlines())
+    verdicts = [verdict for line in lines for verdict in line["verdicts"]]
+    for site, score in found["default", 0]["sites"].items():
+        below = [v["verdict"] == "kept" for v in verdicts if v.get("edge") == site]
+        own = [v["verdict"] == "kept" for v in verdicts if v["node"] == site and "edge" not in v]
+        assert score["kept"] == min(np.mean(below), np.mean(own))
+    assert found["default", 0]["sites"]["2"]["kept"] < 1
+
+
+def test_a_damaged_history_costs_a_comparison_only_points_of_its_chart(cli):
+    arguments, file = ("--seeds", 2, "--only", "fedavg"), Path("out/fedavg/seed-1/history.jsonl")
+    before = compared(cli, *arguments)[1]
+    file.write_bytes(file.read_bytes()[:-40])
+    assert "history.jsonl is damaged" in succeed(cli, "compare", "trial.toml", "--out", "out", *arguments).stderr
+    assert compared(cli, *arguments)[1] == before

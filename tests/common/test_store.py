@@ -1,3 +1,4 @@
+import random
 import sqlite3
 import tracemalloc
 from contextlib import closing
@@ -6,6 +7,7 @@ import pytest
 
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.store import Checkpoint, Scope
+from tests.damage import flipped
 
 
 @pytest.fixture
@@ -68,6 +70,81 @@ def test_a_damaged_store_is_refused_and_left_as_it_is(path):
     with pytest.raises(InputError, match="damaged"):
         Checkpoint(path)
     assert path.read_bytes() == b"no database" * 100
+
+
+STORED = {f"device/{number}/held": random.Random(number).randbytes(20) for number in range(6)}
+STORED |= {"twin": STORED["device/0/held"], "empty": b"", "long": bytes(range(1, 256)) * 300}
+
+
+def whole_or_refused(path, content, bulk):
+    """Whether a store with this content is refused. One that opens must hold what was stored, and take a commit."""
+    path.write_bytes(content)
+    try:
+        store = Checkpoint(path, bulk=bulk)
+    except InputError as error:
+        assert str(path) in str(error) and "is damaged" in str(error)
+        assert path.read_bytes() == content
+        return True
+    with closing(store):
+        assert {key: store.get(key) for key in STORED} == STORED
+        store.put("long", b"short")
+        store.commit()
+    return False
+
+
+def stored(path, bulk):
+    with closing(Checkpoint(path, bulk=bulk)) as store:
+        for key, value in STORED.items():
+            store.put(key, value)
+        store.commit()
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("bulk", [False, True], ids=["node", "run"])
+def test_a_flipped_bit_is_named_or_changes_nothing(path, bulk):
+    good, rng = stored(path, bulk), random.Random(0)
+    # Most of the file is padding or the long value. Headers, the schema, keys and indexes are the rest.
+    structure = [
+        at for at in range(100, len(good) - 1) if any(good[at - 1 : at + 2]) and good[at] + 1 != good[at + 1] != 1
+    ]
+    places = [*range(100), *rng.sample(structure, 400), *rng.sample(range(len(good)), 50)]
+    refused = [whole_or_refused(path, flipped(good, at, rng.randrange(8)), bulk) for at in places]
+    assert 300 < sum(refused) < len(refused)
+
+
+@pytest.mark.parametrize("bulk", [False, True], ids=["node", "run"])
+def test_a_store_that_is_cut_short_is_refused(path, bulk):
+    good = stored(path, bulk)
+    for size in (0, 1, 99, 100, 4096, *range(16384, len(good), 16384)):
+        assert whole_or_refused(path, good[:size], bulk)
+    assert whole_or_refused(path, bytes(len(good)), bulk)
+
+
+def test_a_value_that_is_damaged_while_the_store_is_open_is_not_returned(path):
+    commit(path, a=b"good")
+    with closing(Checkpoint(path)) as store:
+        store._db.execute("UPDATE parts SET data = x'00'")
+        with pytest.raises(InputError, match="damaged"):
+            store.get("a")
+
+
+def test_a_store_that_was_deleted_after_a_crash_starts_empty(path):
+    log = path.with_name(f"{path.name}-wal")
+    with closing(Checkpoint(path)) as store:
+        store.put("a", b"old")
+        store.commit()
+        left = log.read_bytes()
+    path.unlink()
+    log.write_bytes(left)
+    assert read(path, "a") == [None]
+
+
+def test_a_crash_while_a_store_is_made_leaves_none_that_seems_damaged(path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RunError):
+        patch.setattr("fedtier.common.store._SCHEMA", "CREATE TABLE half (way); CRASH")
+        Checkpoint(path)
+    commit(path, a=b"1")
+    assert read(path, "a") == [b"1"]
 
 
 def test_a_store_of_a_later_format_is_refused(path):

@@ -174,3 +174,11 @@ def test_a_waiting_server_shows_who_has_joined(browser, tmp_path):
     assert browser.each(".badge") == ["waiting", "offline"]
     assert (names(browser), rows(browser)[1][-1]) == (["hub", "pi"], "revoked")
     assert browser.each(".notice") == ["Waiting: 1 of 2 have joined"]
+
+
+def test_an_edge_and_a_device_of_one_name_are_flagged_apart(tmp_path):
+    start(tmp_path, 1, edges=1)
+    add_round(tmp_path, 1, scores(0.5), [verdict("1", "malformed"), verdict("1", "missing", edge="1")])
+    finish(tmp_path, 1, ["1"])
+    page = write_report(tmp_path).read_text()
+    assert "more often than not: edge 1." in page and "Missing at the end: 1." in page
