@@ -43,6 +43,14 @@ def split(
     config: Annotated[Path, typer.Argument(envvar="FEDTIER_CONFIG", help="The trial's CONFIG.", show_default=False)],
     out: Annotated[Path, typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
+    share_rows: Annotated[
+        bool,
+        typer.Option(
+            "--share-rows",
+            envvar="FEDTIER_SHARE_ROWS",
+            help="Let rows of the devices' data become the server's public and test rows.",
+        ),
+    ] = False,
 ) -> None:
     """Write a trial's public, test and per-device files and a CONFIG to deploy, and print the commands to run next."""
     from fedtier.common.config import load_settings
@@ -54,5 +62,5 @@ def split(
 
     origin = origin_of(settings, config.parent)
     settings = settings.model_copy(update={"model": origin.architecture})
-    files = splitting.split(settings, origin.start.task if origin.start else None, origin.code, out)
+    files = splitting.split(settings, origin.start.task if origin.start else None, origin.code, out, share_rows)
     print("\n".join(splitting.next_steps(settings, files, out)))

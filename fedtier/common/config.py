@@ -280,7 +280,9 @@ def conflicts(settings: Settings) -> Iterator[str]:
     data = settings.data
     if data.source in BUILT_IN:
         idle = [
-            f"data.{key}" for key in ("label", "device", "site", "drop", "categories", "image") if getattr(data, key)
+            f"data.{key}"
+            for key in ("label", "device", "site", "drop", "categories", "values", "image")
+            if getattr(data, key)
         ]
         if idle := idle + ["data.test"] * isinstance(data.test, float) + ["data.task"] * (data.task == "regression"):
             yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."

@@ -1,4 +1,4 @@
-"""How a fleet turns the columns of any file into the same inputs. It is made from the public rows alone."""
+"""How a fleet turns the columns of any file into the same inputs. Its figures come from the public rows."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     kind: Literal["number", "category", "date", "clock"]
     centre: float = 0.0
     scale: float = 1.0
-    low: float = 0.0  # the range of the public rows
+    low: float = 0.0  # the range of the public rows, widened to round numbers
     high: float = 0.0
     categories: tuple[str, ...] = ()  # in lower case; numbers in their shortest spelling
     cycles: tuple[float, ...] = ()  # periods in seconds, each seen as a sine and a cosine

@@ -39,7 +39,11 @@ class Data(Section):
     drop: Names = Field(default_factory=list)
     """Columns to ignore, as a list."""
     categories: Names = Field(default_factory=list)
-    """Numeric columns that are categories, as a list."""
+    """Columns that are categories, as a list. Even their rare values and names then stand in the model's file."""
+    values: dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=1000)]] = Field(
+        default_factory=dict
+    )
+    """Columns whose categories are these and no others, as a table such as { diet = ["normal", "liquid"] }."""
     missing: Annotated[list[str | int | float], Field(max_length=1000)] = Field(default_factory=list)
     """Further spellings of a missing value, as a list such as [-9999, "unknown"]."""
     dates: Literal["dmy", "mdy"] | None = None
@@ -67,6 +71,10 @@ class Data(Section):
     def has_own_files(self) -> bool:
         """Whether the server can do without the devices' rows."""
         return isinstance(self.public, str) and isinstance(self.test, str)
+
+    @property
+    def categorical(self) -> list[str]:
+        return [*self.categories, *self.values]
 
     def missing_spellings(self) -> tuple[str, ...]:
         return tuple(map(str, self.missing))

@@ -63,7 +63,8 @@ def column_misfits(table: Table, column: Column, kind: str) -> Iterator[str]:
         more = f" ({len(stray):,} such cells)" if len(stray) > 1 else ""
         yield (
             f"{table.place(int(stray[0]))}, column {column.name!r}: {column.texts[column.codes[stray[0]]]!r:.60} is "
-            f"among {_KINDS[kind]}{more}. Correct it, or list it in data.missing, or the column in data.categories."
+            f"among {_KINDS[kind]}{more}. Correct it, or list it in data.missing, or the column in data.categories. "
+            "What is listed is saved with the model."
         )
     elif _KINDS[column.time] != _KINDS[kind] and not np.isnan(column.numbers).all():
         yield f"{table.path}, column {column.name!r} holds {_KINDS[column.time]}, not {_KINDS[kind]}. Correct it."

@@ -1,7 +1,11 @@
 """From the public rows and the settings to the task: what the label is, and what each other column is."""
 
 import logging
+import math
 import re
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Literal
 
 import msgspec
@@ -15,6 +19,7 @@ from fedtier.common.schema import Feature, Scaling, Schema
 from fedtier.common.settings import Data
 from fedtier.data.encoding import column_misfits
 from fedtier.data.levels import level, levels_of
+from fedtier.data.personal import FEWEST_ROWS, counts_of, why_personal, words_of
 from fedtier.data.table import Column, Table, key
 
 log = logging.getLogger(__name__)
@@ -26,6 +31,10 @@ DAY = 86_400.0
 YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
+_BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
+_TO_USE = "(list it in data.categories to use it)"
+# Gives the values of a column that are common in the whole fleet. Only a trial can know them.
+Usual = Callable[[str], set[str]]
 
 
 def label_name(settings: Data) -> str:
@@ -81,21 +90,58 @@ def is_identifier(column: Column) -> bool:
     return bool(_ID.search(column.name)) and spread and bool((numbers == numbers.round()).all())
 
 
-def feature_of(column: Column, categorical: bool) -> Feature | str:
+def _categories(column: Column, listed: bool, usual: Usual | None) -> tuple[str, ...] | str:
+    """The values that may stand in the schema, or why none may. No message quotes one that may not."""
+    counts = counts_of(column)
+    if not listed:
+        if reason := why_personal(column.name, column.texts):
+            return f"it {reason} {_TO_USE}"
+        if sum(map(bool, map(_WITH_UNIT.fullmatch, counts))) > 10:
+            log.warning("column %r is taken as categories. If it holds amounts, remove their unit", column.name)
+        rare = {value for value, rows in counts.items() if rows < FEWEST_ROWS}
+        rare -= usual(column.name) if rare and usual else set()
+        if 2 * sum(counts[value] for value in rare) > counts.total():
+            return f"most of its values are in fewer than {FEWEST_ROWS} public rows, as names and notes are {_TO_USE}"
+        if rare:
+            log.warning(
+                "column %r: %d of its %d values are left out, as each is in fewer than %d public rows and may point to "
+                "a person (list the column in data.categories to use them)",
+                column.name, len(rare), len(counts), FEWEST_ROWS,
+            )  # fmt: skip
+        counts = Counter({value: rows for value, rows in counts.items() if value not in rare})
+    commonest = dict(counts.most_common(MOST_CATEGORIES))
+    return tuple(value for value in counts if value in commonest)
+
+
+def _widened(low: float, high: float) -> tuple[float, float]:
+    """The extremes are single rows' values, so they keep only the digits that tell the size of the range."""
+    if not 0 < high - low < math.inf:
+        return low, high
+    step = Decimal(1).scaleb(math.floor(math.log10(high - low)) - 1)
+    return float(math.floor(Decimal(repr(low)) / step) * step), float(math.ceil(Decimal(repr(high)) / step) * step)
+
+
+def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Feature | str:
     """The feature, or why the column is none."""
     numbers = column.numbers[~np.isnan(column.numbers)]
     present = ~np.isnan(column.numbers) | (column.codes >= 0)
+    gaps, listed = not present.all(), key(column.name) in map(key, settings.categories)
+    if given := [
+        value for name, values in settings.values.items() if key(name) == key(column.name) for value in values
+    ]:
+        return Feature(
+            column.name, "category", categories=tuple(dict.fromkeys(level(str(v)) for v in given)), gaps=gaps
+        )
     if not present.any():
         return "it is missing in every public row"
-    if not categorical and is_identifier(column):
-        return "it looks like an id (list it in data.categories to use it)"
-    gaps = not present.all()
+    if not listed and is_identifier(column):
+        return f"it looks like an id {_TO_USE}"
     texts = np.unique(column.codes[np.isnan(column.numbers) & present])
-    if categorical or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
-        found = levels_of(column)
-        counts = np.bincount(found.codes[found.codes >= 0])
-        commonest = np.sort(np.argsort(-counts, kind="stable")[:MOST_CATEGORIES])
-        return Feature(column.name, "category", categories=tuple(found.keys[i] for i in commonest), gaps=gaps)
+    if listed or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
+        found = _categories(column, listed, usual)
+        return found if isinstance(found, str) else Feature(column.name, "category", categories=found, gaps=gaps)
+    if gaps and len(numbers) < FEWEST_ROWS and len(np.unique(numbers)) <= 2 and len(present) >= 4 * FEWEST_ROWS:
+        return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
     low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
     # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
     scale = max(float(numbers.std()), (high - low) / 8) if high > low else max(abs(centre), 1.0)
@@ -103,10 +149,12 @@ def feature_of(column: Column, categorical: bool) -> Feature | str:
         {DAY: (numbers % DAY).any(), 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if column.time else {}
     )
     periods = tuple(period for period, seen in cycles.items() if seen)
+    if column.time != "date" or _BIRTH & set(words_of(column.name)):  # other dates are clipped at the very ends
+        low, high = _widened(low, high)
     return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
 
 
-def infer_task(public: Table, settings: Data, regression: bool) -> Task:
+def infer_task(public: Table, settings: Data, regression: bool, usual: Usual | None = None) -> Task:
     """`public` has only rows with a label. The classes' shares are left to the caller, who may know better."""
     label = public.columns[key(label_name(settings))]
     classes: tuple[str, ...] = ()
@@ -123,7 +171,7 @@ def infer_task(public: Table, settings: Data, regression: bool) -> Task:
             f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
             "Check the column and data.task, or give more public rows."
         )
-    features = _features(public, settings) if public.tensor is None else ()
+    features = _features(public, settings, usual) if public.tensor is None else ()
     shape, white, scaling = (sum(feature.width for feature in features),), None, None
     if (tensor := public.tensor) is not None:
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
@@ -148,6 +196,13 @@ def taken_over(start: Task, settings: Data) -> Task:
         problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
     if problems:
         raise InputError(*problems)
+    listed = set(map(key, settings.categorical))
+    for feature in schema.features:
+        if key(feature.name) not in listed and (reason := why_personal(feature.name, feature.categories)):
+            log.warning(
+                "model.start: column %r %s, and its values pass into the new model. Train without model.start to be "
+                "rid of them", feature.name, reason,
+            )  # fmt: skip
     schema = msgspec.structs.replace(
         schema,
         missing=tuple(dict.fromkeys(schema.missing + settings.missing_spellings())),
@@ -170,21 +225,15 @@ def with_shares(task: Task, y: Tensor, settings: Data) -> Task:
     return msgspec.structs.replace(task, shares=tuple((counts / counts.sum()).tolist()))
 
 
-def _features(public: Table, settings: Data) -> tuple[Feature, ...]:
+def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
     others = {
         key(name) for name in (label_name(settings), settings.device, settings.site, *settings.drop) if name is not None
     }
-    categories = {key(name) for name in settings.categories}
     features = []
     for name in sorted(public.columns.keys() - others):  # sorted: no file's order of columns matters
-        found = feature_of(public.columns[name], name in categories)
+        found = feature_of(public.columns[name], settings, usual)
         if isinstance(found, Feature):
             features.append(found)
-            if name not in categories and sum(map(bool, map(_WITH_UNIT.fullmatch, found.categories))) > 10:
-                log.warning(
-                    "column %r is taken as categories, such as %r. If it holds amounts, remove their unit",
-                    found.name, found.categories[0],
-                )  # fmt: skip
         else:
             log.warning("column %r is left out: %s", public.columns[name].name, found)
     if not features:

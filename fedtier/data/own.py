@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -19,9 +19,10 @@ from fedtier.data.drift import oddities
 from fedtier.data.encoding import cells_of, inputs, labels
 from fedtier.data.inference import infer_task, raw_labels
 from fedtier.data.partition import made_up
+from fedtier.data.personal import widespread
 from fedtier.data.reading import check_names
 from fedtier.data.stacking import stack, take
-from fedtier.data.table import Table
+from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
 TEST_SHARE = 0.2
@@ -63,7 +64,12 @@ def _cut(tables: list[Table], settings: Settings, known: Task | None) -> Cut:
     taken = np.empty(0, np.int64) if isinstance(data.public, str) else public_rows(raw, settings)
     # With no public rows at all, which only a trial can do, the devices' rows stand in for them.
     basis = rest[taken] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
-    task = known or infer_task(take(whole, basis), data, raw.is_floating_point())
+
+    def usual(name: str) -> set[str]:
+        column = replace(whole, columns={name: whole.columns[key(name)]}, tensor=None)
+        return widespread(take(column, rest).columns[name], owners.of_rows[rest])
+
+    task = known or infer_task(take(whole, basis), data, raw.is_floating_point(), usual)
     admit(tables, task)
 
     y, usable = labels(whole, task, "data.source")

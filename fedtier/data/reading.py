@@ -29,7 +29,7 @@ class Labelled:
 
 
 def reading_of(settings: Data, known: Task | None = None) -> Reading:
-    names = [label_name(settings), settings.device, settings.site, *settings.categories]
+    names = [label_name(settings), settings.device, settings.site, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
     skipped = frozenset(map(key, settings.drop)) - spelt
     if known:
@@ -49,7 +49,11 @@ def reading_of(settings: Data, known: Task | None = None) -> Reading:
 
 def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     """Every column that a setting names must be there. Only the `whole` source need name devices and sites."""
-    named = {"data.label": [label_name(settings)], "data.categories": settings.categories}
+    named = {
+        "data.label": [label_name(settings)],
+        "data.categories": settings.categories,
+        "data.values": [*settings.values],
+    }
     if whole:
         named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
     absent = {

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from fedtier.common.config import resolve
 from fedtier.common.errors import InputError
 from fedtier.common.saved import load_saved
@@ -14,8 +12,9 @@ from fedtier.common.settings import BUILT_IN, Data, Settings
 from fedtier.data.admission import with_fitting_files
 from fedtier.data.cutting import groups
 from fedtier.data.devices import owners_of
-from fedtier.data.inference import label_name, raw_labels, task_kind
+from fedtier.data.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
 from fedtier.data.own import TEST_SHARE
+from fedtier.data.personal import FEWEST_ROWS, counts_of
 from fedtier.data.reading import check_names
 from fedtier.data.stacking import stack
 from fedtier.data.table import Column, Table, key
@@ -150,7 +149,7 @@ def _find_missing(draft: Draft, table: Table, data: Data) -> bool:
 
 def _sort_columns(draft: Draft, whole: Table, sample: survey.Sample, data: Data) -> list[Column]:
     """Returns the sample's columns that remain as features."""
-    kept, settled = [], set(map(key, data.categories))
+    kept, settled = [], set(map(key, data.categorical))
     for column in _features(sample.table, data):
         if key(column.name) not in settled:
             constant = survey.is_constant(whole.columns[key(column.name)])
@@ -158,10 +157,24 @@ def _sort_columns(draft: Draft, whole: Table, sample: survey.Sample, data: Data)
                 draft.add("data.drop", column.name, f"{column.name!r} {reason}.")
                 continue
             if survey.is_category(column):
-                count = len(np.unique(column.numbers[~np.isnan(column.numbers)]))
-                draft.add("data.categories", column.name, f"{column.name!r} has {count} whole numbers, taken as codes.")
+                _take_as_codes(draft, whole.columns[key(column.name)])
         kept.append(column)
     return kept
+
+
+def _take_as_codes(draft: Draft, column: Column) -> None:
+    """data.categories would let in the rare ones too, such as the postcode of a single patient."""
+    counts = counts_of(column)
+    common = {code for code, rows in counts.most_common(MOST_CATEGORIES) if rows >= FEWEST_ROWS}
+    reason = f"{column.name!r} has {len(counts)} whole numbers, taken as codes"
+    if len(common) == len(counts):
+        draft.add("data.categories", column.name, f"{reason}.")
+    else:
+        listed = [code for code in counts if code in common]
+        draft.values["data.values"] = draft.settings().data.values | {column.name: listed}
+        draft.remarks.setdefault("data.values", []).append(
+            f"{reason}. Rare ones are left out: {len(counts) - len(common)}."
+        )
 
 
 def _choose_split(draft: Draft, serial: Sequence[str], devices: int) -> None:

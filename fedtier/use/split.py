@@ -1,7 +1,9 @@
 """A trial's rows as the files of a deployment, with the CONFIG for its server."""
 
+import hashlib
 import inspect
 import itertools
+import logging
 import re
 import shlex
 import shutil
@@ -15,18 +17,24 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Task, joined
+from fedtier.common.examples import Examples, Rows, Task, joined
 from fedtier.common.files import writing
 from fedtier.common.saved import Code
 from fedtier.common.settings import BUILT_IN, Settings
+from fedtier.common.text import printable
+from fedtier.data.devices import owner_columns
 from fedtier.data.files import arrays, find, read, write_parts
-from fedtier.data.own import cut_source
+from fedtier.data.own import Cut, cut_source
 from fedtier.data.reading import reading_of
+from fedtier.data.table import key
 from fedtier.data.trial import Trial, load_trial
-from fedtier.use.config_text import chosen, config_text, schedule
+from fedtier.use.config_text import chosen, config_text, schedule, toml
 from fedtier.use.quiet import quietly
+from fedtier.use.sharing import refusal, who_gets_what, with_fewest_public_rows
 
+log = logging.getLogger(__name__)
 CONFIG = "config.toml"
+NAMES = "names.toml"
 DEVICES = "devices"
 LONGEST_STEM = 54  # leaves room for a number in a node's 63 characters
 # The server's name, and those of files that a folder of data is not searched for.
@@ -34,8 +42,9 @@ RESERVED = ("server", "readme", "license", "licence")
 _CUTTING = ("data.split", "data.dirichlet", "data.labels")
 _REMARKS = {
     "data.source": ["For `fedtier simulate` alone. The server never reads it: move each file to its device."],
-    "data.public": ["The rows from which the schema is made. Edges and devices get to see some of them."],
+    "data.public": ["The rows from which the schema is made. Under most presets, other nodes see some of them."],
     "data.test": ["The rows that the server scores the model on."],
+    "data.values": ["The trial's categories. They are saved with the model, which every device gets."],
     "data.shares": ["How common each class was in the trial. Probabilities rest on it."],
     "topology.edges": ["The edges that the server waits for; 0 is flat."],
     "topology.devices": ["The devices that the server waits for."],
@@ -49,14 +58,19 @@ class Files:
     public: Path
     test: Path
     devices: dict[str, Path]  # by the trial's name of each. A file's stem is its node's name
-    edges: list[str]
+    edges: dict[str, str]  # each node's name, by the trial's
 
 
 def node_names(names: Iterable[str], fallback: str, taken: set[str]) -> Iterator[str]:
     """Fit for a certificate and for a file, and distinct even where case is ignored. They are added to `taken`."""
     for name in names:
-        plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-        stem = re.sub(r"[^\w-]+", "-", plain).strip("-_")[:LONGEST_STEM] or fallback
+        letters = unicodedata.normalize("NFKD", name)
+        whole = re.sub(r"[^\w-]+", "-", letters.encode("ascii", "ignore").decode()).strip("-_")
+        stem = whole or fallback
+        if not whole or len(whole) > LONGEST_STEM or any(c.isalnum() and not c.isascii() for c in letters):
+            # A digest stands for what is lost. Unlike a number, it stays the same when other devices come or go.
+            digest = hashlib.sha256(letters.encode(errors="backslashreplace")).hexdigest()[:6]
+            stem = f"{stem[: LONGEST_STEM - 7]}-{digest}"
         options = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         free = next(option for option in options if option.lower() not in taken)
         taken.add(free.lower())
@@ -66,13 +80,13 @@ def node_names(names: Iterable[str], fallback: str, taken: set[str]) -> Iterator
 def _files(trial: Trial) -> Files:
     ending, taken = "csv" if trial.task.schema.features else "npz", set(RESERVED)
     nodes = dict(zip(trial.devices, node_names(trial.devices, "device", taken), strict=True))
-    edges = list(node_names(trial.edges, "edge", taken))
-    above = {name: edge for edge, members in zip(edges, trial.edges.values(), strict=True) for name in members}
+    edges = dict(zip(trial.edges, node_names(trial.edges, "edge", taken), strict=True))
+    above = {name: edges[edge] for edge, members in trial.edges.items() for name in members}
     devices = {name: Path(DEVICES, above.get(name, ""), f"{node}.{ending}") for name, node in nodes.items()}
     return Files(Path(f"public.{ending}"), Path(f"test.{ending}"), devices, edges)
 
 
-def split(settings: Settings, start: Task | None, code: Code | None, out: Path) -> Files:
+def split(settings: Settings, start: Task | None, code: Code | None, out: Path, share_rows: bool) -> Files:
     """`start` is an earlier run's task, and `code` is imported. Nothing appears in `out` until all is written."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} exists, and nothing is overwritten. Give a new or empty folder.")
@@ -81,15 +95,26 @@ def split(settings: Settings, start: Task | None, code: Code | None, out: Path) 
         raise InputError("data.public gives no rows, but a server makes its schema from them. Raise it.")
     modules, files = _own_code(code) if code else {}, _files(trial)
     values = _deployed(settings, trial, files)
+    cut, shared = None, list[str]()
+    known = trial.task if start or isinstance(settings.data.public, str) else None
+    if settings.data.source not in BUILT_IN:
+        deployed = settings.with_topology(len(trial.edges), len(trial.devices))
+        with quietly():
+            cut = with_fewest_public_rows(cut_source(settings, known), deployed)
+        if (shared := who_gets_what(cut, deployed)) and not share_rows:
+            raise refusal(shared)
+        values |= _column_settings(settings, trial.task, cut)
     target = out.resolve()
     with writing(out):
         target.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".split-", dir=target) as scratch:
             draft = Path(scratch)
-            if settings.data.source in BUILT_IN:
+            if cut:
+                with quietly():
+                    _write_own(settings, trial.task, cut, known, files, draft)
+            else:
                 _write_built_in(trial, files, draft)
-            elif unshared := _write_own(settings, trial.task, start, files, draft):
-                values["data.drop"] = list(dict.fromkeys([*settings.data.drop, *unshared]))
+            (draft / NAMES).write_text(_names_text(files), encoding="utf-8")
             for file, original in modules.items():
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(original, draft / file)
@@ -97,6 +122,8 @@ def split(settings: Settings, start: Task | None, code: Code | None, out: Path) 
             (draft / CONFIG).write_text(config_text(heading, values, _REMARKS), encoding="utf-8")
             for made in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
                 made.rename(target / made.name)
+    for sentence in shared:
+        log.info("%s", sentence)
     return files
 
 
@@ -132,23 +159,48 @@ def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
         arrays.write(folder / file, {"images": rows.x.numpy(), trial.task.schema.label: labels})
 
 
-def _write_own(settings: Settings, task: Task, start: Task | None, files: Files, folder: Path) -> list[str]:
-    """Returns the columns that only some of the source's files have, which the trial has left out."""
-    data = settings.data
-    with quietly():
-        known = task if start or isinstance(data.public, str) else None
-        cut = cut_source(settings, known)
-        parts = {folder / files.devices[name]: rows for name, rows in cut.devices.items()}
-        for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
-            if isinstance(source, str):
-                reading = reading_of(data, task)
-                tables = [read(path, reading) for path in find(source)]
-                write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))})
-            else:
-                parts[folder / file] = rows
-        write_parts(cut.tables, reading_of(data, known), parts)
+def _write_own(settings: Settings, task: Task, cut: Cut, known: Task | None, files: Files, folder: Path) -> None:
+    data, shared = settings.data, dict[Path, Rows]()
+    only = _servers_columns(settings, task, cut)
+    for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
+        if isinstance(source, str):
+            reading = reading_of(data, task)
+            tables = [read(path, reading) for path in find(source)]
+            write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))}, only)
+        else:
+            shared[folder / file] = rows
+    reading = reading_of(data, known)
+    if shared:
+        write_parts(cut.tables, reading, shared, only)
+    write_parts(cut.tables, reading, {folder / files.devices[name]: rows for name, rows in cut.devices.items()})
+
+
+def _servers_columns(settings: Settings, task: Task, cut: Cut) -> set[str]:
+    """Keys of those that the model uses, and of those that tell `compare` the site of a test row."""
+    owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
+    return {key(task.schema.label), *(key(feature.name) for feature in task.schema.features), *owners}
+
+
+def _column_settings(settings: Settings, task: Task, cut: Cut) -> dict[str, object]:
+    """What makes the server find the trial's columns and categories, with neither the other columns nor rows."""
+    data, only = settings.data, _servers_columns(settings, task, cut)
     names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
-    return [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
+    unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
+    categories = [name for name in data.categories if key(name) in only]
+    fixed = {key(name) for name in categories} - set(map(key, data.values))
+    values = {f.name: list(f.categories) for f in task.schema.features if f.categories and key(f.name) not in fixed}
+    if isinstance(data.public, str) or settings.model.start:
+        values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
+    drop = list(dict.fromkeys([*data.drop, *unshared]))
+    return {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
+
+
+def _names_text(files: Files) -> str:
+    tables = {"edges": files.edges, "devices": {name: file.stem for name, file in files.devices.items()}}
+    lines = ["# Each node's name, and its name in the data. No node needs this file."]
+    for table, nodes in tables.items():
+        lines += ["", f"[{table}]", *(f"{toml(node)} = {toml(printable(name))}" for name, node in nodes.items())]
+    return "\n".join(lines) + "\n"
 
 
 def _own_code(code: Code) -> dict[Path, Path]:
@@ -167,9 +219,10 @@ def next_steps(settings: Settings, files: Files, out: Path) -> Iterator[str]:
         return shlex.join(["fedtier", *(str(w.absolute() if isinstance(w, Path) else w) for w in words)])
 
     fleet, nodes, first = out / "fleet", out / "nodes", next(iter(files.devices.values()))
+    yield f"# {NAMES} says which node is which device or site of the data."
     yield "# Enrol the nodes. Between machines, add --server-host, and --host for each edge."
     if files.edges:
-        yield command("enrol", fleet, *files.edges, "--role", "edge", "--out", nodes)
+        yield command("enrol", fleet, *files.edges.values(), "--role", "edge", "--out", nodes)
     yield command("enrol", fleet, *(file.stem for file in files.devices.values()), "--role", "client", "--out", nodes)
     yield "# Then start the server and every node, each on its own machine, such as:"
     own = [out / CONFIG] if ":" in settings.model.source else []

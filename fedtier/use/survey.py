@@ -9,6 +9,7 @@ import numpy as np
 from fedtier.common.examples import Rows
 from fedtier.data.inference import MOST_CATEGORIES, is_identifier
 from fedtier.data.levels import level, levels_of
+from fedtier.data.personal import FEWEST_ROWS, is_sentence, names_people, why_personal
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Table
 
@@ -21,6 +22,11 @@ SENTINELS = np.array(
     + [99.9, -99.9, 999.9, -999.9, 9999.9, -9999.9, -999.25, -1, -127, -200, -32768, 32767, 65535]
 )
 _ABSENT = re.compile(r"(?i)[-–—.*_/]+|none|nil|missing|unknown|n\.?[ad]\.?|n/d|err(or)?|#.*[!?]|\\N")
+_FAULT = re.compile(
+    r"(?i)off(line)?|fail(ed|ure)?|fault|bad|broken|invalid|void|empty|blank|unavailable|undefined|disconnected"
+    r"|time ?out|over(flow|range|load)|ovf|pending|refused|declined|skipped|tbd|unk|trace|x+|\W+"
+    r"|no[ _-]?(data|value|signal|reading|answer)|not[ _-]?(available|applicable|measured|recorded|done|known|tested)"
+)
 _CLOCK = {"t", "ts", "time", "timestamp", "date", "datetime", "epoch", "elapsed", "uptime", "clock", "sec", "seconds"}
 _CLOCK |= {"ms", "millis", "seq", "sequence", "counter", "step", "frame", "tick", "cycle", "sample", "day"}
 _CODE = {"code", "zip", "postcode", "type", "kind", "category", "class", "group", "region", "mode", "status", "id"}
@@ -60,11 +66,18 @@ def missing_spellings(column: Column) -> Iterator[str | int | float]:
     strays = column.codes[np.isnan(column.numbers) & (column.codes >= 0)]
     if not len(numbers):
         return
-    if len(strays) and len(codes := np.unique(strays)) <= 5:
+    codes, counts = np.unique(strays, return_counts=True)
+    if 0 < len(codes) <= 5:
         texts = [column.texts[code] for code in codes]
         amounts = len(numbers) > len(strays) and len(np.unique(numbers[:: len(numbers) // MOST_ROWS + 1])) > FEW_VALUES
         # A cell such as <5 or 12kg holds a value, which only the user can mend.
-        absent = [text for text in texts if _ABSENT.fullmatch(text) or (amounts and not re.search(r"\d", text))]
+        # data.missing is saved with the model, so a one-off note must not get into it.
+        words = [
+            text
+            for text, rows in zip(texts, counts, strict=True)
+            if _FAULT.fullmatch(text) or (rows >= FEWEST_ROWS and not re.search(r"\d", text) and not is_sentence(text))
+        ]
+        absent = [text for text in texts if _ABSENT.fullmatch(text) or (amounts and text in words)]
         if amounts or absent == texts:
             yield from absent
     if column.time or not np.isin([numbers.min(), numbers.max()], SENTINELS).any():
@@ -122,7 +135,12 @@ def why_useless(column: Column, sample: Sample) -> str | None:
     """For a column of the sample."""
     if _is_running(column, sample):
         return "is a counter or a running clock: it only tells where in its device's log a row is"
-    return "is an id" if is_identifier(column) else None
+    if is_identifier(column):
+        return "is an id"
+    if 2 * np.count_nonzero(column.codes >= 0) > np.count_nonzero(~np.isnan(column.numbers)):
+        return why_personal(column.name, column.texts)
+    numbered = names_people(column.name) and is_category(column) and len(levels_of(column).keys) > FEW_VALUES
+    return "seems to number people" if numbered else None
 
 
 def is_category(column: Column) -> bool:

@@ -19,7 +19,8 @@ def features_of(columns, **data):
 
 
 def test_a_schema_worked_out_on_paper():
-    table = table_of({"z": [1, 3, 5, 7], "Kind": ["B", "a", "?", "b"], "c": [3, "3.0", 1, 1], "label": [0, 0, 10, 10]})
+    columns = {"z": [1, 3, 5, 7], "Kind": ["B", "a", "?", "b"], "c": [3, "3.0", 1, 1], "label": [0, 0, 10, 10]}
+    table = table_of({name: cells * 5 for name, cells in columns.items()})
     features = (
         Feature("c", "category", categories=("1", "3")),
         Feature("Kind", "category", categories=("a", "b"), gaps=True),
@@ -52,11 +53,11 @@ def test_ids_and_columns_that_are_all_missing_are_left_out_by_name(caplog):
 
 def test_amounts_with_a_unit_are_not_taken_as_categories_in_silence(caplog):
     features_of({"mass": [f"{50 + i % 12} kg" for i in range(40)], "stage": ["1a", "2b"] * 20})
-    assert "'mass' is taken as categories, such as '50 kg'" in caplog.text and "stage" not in caplog.text
+    assert "'mass' is taken as categories. If it holds amounts" in caplog.text and "stage" not in caplog.text
 
 
 def test_only_the_hundred_commonest_categories_are_kept():
-    (feature,) = features_of({"c": [f"rare{i}" for i in range(20)] + [f"usual{i}" for i in range(100)] * 2})
+    (feature,) = features_of({"c": [f"rare{i}" for i in range(20)] * 5 + [f"usual{i}" for i in range(100)] * 6})
     assert set(feature.categories) == {f"usual{i}" for i in range(100)}
 
 

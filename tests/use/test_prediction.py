@@ -13,7 +13,7 @@ from tests.use.ward import SETTINGS, rows_of, succeed, train, ward, write
 
 
 def test_predictions_keep_the_rows_and_score_what_the_summary_says(cli, metrics):
-    succeed(cli, "split", "trial.toml", "--out", "parts")
+    succeed(cli, "split", "trial.toml", "--share-rows", "--out", "parts")
     assert json.loads(succeed(cli, "evaluate", "run", "parts/test.csv").stdout) == metrics
     given = rows_of(Path("parts/test.csv").read_text())
     rows = rows_of(succeed(cli, "predict", "run", "parts/test.csv").stdout)
@@ -61,7 +61,7 @@ def test_awkward_files_are_predicted_refused_or_remarked_on(cli, metrics):
 def test_amounts_are_predicted_in_the_labels_units(cli):
     write("ward.csv", ward())
     metrics = train(cli, SETTINGS | {"data.label": "pulse"})
-    succeed(cli, "split", "trial.toml", "--out", "parts")
+    succeed(cli, "split", "trial.toml", "--share-rows", "--out", "parts")
     rows = rows_of(succeed(cli, "predict", "run", "parts/test.csv").stdout)
     assert np.mean([abs(float(r["prediction"]) - float(r["pulse"])) for r in rows]) == pytest.approx(metrics["mae"])
     assert cli("predict", "run", "ward.csv", "--probabilities").returncode == 2
@@ -77,7 +77,7 @@ def test_images_go_from_init_to_predictions(cli):
     succeed(cli, "simulate", "c.toml", "--set", "server.rounds=3", "--out", "run")
     rows = rows_of(succeed(cli, "predict", "run", "images").stdout)
     assert len(rows) == 100 and all(row["file"].startswith(row["prediction"]) for row in rows)
-    succeed(cli, "split", "c.toml", "--out", "parts")
+    succeed(cli, "split", "c.toml", "--share-rows", "--out", "parts")
     scored = json.loads(succeed(cli, "evaluate", "run", "parts/test.npz").stdout)
     assert scored == json.loads(Path("run/summary.json").read_text())["metrics"]
 
@@ -89,6 +89,6 @@ def test_a_run_starts_from_an_earlier_ones_weights_and_schema(cli, metrics):
     old, new = load_saved(Path("run")), load_saved(Path("later"))
     assert new.task.schema == old.task.schema
     torch.testing.assert_close(new.tensors, old.tensors)
-    succeed(cli, "split", "trial.toml", "--out", "parts")
+    succeed(cli, "split", "trial.toml", "--share-rows", "--out", "parts")
     succeed(cli, "simulate", "parts/config.toml", "--out", "again")
     torch.testing.assert_close(load_saved(Path("again")).tensors, old.tensors)

@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedtier.data.table import Column, Reading, Table, key
 _NUMBER = "|".join([*spelling.PLAIN.values(), *spelling.GROUPED.values()])
 _HARMLESS = r'(-[0-9]+(\.[0-9]+)?|[0-9A-Za-z][^",\r\n]*|)'  # a cell that needs neither quotes nor an apostrophe
 _BLOCK = 4096  # lines written at once, in case the stream has no buffer
+Only = Container[str] | None  # keys of the columns to write; None for all
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -66,7 +67,7 @@ def _texts(column: Column) -> Array:
     return np.where(column.codes >= 0, words[column.codes], np.array(values, object))
 
 
-def _whole(table: Table, reading: Reading) -> list[Column]:
+def _whole(table: Table, reading: Reading, only: Only) -> list[Column]:
     """Arrays' or images' columns, the skipped ones too, with names such as 007 as they are spelt."""
     reading = replace(reading, skipped=frozenset())
     if table.path.suffix.lower() == ".npz":
@@ -74,7 +75,7 @@ def _whole(table: Table, reading: Reading) -> list[Column]:
     else:
         _, again = images.listed(table.path, reading, spell=True)
     _check_unchanged(table, again.rows)
-    return list(again.columns.values())
+    return [column for name, column in again.columns.items() if only is None or name in only]
 
 
 def _check_unchanged(table: Table, rows: int) -> None:
@@ -88,11 +89,11 @@ def _kept(sheet: Sheet, table: Table, reading: Reading) -> dict[str, int]:
     return {name: i for name, i in keys.items() if name in table.columns or name in reading.skipped or sheet.names[i]}
 
 
-def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool) -> Array:
+def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool, only: Only = None) -> Array:
     """The rows as lines of CSV, with the columns of `header`, to which new ones are added."""
 
     def work(cursor: sql.Cursor, sheet: Sheet) -> Array:
-        kept = _kept(sheet, table, reading)
+        kept = {name: i for name, i in _kept(sheet, table, reading).items() if only is None or name in only}
         header.update({name: sheet.name(i) for name, i in kept.items() if name not in header})
         cells = {name: f"c{i}" for name, i in kept.items()}
         source = f"({sheet.rows} LIMIT {table.rows})"
@@ -110,7 +111,7 @@ def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool
 
     if is_sheet(table.path):
         return with_sheet(table.path, reading, work)
-    columns = _whole(table, reading)
+    columns = _whole(table, reading, only)
     header.update({key(column.name): column.name for column in columns if key(column.name) not in header})
     texts = {key(column.name): _texts(column).tolist() for column in columns}
     rows = zip(*(texts.get(name, [""] * table.rows) for name in header), strict=True)
@@ -160,11 +161,11 @@ def write_csv(target: Path | TextIO, table: Table, reading: Reading, extra: Mapp
     _save(target, [*header.values(), *extra], map(",".join, zip(*columns, strict=True)))
 
 
-def _joined(tables: Sequence[Table], reading: Reading) -> dict[str, Array]:
+def _joined(tables: Sequence[Table], reading: Reading, only: Only) -> dict[str, Array]:
     tensors = [table.tensor for table in tables if table.tensor is not None]
     if len(tensors) < len(tables) or len({(tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1:
         raise InputError(f"{tables[0].path}: the files with it hold inputs of other shapes or types. Make them alike.")
-    each = [{key(column.name): column for column in _whole(table, reading)} for table in tables]
+    each = [{key(column.name): column for column in _whole(table, reading, only)} for table in tables]
     joined = {}
     for name, column in {name: column for columns in each for name, column in columns.items()}.items():
         pieces = [_texts(c[name]) if name in c else np.full(t.rows, "") for t, c in zip(tables, each, strict=True)]
@@ -173,18 +174,20 @@ def _joined(tables: Sequence[Table], reading: Reading) -> dict[str, Array]:
     return joined | {"tensor " if "tensor" in joined else "tensor": np.concatenate(tensors)}
 
 
-def write_parts(tables: Sequence[Table], reading: Reading, parts: Mapping[Path, Array | Sequence[int]]) -> None:
+def write_parts(
+    tables: Sequence[Table], reading: Reading, parts: Mapping[Path, Array | Sequence[int]], only: Only = None
+) -> None:
     """Each part's rows, counted through all the tables, as a file that `read` gives the same values for."""
     chosen = {path: np.asarray(rows, np.int64) for path, rows in parts.items()}
     for path in chosen:
         path.parent.mkdir(parents=True, exist_ok=True)
     if any(table.tensor is not None for table in tables):
-        joined = _joined(tables, reading)
+        joined = _joined(tables, reading, only)
         for path, rows in chosen.items():
             arrays.write(path, {name: array[rows] for name, array in joined.items()})
         return
     header: dict[str, str] = {}
-    pieces = [(_lines(table, reading, header, respell=True), len(header)) for table in tables]
+    pieces = [(_lines(table, reading, header, respell=True, only=only), len(header)) for table in tables]
     lines = np.concatenate([piece + "," * (len(header) - width) for piece, width in pieces])
     for path, rows in chosen.items():
         # A row with nothing in it would not be read as a row.
