@@ -13,7 +13,7 @@ import typer
 
 from fedtier.cli.logs import name_node
 from fedtier.cli.options import Config, Live, LogFormat, Logs, Overrides
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, RunError
 from fedtier.link.capacity import raise_file_limit
 
 if TYPE_CHECKING:
@@ -73,7 +73,10 @@ def server(
     from fedtier.server.service import serve_run
 
     with live_page(live) as show, _monitored("server", "server", metrics) as vitals:
-        print(describe(serve_run(load_plan(settings, config.parent), out, listen, members, vitals, show), out))
+        summary = serve_run(load_plan(settings, config.parent), out, listen, members, vitals, show)
+    print(describe(summary, out))
+    if reason := summary.get("withheld"):
+        raise RunError(f"the model was withheld, and devices keep theirs: {reason}. The run is kept in {out}.")
 
 
 def edge(
@@ -132,21 +135,25 @@ def client(
     """Run a device. Its --state folder ends up with the final model."""
     _as_service()
     from fedtier.common.config import load_settings
+    from fedtier.link.child import STATE_FILE, Place
 
     parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
     problems = _address_problems("--edge", parents) + _metrics_problems(metrics)
+    absent = data is not None and not os.path.exists(data) and not re.search(r"[*?[]", data)  # noqa: PTH110
     if (data is None) == (partition is None):
         problems.append("the device needs its rows from one place. Give either --data PATH or --partition N.")
-    elif data is not None and not Path(data).exists() and not re.search(r"[*?[]", data):
-        problems.append(f"--data: there is no {data}. Correct the path.")
+    # Logs rotate and disks mount late, so only a device that would need the file at once takes it for a slip.
+    elif absent and not stay and not os.path.exists(state / STATE_FILE):  # noqa: PTH110
+        problems.append(f"--data: there is no {data}. Correct the path, or give --stay to wait for it.")
     name, credentials = _identity(state, "client", insecure, name, problems)
     settings = load_settings(config, check_paths=False)
+    if absent:
+        log.warning("--data: there is no %s now. The device looks again when a run needs its rows", data)
 
     from fedtier.client.rows import file_rows, partition_rows
     from fedtier.client.service import serve_device
     from fedtier.common.architectures import own_factory
     from fedtier.common.saved import code_of
-    from fedtier.link.child import Place
 
     folder = config.parent if config else Path()
     rows = file_rows(str(data), name) if partition is None else partition_rows(partition, settings)

@@ -1,31 +1,26 @@
 """`fedtier client`: a device as a process of its own."""
 
-import logging
-
 from fedtier.client.device import Device
+from fedtier.client.installed import Installed
 from fedtier.client.rows import Loader, remembered
 from fedtier.common.architectures import Factory
 from fedtier.common.briefing import Briefings
-from fedtier.common.files import write_atomically
 from fedtier.common.inbox import Order
 from fedtier.common.protocol import Reply, Request
-from fedtier.common.saved import MODEL_FILE, Code, note_code, saved_model
+from fedtier.common.saved import Code, note_code, saved_model
 from fedtier.link.child import Place, as_child
 from fedtier.link.vitals import Vitals
-
-log = logging.getLogger(__name__)
 
 
 def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | None, vitals: Vitals) -> None:
     """Until the run is over, or for good with `stay`. `code` says where `own` came from."""
+    installed = Installed()
+    with as_child(place, vitals, installed.check) as child:
 
-    def install(order: Order) -> None:
-        briefing = order.briefing
-        note_code(place.state, code)
-        write_atomically(place.state / MODEL_FILE, saved_model(briefing.model, order.weights, briefing.settings.model))
-        log.info("the final model is in %s", place.state / MODEL_FILE)
-
-    with as_child(place, vitals) as child:
+        def install(order: Order) -> None:
+            briefing = order.briefing
+            note_code(place.state, code)
+            installed.install(child, saved_model(briefing.model, order.weights, briefing.settings.model))
 
         def fresh() -> Device:
             return Device(place.name, remembered(rows, child.store), child.store, Briefings(own), install)
@@ -40,6 +35,8 @@ def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | N
 
         while True:
             child.uplink.check()
+            installed.check(child)
+            child.heed()
             if request := child.uplink.request:
                 child.answer(request, respond)
                 del request

@@ -8,9 +8,10 @@ import msgspec
 import zstandard
 
 from fedtier.common.errors import MalformedError
+from fedtier.common.status import FileDigest
 from fedtier.common.verdicts import Natural, Reason, Verdict, untimed
 
-VERSION = 1
+VERSION = 2
 MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow to
 _TIMES = [0.0, *(0.001 * 2 ** (step / 10) for step in range(255))]  # seconds by code: 1 ms to 12 h, 7% apart
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]
@@ -49,6 +50,7 @@ class Request(Wire, frozen=True):
     frozen: memoryview | None = None  # sent only to a child that lacks them
     route: Route = Route()
     unused: Unused | None = None
+    file: FileDigest = ""  # with `final`: of the RUN's model file
 
 
 class Reply(Wire, frozen=True):

@@ -1,5 +1,6 @@
 """model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from fedtier.common.settings import Architecture
 from fedtier.common.update import Weights
 
 MODEL_FILE = "model.safetensors"
+PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 CODE_FILE = "code.json"
 FORMAT = 1
 
@@ -49,6 +51,15 @@ def saved_model(model: Model, weights: Weights, architecture: Architecture) -> b
     """One file, so that replacing it can never pair new weights with an old description."""
     card = Card(FORMAT, architecture.source, architecture.hidden, model.task)
     return safetensors.torch.save(model.state_dict(weights), {"fedtier": msgspec.json.encode(card).decode()})
+
+
+def file_digest(file: Path) -> str:
+    """The first 16 digits of its SHA-256. Empty if it cannot be read."""
+    try:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
+    except OSError:
+        return ""
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,8 @@ class Saved:
 
 
 def load_saved(run: Path) -> Saved:
-    file = run / MODEL_FILE
+    """`run` is a folder, or a model file in one."""
+    run, file = (run.parent, run) if run.suffix == ".safetensors" and run.is_file() else (run, run / MODEL_FILE)
     if not file.is_file():
         raise InputError(f"{run} has no {MODEL_FILE}. Give the folder of a finished run, or a device's --state.")
     try:

@@ -13,6 +13,7 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z"
 
 NodeName = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
 Role = Literal["server", "edge", "client"]
+FileDigest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{0,16}\Z")]  # how a model file's SHA-256 begins
 Moment = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # seconds since 1970
 
 
@@ -25,6 +26,7 @@ class Node(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     expires: Moment | None = None  # its certificate; None without TLS
     doubled: Moment | None = None  # when two live holders of this identity were last seen
     problem: Reason = ""  # why it is out of the rounds, or why an edge is paused
+    model: FileDigest | None = None  # a device's; empty if it has none, and None if it has not said
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -39,3 +41,5 @@ class Status(msgspec.Struct, frozen=True):
     round_seconds: float  # mean of the rounds done; 0 before the first
     expires: Moment | None  # the server's certificate
     nodes: list[Node]  # a name can appear under two parents: after a move, or when two hold it
+    model: FileDigest = ""  # the run's, once it is being delivered
+    warnings: list[str] = []

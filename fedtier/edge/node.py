@@ -10,10 +10,11 @@ from fedtier.common.inbox import Inbox, Order
 from fedtier.common.outbox import Outbox
 from fedtier.common.protocol import Reply, Request, pack, pack_times, pack_verdicts, unpack
 from fedtier.common.store import Store
-from fedtier.common.update import Weights, difference
+from fedtier.common.update import difference
 from fedtier.common.verdicts import Verdict
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.children import Children, OurChildren
+from fedtier.link.frames import Final
 from fedtier.link.poll import Exchange
 
 
@@ -43,13 +44,14 @@ class Edge:
             return Reply(order.turn, "stored")
         return (yield from self._rounds(order))
 
-    def final(self) -> tuple[Children, Weights]:
-        """The final model that it has stored, and those to hand it to."""
+    def hand_over(self, final: Final) -> Children:
+        """Its devices, ready to be sent the final model that it has stored."""
         order = self._inbox.open(unpack(self._store.get("final") or b"", Request))
         assert isinstance(order, Order), "it was understood when it was stored"
         self._strategy(order)
         self._follow(order)
-        return self._children, order.weights
+        self._children.hand_over(final, order.weights)
+        return self._children
 
     def _follow(self, order: Order) -> None:
         route = order.route

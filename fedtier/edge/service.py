@@ -22,6 +22,7 @@ from fedtier.link.uplink import PATIENCE
 from fedtier.link.vitals import Vitals
 
 REPORT_EVERY = 30.0  # seconds, while a run goes on and nothing but the times of contact changes
+FIRST_CALL = 3.0  # seconds that the server has to answer before a model that was stored earlier is handed out
 
 
 class _SupersededError(Exception):
@@ -34,8 +35,11 @@ class EdgeService:
         self._notice: Notice | None = None
         self._in_hand: Parcel | None = None
         self._reported: tuple[float, str, object] = (0.0, "", None)  # when, the pause, and the rest
-        self._looked = 0.0
+        self._looked, self._trained = 0.0, False
         self._load()
+        # What it goes by until the server answers. The first release stored no notice.
+        saved, holds = child.store.get("notice"), child.uplink.holds
+        self._last_notice = unpack(saved, Notice) if saved else holds and Notice(holds.run, holds, None, 1.0)
 
     def _load(self) -> None:
         store = self._child.store
@@ -48,13 +52,14 @@ class EdgeService:
         while True:
             self._follow()
             if (request := child.uplink.request) and child.uplink.notice is self._notice:
-                self._farewell, self._in_hand = None, request
-                self._hub.withdraw()
+                self._stop_handing_out()
+                self._in_hand = request
                 with suppress(_SupersededError):
                     child.answer(request, self._respond)
                 request = self._in_hand = None
                 continue
             if self._hand_out() and not child.place.stay:
+                self._report(at_once=True)
                 return
             self._muster.wait()
 
@@ -64,23 +69,31 @@ class EdgeService:
         if notice is None or notice is self._notice:
             return
         if self._child.join(notice.run):
-            self._hub.withdraw()
             self._load()
+        if notice != self._notice:  # a new connection brings the same one again
+            self._stop_handing_out()
         self._heed(notice)
+
+    def _stop_handing_out(self) -> None:
+        self._farewell = None
+        self._hub.withdraw()
 
     def _heed(self, notice: Notice) -> None:
         self._notice = notice
         self._hub.revoke(frozenset(notice.revoked))
         self._hub.announce(msgspec.structs.replace(notice, revoked=()))
         self._child.store.put("revoked", pack(notice.revoked))
+        self._child.store.put("notice", pack(msgspec.structs.replace(notice, revoked=())))
         self._child.store.commit()
 
     def _respond(self, request: Request) -> Reply:
-        if request.run != self._child.run:  # left in hand by the last run's server; nothing of it may enter this one
+        # Left in hand by the last run's server, or by this one's when it went on without this edge.
+        if request.run != self._child.run or (self._notice and self._notice.ended and not request.final):
             return Reply(request.turn, "failed", reason="that run is over")
 
         def complete(poll: Poll) -> None:
             assert self._notice, "a parent's notice comes before its requests"
+            self._trained = True
             self._muster.complete(poll, Rules(self._notice.deadline, self._notice.quorum))
             self._report()
 
@@ -88,18 +101,20 @@ class EdgeService:
 
     def _hand_out(self) -> bool:
         """Serve the final model, if there is one. True when nothing is left to do."""
-        child, final = self._child, self._child.uplink.holds
-        if final is None or (self._notice and not self._notice.ended):
+        child = self._child
+        child.heed()
+        final, notice = child.uplink.holds, self._notice or self._last_notice
+        if not self._notice and child.uplink.away < min(FIRST_CALL, PATIENCE):
             return False
+        if not final or not notice or notice.ended != final:  # what it holds is not what the server last stood by
+            return child.over()
+        if not self._notice:  # the server has gone, so it falls to this edge to say when the run is over
+            self._hub.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
         if self._farewell is None:
-            children, weights = self._edge.final()
-            self._farewell = Farewell(self._muster, children, child.store, final, weights)
+            children = None if final.withheld else self._edge.hand_over(final)
+            self._farewell = Farewell(self._muster, children, final, trained=self._trained)
         self._farewell.serve()
-        if not child.over():
-            return False
-        if self._notice is None:  # the server has gone, so it falls to this edge to say that the run is over
-            self._hub.announce(Notice(*final, deadline=None, quorum=1.0))
-        return not child.place.stay and self._farewell.done((self._notice and self._notice.deadline) or PATIENCE)
+        return not child.place.stay and child.over() and self._farewell.done(notice.deadline or PATIENCE)
 
     def _pulse(self) -> None:
         uplink = self._child.uplink
@@ -110,20 +125,25 @@ class EdgeService:
                 raise _SupersededError
             if notice and notice is not self._notice:
                 self._heed(notice)
+                if notice.ended:
+                    raise _SupersededError
         self._report()
 
-    def _report(self) -> None:
+    def _report(self, *, at_once: bool = False) -> None:
         """Tell the server what has changed. The start and the end of a pause go at once."""
         now, muster, (sent, paused, told) = time.monotonic(), self._muster, self._reported
-        if not self._notice or (now - self._looked < TICK * 2 and bool(muster.paused) == bool(paused)):
+        if not self._notice or not (at_once or now - self._looked >= TICK * 2 or bool(muster.paused) != bool(paused)):
             return
         self._looked, nodes = now, muster.nodes()
-        news = (self._child.run, len(muster.roster), [(n.name, n.connected, n.doubled, n.problem) for n in nodes])
+        delivered = self._farewell.final if self._farewell and self._farewell.delivered() else None
+        devices = [(n.name, n.connected, n.doubled, n.problem, n.model) for n in nodes]
+        news = (self._child.run, len(muster.roster), delivered, devices)
         if (muster.paused, news) != (paused, told) or (now - sent > REPORT_EVERY and not self._notice.ended):
             aged: list[Node] = [
                 msgspec.structs.replace(n, last_contact=max(0, round(time.time() - n.last_contact))) for n in nodes
             ]
-            self._child.uplink.tell(Report(self._child.run, len(muster.roster), muster.paused, squeeze(pack(aged))))
+            report = Report(self._child.run, len(muster.roster), muster.paused, squeeze(pack(aged)), delivered)
+            self._child.uplink.tell(report)
             self._reported = (now, muster.paused, news)
 
 

@@ -13,14 +13,14 @@ from fedtier.common.protocol import Reply, Request, pack, unpack, unpack_verdict
 from fedtier.common.status import Role
 from fedtier.common.store import Checkpoint
 from fedtier.link.credentials import Credentials
-from fedtier.link.frames import Holds
+from fedtier.link.frames import Final, Holds
 from fedtier.link.line import Parcel
 from fedtier.link.uplink import PATIENCE, Uplink
 from fedtier.link.vitals import Vitals
 
 log = logging.getLogger(__name__)
-STATE = "state.sqlite"
-_LASTING = ("frozen", "parent", "revoked", "past")  # what a node keeps from one run to the next
+STATE_FILE = "state.sqlite"
+_LASTING = ("frozen", "parent", "revoked", "heard", "models")  # what a node keeps from one run to the next
 
 
 @dataclass(frozen=True)
@@ -42,21 +42,47 @@ class Child:
         self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
         self.vitals, vitals.uplink = vitals, uplink
         self.run = (store.get("run") or b"").decode()
+        self._told = Holds(uplink.holds)
 
     def join(self, run: str) -> bool:
         """Whether the run is new to this node. If so, nothing is left of the last."""
         if run == self.run:
             return False
         log.info("joining run %s", run, extra={"run": run})
-        self.store.put("past", pack([*self._past()[-99:], self.run]))
         self.store.clear(keep=_LASTING)
         self.store.put("run", run.encode())
-        self.store.commit()
-        self.run, self.uplink.holds, self.vitals.round = run, None, 0
+        self.hold(None)
+        self.run, self.vitals.round = run, 0
         return True
 
-    def _past(self) -> list[str]:
-        return unpack(self.store.get("past") or pack([]), list[str])
+    def hold(self, final: Final | None) -> None:
+        """Commit how the run has ended for this node, and tell its parent. None: it has not, or the model is lost."""
+        self.store.put("holds", pack(final) if final else None)
+        self.store.commit()
+        if (holds := Holds(final, self.uplink.model)) != self._told:
+            self._told = holds
+            self.uplink.tell(holds)
+
+    def heed(self) -> None:
+        """Take the parent's word that the run has ended without a model."""
+        final = self.uplink.notice and self.uplink.notice.ended
+        if final and final.withheld and final != self.uplink.holds and not self._outdated():
+            log.warning("run %s is over, and the server has withheld its model. Devices keep theirs", final.run)
+            self._note_parent()
+            self.hold(final)
+
+    def _note_parent(self) -> None:
+        self.store.put("parent", self.uplink.parent.encode())
+        if notice := self.uplink.notice:
+            self.store.put("heard", pack((self.uplink.notice_from, notice.issued)))
+
+    def _outdated(self) -> bool:
+        """Whether this device has moved to an edge that last heard from the server before its earlier edge did."""
+        heard, notice = self.store.get("heard"), self.uplink.notice
+        if not heard or not notice or self.place.role != "client":
+            return False
+        parent, issued = unpack(heard, tuple[str, float])
+        return parent != self.uplink.notice_from and notice.issued < issued
 
     def answer(self, parcel: Parcel, respond: Callable[[Request], Reply]) -> None:
         """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
@@ -85,22 +111,19 @@ class Child:
 
     def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
         asked = pack((request.run, request.turn, request.final, request.route.digest))
-        if self.store.get("asked") == asked and (body := self.store.get("reply")):
+        # A final model that comes again is stored again, for its file may have been lost.
+        if not request.final and self.store.get("asked") == asked and (body := self.store.get("reply")):
             return body
-        if request.final and request.run != self.run and request.run in self._past():
-            return pack(Reply(request.turn, "failed", reason="it has gone on to a later run"))
+        if request.final and self._outdated():
+            return pack(Reply(request.turn, "failed", reason="it has had later word of the server than this parent"))
         began, reply = time.monotonic(), respond(request)
-        body, final = pack(reply), (request.run, request.turn[0]) if reply.kind == "stored" else None
-        if reply.kind != "lacks":
+        body, worked = pack(reply), reply.kind not in ("lacks", "failed")
+        self._note_parent()
+        if worked:
             self.store.put("asked", asked)
             self.store.put("reply", body)
-            self.store.put("holds", final and pack(final))
-        self.store.put("parent", self.uplink.parent.encode())
-        self.store.commit()
-        if final:
-            self.uplink.tell(Holds(final))
-        elif reply.kind != "lacks":
-            self.uplink.holds = None
+        final = Final(request.run, request.turn[0], request.file) if reply.kind == "stored" else None
+        self.hold(final if worked else self.uplink.holds)
         self._count(request, reply, time.monotonic() - began)
         return body
 
@@ -114,31 +137,33 @@ class Child:
             self.vitals.round_done(request.run, request.turn[0], seconds, **fields)
 
     def over(self) -> bool:
-        """Whether this node has the final model, and its parent has no later run or is no longer there to ask."""
+        """Whether the run has ended for this node, and its parent has no later run or is no longer there to ask."""
         holds, notice = self.uplink.holds, self.uplink.notice
-        return holds is not None and (holds == (notice.run, notice.ended) if notice else self.uplink.away > PATIENCE)
+        return holds is not None and (holds == notice.ended if notice else self.uplink.away > PATIENCE)
 
 
 @contextmanager
-def as_child(place: Place, vitals: Vitals) -> Iterator[Child]:
+def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lambda child: None) -> Iterator[Child]:
+    """`check` may correct what the node holds before its parent is told."""
     try:
         place.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--state {place.state}: {error.strerror}. Choose a folder that can be written.") from None
-    store, changed = Checkpoint(place.state / STATE), threading.Event()
+    store, changed = Checkpoint(place.state / STATE_FILE), threading.Event()
     try:
         uplink = Uplink(place.name, place.role, place.parents, place.credentials, changed)
         if (last := (store.get("parent") or b"").decode()) in place.parents:
             uplink.parent = last
         if holds := store.get("holds"):
-            uplink.holds = unpack(holds, tuple[str, int])
-            if not place.stay:
-                log.info(
-                    "run %s is over for this node, which waits %.0f s for word of another; with --stay, for good",
-                    uplink.holds[0],
-                    PATIENCE,
-                )
+            uplink.holds = unpack(holds, Final)
+        check(child := Child(place, store, uplink, changed, vitals))
+        if uplink.holds and not place.stay:
+            log.info(
+                "run %s is over for this node, which waits %.0f s for word of another; with --stay, for good",
+                uplink.holds.run,
+                PATIENCE,
+            )
         with uplink:
-            yield Child(place, store, uplink, changed, vitals)
+            yield child
     finally:
         store.close()

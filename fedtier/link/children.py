@@ -17,6 +17,7 @@ from fedtier.common.publishing import owed, published
 from fedtier.common.store import Store
 from fedtier.common.update import Update, Weights, applied
 from fedtier.common.verdicts import Kind, Verdict
+from fedtier.link.frames import Final
 from fedtier.link.messages import body_of, record
 
 ENVELOPE = 1 << 12
@@ -76,11 +77,16 @@ class OurChildren:
         self._requests: dict[Hashable, RecordDict] = {}
 
     def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
-        self._turn, self._final, self._requests = turn, final, {}
+        self._turn, self._final, self._file, self._requests = turn, final, "", {}
         if not self._rate or not self.feed.tip:
             self.feed.follow(b"", (), digest_of_weights(weights), weights)
         elif self.feed.anchor == self.feed.tip:
             self.feed.resume(weights)
+
+    def hand_over(self, final: Final, weights: Weights) -> None:
+        """Have the children keep `weights` as the run's model."""
+        self.begin((final.rounds, 0), weights, final=True)
+        self._file = final.file
 
     def request(self, name: str) -> RecordDict:
         """Children that need the same are sent the same bytes."""
@@ -92,9 +98,8 @@ class OurChildren:
             brief = (briefing.for_edges if self._edges else briefing.for_devices) if needs[0] else None
             frozen = memoryview(frozen_bytes(briefing.model)) if needs[1] else None
             way = self.feed.delivery(holds)
-            request = Request(
-                self._run, self._turn, memoryview(way.model), self._final, brief, frozen, way.route, needs[3]
-            )
+            model = memoryview(way.model)
+            request = Request(self._run, self._turn, model, self._final, brief, frozen, way.route, needs[3], self._file)
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
         ledger.briefed.add(name)

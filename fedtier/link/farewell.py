@@ -1,60 +1,91 @@
 """Handing a run's final model to every child, also to one that turns up after the end."""
 
 import logging
+import math
 import time
 
-from fedtier.common.protocol import pack, unpack
-from fedtier.common.store import Store
-from fedtier.common.update import Weights
 from fedtier.link.children import Children
 from fedtier.link.frames import Final
 from fedtier.link.messages import node_id
 from fedtier.link.muster import Muster
+from fedtier.link.peer import Peer
 from fedtier.link.poll import Poll
+from fedtier.link.uplink import PATIENCE
 
 log = logging.getLogger(__name__)
 LONGEST_DELIVERY = 1800.0  # seconds that a connected child may keep its parent from exiting
+AGAIN_AFTER = 2.0  # seconds, at least, before a child that has lost the model is sent it again
 
 
 class Farewell:
-    def __init__(self, muster: Muster, children: Children, store: Store, final: Final, weights: Weights) -> None:
-        self._muster, self._store, self._final = muster, store, final
-        children.begin((final[1], 0), weights, final=True)
-        self._poll = Poll(children, {})
-        muster.hub.reply_limit = self._poll.reply_limit
-        self._tried: dict[str, bytes] = {}  # the process that each child was last sent it in
-        rounds, served = unpack(store.get("served") or pack((0, [])), tuple[int, set[str]])
-        self._served = served if rounds == final[1] else set()
+    """Goes by what each child says that it holds now. What it held before a restart may have been lost or replaced."""
+
+    def __init__(self, muster: Muster, children: Children | None, final: Final, *, trained: bool) -> None:
+        """`children` are ready to hand over the model. None, if it is withheld: the hub's notice then says all.
+
+        Unless this process has `trained`, it cannot know who is out there, and stays until all have had time to dial.
+        """
+        self._muster, self.final = muster, final
+        self._poll, muster.refusals = children and Poll(children, {}), {}
+        if children:
+            muster.hub.reply_limit = children.reply_limit
+        self._tried: dict[str, tuple[bytes, float]] = {}  # the process that each child was last sent it in, and when
         self._began = time.monotonic()
+        self._stays_until = self._began + (0 if trained else PATIENCE)
 
     def serve(self) -> None:
         """Send the model to whoever is connected and lacks it. Does not wait."""
-        hub, poll, before = self._muster.hub, self._poll, len(self._served)
+        hub, poll, now = self._muster.hub, self._poll, time.monotonic()
+        if not poll:
+            return
         poll.receive(hub.pull_messages(poll.waiting))
+        failed = poll.failed()
         for name, peer in hub.peers.copy().items():
-            if peer.holds == self._final:
-                self._served.add(name)
-            elif peer.line and self._tried.get(name) != peer.instance:
-                self._tried[name] = peer.instance
-                poll.add(name, node_id(name))
+            if peer.line and peer.holds != self.final:
+                instance, tried = self._tried.get(name, (None, -math.inf))
+                lost = name in poll.answers and name not in failed and now - tried > AGAIN_AFTER
+                if instance != peer.instance or lost:
+                    self._tried[name] = peer.instance, now
+                    poll.add(name, node_id(name))
         hub.push_messages(poll.requests())
-        if len(self._served) > before:
-            self._store.put("served", pack((self._final[1], sorted(self._served))))
-            self._store.commit()
+        self._muster.refusals = {
+            name: f"did not store the model: {poll.answers[name].reason}"[:1000]
+            for name in poll.failed()
+            if hub.peers[name].holds != self.final
+        }
+
+    def _has_it(self, peer: Peer) -> bool:
+        """An edge must also have passed it on, or the run's last status would show its devices' old models."""
+        report = peer.report
+        passed_on = peer.role != "edge" or not peer.line or (report is not None and report.delivered == self.final)
+        return peer.holds == self.final and passed_on
+
+    def _awaited(self) -> list[Peer]:
+        muster = self._muster
+        return [
+            peer
+            for name, peer in muster.hub.peers.copy().items()
+            if (peer.line or name in muster.known or name in self._tried)
+            and name not in muster.refusals
+            and not self._has_it(peer)
+        ]
+
+    def delivered(self) -> bool:
+        """Whether every child that is connected has the model, or has refused it."""
+        return not any(peer.line for peer in self._awaited())
 
     def done(self, patience: float) -> bool:
         """Whether every child of this run has the model, or has been away for `patience` seconds since the end."""
-        now, peers = time.monotonic(), self._muster.hub.peers
-        lacking = [
-            peers[name] for name in (self._muster.known | self._tried.keys()) - self._served - self._poll.failed()
-        ]
-        if any(
+        now, lacking = time.monotonic(), self._awaited()
+        if now < self._stays_until or any(
             now - self._began < LONGEST_DELIVERY if p.line else now - max(p.left, self._began) < patience
             for p in lacking
         ):
             return False
-        if lacking:
-            names = ", ".join(sorted(peer.name for peer in lacking))
+        if names := ", ".join(sorted({peer.name for peer in lacking} | self._muster.refusals.keys())):
             # A child that stored it may have left just as this node crashed, so all that is known is its silence.
-            log.warning("%.500s did not confirm the final model. If they lack it, start them and this node", names)
+            if self.final.withheld:
+                log.warning("%.500s did not confirm the end of the run, and may go on waiting for it", names)
+            else:
+                log.warning("%.500s did not confirm the final model. If they lack it, start them and this node", names)
         return True

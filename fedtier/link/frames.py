@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from fedtier.common.protocol import VERSION, RunId, Wire
-from fedtier.common.status import NodeName, Role
+from fedtier.common.status import FileDigest, Moment, NodeName, Role
 from fedtier.common.verdicts import Natural, Reason
 
 SERVICE = "/fedtier.Link/"
@@ -16,7 +16,15 @@ MAX_MESSAGE = 1 << 33
 SLOWEST_BEAT = 240.0  # seconds; NAT gateways forget a silent connection after five minutes or more
 
 Token = Annotated[bytes, msgspec.Meta(max_length=16)]
-Final = tuple[RunId, Natural]  # a run's final model, by the run's id and its number of rounds
+
+
+class Final(Wire, frozen=True):
+    """How a run has ended. The first release stored only the first two fields."""
+
+    run: RunId
+    rounds: Natural
+    file: FileDigest = ""  # of its model
+    withheld: bool = False  # there is no model to deliver, and devices keep theirs
 
 
 class Part(Wire, frozen=True):
@@ -64,16 +72,18 @@ class Notice(Wire, frozen=True, tag=5):
     """From the server down, on connecting and whenever it changes."""
 
     run: RunId
-    ended: Natural  # after so many rounds; 0 while it goes on
+    ended: Final | None  # None while it goes on
     deadline: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None  # of the devices' rounds
     quorum: Annotated[float, msgspec.Meta(gt=0, le=1)]
     revoked: tuple[str, ...] = ()  # serial numbers; for edges
+    issued: Moment = 0.0  # when the server was started, which tells a rollback from an edge that is out of date
 
 
 class Holds(Wire, frozen=True, tag=6):
-    """The child has stored a final model."""
+    """What the child has stored, on connecting and whenever it changes."""
 
-    final: Final
+    final: Final | None
+    model: FileDigest | None = None  # of a device's model file, which may be of an earlier run; empty without one
 
 
 class Report(Wire, frozen=True, tag=7):
@@ -83,6 +93,7 @@ class Report(Wire, frozen=True, tag=7):
     roster: Natural  # how many it has checkpointed
     paused: Reason
     nodes: bytes  # list[Node], compressed, with `last_contact` as an age: clocks may differ
+    delivered: Final | None = None  # what it has passed on to every device that is connected
 
 
 class Goodbye(Wire, frozen=True, tag=8):

@@ -52,6 +52,7 @@ class Muster:
             peer = hub.expect(name)
             peer.heard = max(peer.heard, last_contact - time.time() + time.monotonic())
         self.paused = ""  # why, while a round is below its quorum
+        self.refusals: dict[str, str] = {}  # why each child did not store the final model
         self._problems: dict[str, str] = {}
         self._misses: Counter[str] = Counter()  # in a row
         self._bench: dict[str, tuple[float, bytes]] = {}  # until when, for which process
@@ -96,7 +97,7 @@ class Muster:
     def complete(self, poll: Poll, rules: Rules) -> None:
         """Return when all have answered or at the deadline, but never below the quorum."""
         asked, began, half = [self.hub.peers[name] for name in poll.nodes], time.monotonic(), None
-        self.hub.reply_limit = poll.reply_limit
+        self.hub.reply_limit, self.refusals = poll.reply_limit, {}
         unpaused = looked = 0.0
         try:
             while True:
@@ -172,4 +173,5 @@ class Muster:
 
     def nodes(self) -> list[Node]:
         """The children, for `fedtier status`."""
-        return [peer.node(self._problems.get(name, "")) for name, peer in sorted(self.hub.peers.copy().items())]
+        problems = self._problems | self.refusals
+        return [peer.node(problems.get(name, "")) for name, peer in sorted(self.hub.peers.copy().items())]

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 import grpc
+import msgspec
 
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol import unpack, unsqueeze
@@ -15,7 +16,7 @@ from fedtier.link.frames import Beat, Chunk, Final, Frame, Holds, Report, Start
 from fedtier.link.line import Assembly, Line, Parcel
 
 log = logging.getLogger(__name__)
-MAX_REPORT = 1 << 23  # bytes, unpacked: 50,000 devices and more
+MAX_REPORT = 1 << 24  # bytes, unpacked: 50,000 devices and more
 
 
 class RefusedError(Exception):
@@ -54,6 +55,7 @@ class Peer:
     heard: float = -math.inf  # on that connection, by the same clock
     doubled: float | None = None
     holds: Final | None = None
+    model: str | None = None  # the digest of a device's file
     report: Report | None = None
     devices: list[Node] = field(default_factory=list)  # as reported, by our clock
     request: Parcel | None = None  # awaiting its reply
@@ -88,20 +90,11 @@ class Peer:
             if not wanted:
                 log.warning("refused a reply from %s: it is a second one, a late one, or for another round", self.name)
         elif isinstance(frame, Holds):
-            self.holds = frame.final
+            self.holds, self.model = frame.final, frame.model
         elif isinstance(frame, Report) and self.role == "edge":
             now, told = time.time(), unpack(unsqueeze(frame.nodes, MAX_REPORT), list[Node])
             self.devices = [
-                Node(
-                    n.name,
-                    "client",
-                    n.connected,
-                    max(0, now - n.last_contact),
-                    self.name,
-                    n.expires,
-                    n.doubled,
-                    n.problem,
-                )
+                msgspec.structs.replace(n, role="client", last_contact=max(0, now - n.last_contact), parent=self.name)
                 for n in told
             ]
             self.report = frame
@@ -119,6 +112,5 @@ class Peer:
         line = self.line
         paused = self.report.paused if line and self.report else ""
         expires = self.identity.expires if self.identity else None
-        return Node(
-            self.name, self.role, line is not None, self.last_contact, "", expires, self.doubled, paused or problem
-        )
+        problem, connected = paused or problem, line is not None
+        return Node(self.name, self.role, connected, self.last_contact, "", expires, self.doubled, problem, self.model)

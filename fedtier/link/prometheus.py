@@ -69,6 +69,7 @@ def _of_a_server(vitals: Vitals) -> Iterator[Metric]:
         now = vitals.state()
         yield _by(["state"], "state", "1 for the run's state.", {(s,): s == now for s in STATES}, counter=False)
         yield _gauge("rounds_planned", "server.rounds.", vitals.rounds)
+        yield _gauge("model_withheld", "1 once the run has ended with a model not fit to deliver.", vitals.withheld)
         quality: dict[tuple[str, ...], float] = {(name,): value for name, value in vitals.quality.items()}
         yield _by(["metric"], "quality", "On the test rows, after the last round.", quality, counter=False)
         yield _by(["link"], "run_bytes", "The whole fleet's messages.", {(k,): n for k, n in vitals.run_bytes.items()})

@@ -54,8 +54,10 @@ class Uplink:
         self._credentials, self._changed = credentials, changed
         self.parent = parents[0]
         self.notice: Notice | None = None  # the last, also when the parent has gone since
+        self.notice_from = ""
         self.request: Parcel | None = None  # until it is replied to
         self.holds: Final | None = None
+        self.model: str | None = None  # the digest of a device's file
         self.traffic, self.connections = Traffic(), 0
         self._instance, self._assembly = secrets.token_bytes(8), Assembly()
         self._line: Line | None = None
@@ -91,7 +93,7 @@ class Uplink:
     def tell(self, frame: Holds | Report) -> None:
         """Now, and on every later connection."""
         if isinstance(frame, Holds):
-            self.holds = frame.final
+            self.holds, self.model = frame.final, frame.model
         else:
             self._report = frame
         network_loop().call_soon_threadsafe(lambda: self._line.post(frame) if self._line else None)
@@ -189,7 +191,7 @@ class Uplink:
             self.connections += 1
             self._asked_here, self._said = False, ""
             log.info("connected to %s", self.parent, extra={"parent": self.parent})
-            for frame in (self.holds and Holds(self.holds), self._report):
+            for frame in (Holds(self.holds, self.model), self._report):
                 if frame:
                     line.post(frame)
             try:
@@ -209,7 +211,7 @@ class Uplink:
                     self._asked_here = line.engaged = True  # the reply to an earlier one may have left meanwhile
                     self._changed.set()
             elif isinstance(frame, Notice):
-                self.notice = frame
+                self.notice_from, self.notice = self.parent, frame
                 self._changed.set()
             elif not isinstance(frame, Beat):
                 raise MalformedError(f"a {type(frame).__name__} frame has no place here")

@@ -27,6 +27,7 @@ class Vitals:
     muster: "Muster | None" = None
     state: Callable[[], str] | None = None  # a server's
     rounds: int | None = None  # planned; only a server knows
+    withheld: bool = False  # a server's model
     round: int = 0  # the last server round that this node has done its part of
     timed: int = 0  # how many rounds `seconds` is the sum of
     seconds: float = 0.0

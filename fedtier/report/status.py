@@ -32,6 +32,7 @@ class Health:
     stalled: str | None  # why
     warnings: list[str]
     nodes: list[Node]
+    model: str = ""  # the digest of the model that a server delivers
 
 
 class _Versioned(msgspec.Struct):
@@ -60,9 +61,11 @@ def _read_status(file: Path) -> Status:
 
 def _deployed(status: Status, now: float) -> Health:
     nodes = sorted(status.nodes, key=lambda node: (node.role == "client", node.name, node.parent))
-    warnings = [*_expiries(status, now), *_doubles(status)]
+    warnings = [*status.warnings, *_expiries(status, now), *_doubles(status)]
     stalled = _stall(status, now)
-    return Health(status.state, status.reason, status.round, status.rounds, status.written, stalled, warnings, nodes)
+    return Health(
+        status.state, status.reason, status.round, status.rounds, status.written, stalled, warnings, nodes, status.model
+    )
 
 
 def _stall(status: Status, now: float) -> str | None:
@@ -134,12 +137,19 @@ def _span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def _table(nodes: list[Node], now: float) -> list[str]:
-    rows = [("node", "role", "parent", "connected", "last contact", "problem")]
+def _model(node: Node, ours: str) -> str:
+    if node.model is None:
+        return "unknown" if node.role == "client" else ""
+    return f"{node.model} (this run)" if ours and node.model == ours else node.model or "none"
+
+
+def _table(nodes: list[Node], ours: str, now: float) -> list[str]:
+    rows = [("node", "role", "parent", "connected", "last contact", "model", "problem")]
     for node in nodes:
         role, contact = node.role.replace("client", "device"), f"{_span(now - node.last_contact)} ago"
         parent = printable(node.parent) or "server"
-        rows.append((node.name, role, parent, "yes" if node.connected else "no", contact, node.problem))
+        connected = "yes" if node.connected else "no"
+        rows.append((node.name, role, parent, connected, contact, _model(node, ours), node.problem))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip(" ") for row in rows]
 
@@ -149,10 +159,11 @@ def describe(health: Health, now: float) -> str:
         ("state", f"{health.state}: {health.reason}" if health.reason else health.state),
         ("rounds", f"{health.round} done" if health.rounds is None else f"{health.round} of {health.rounds} done"),
         ("updated", f"{_span(now - health.written)} ago"),
+        ("model", health.model),
         ("stalled", health.stalled),
         *(("warning", warning) for warning in health.warnings),
     ]
     lines = [f"{label:<9}{text}" for label, text in facts if text]
     if health.nodes:
-        lines += ["", *_table(health.nodes, now)]
+        lines += ["", *_table(health.nodes, health.model, now)]
     return "\n".join(map(printable, lines))

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import torch
 
 from fedtier.common.architectures import Factory, build, own_factory
@@ -20,6 +21,7 @@ from fedtier.common.threads import one_thread_per_operation
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, load_trial
 from fedtier.link.stock import stock_strategy
+from fedtier.report.files import read
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +69,21 @@ def origin_of(settings: Settings, folder: Path) -> Origin:
     return Origin(architecture, own_factory(architecture, folder), code_of(architecture, folder), start)
 
 
+class _Ending(msgspec.Struct):
+    withheld: str = ""
+
+
 def load_plan(settings: Settings, folder: Path) -> Plan:
     """For a deployed server, which has no use for the devices' rows if it knows how many devices there are."""
     if settings.attack.kind:
         raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
     origin = origin_of(settings, folder)
+    if origin.start and (ending := read(origin.start.run / "summary.json", _Ending)) and ending.withheld:
+        # The new model would only have to match the withheld one, and so would carry its faults to the devices.
+        raise InputError(
+            f"model.start: the model of {origin.start.run} was withheld, as its summary.json says. "
+            "Start from a RUN whose model was delivered, or raise server.rounds to train that one further."
+        )
     if settings.data.has_own_files and not settings.topology.devices and not settings.data.source:
         raise InputError("topology.devices is not set, and the server's files do not tell. Set it, and topology.edges.")
     return plan_for(settings, origin.trial(settings, devices=not settings.topology.devices), origin)

@@ -87,6 +87,7 @@ def describe(summary: Summary, out: Path) -> str:
         "suspect": _suspects(summary["nodes"]),
         "attack": f"succeeds on {metrics['attack_success']:.1%}" if "attack_success" in metrics else "",
         "missing": printable(", ".join(summary["missing"])),
+        "unfit": summary.get("withheld", ""),
         "report": str(out / REPORT_FILE),
         "saved in": str(out),
     }

@@ -15,6 +15,7 @@ from fedtier.common.store import Scope
 from fedtier.common.update import Weights
 from fedtier.link.poll import Poll, drive
 from fedtier.server.folder import RunFolder, Totals
+from fedtier.server.gate import objection
 from fedtier.server.plan import Plan
 from fedtier.server.residuals import errors_of
 from fedtier.server.strategy import ServerStrategy
@@ -68,7 +69,9 @@ def run_rounds(
 
     summary, weights = _summary(plan, folder), strategy.result()[0]
     _note_errors(plan, folder, weights)
-    _warn_if_futile(plan, folder.totals)
+    if reason := untrained(summary) or _objection(plan, weights):
+        summary["withheld"] = reason
+        log.warning("the model is not fit to deliver: %s", reason)
     folder.finish(saved_model(plan.model, weights, plan.settings.model), summary)
     return summary
 
@@ -86,13 +89,18 @@ def _note_errors(plan: Plan, folder: RunFolder, weights: Weights) -> None:
         folder.note(errors=errors_of(plan.model, weights, plan.test))
 
 
-def _warn_if_futile(plan: Plan, totals: Totals) -> None:
-    if not totals.verdicts.get("kept") or (totals.edge_verdicts and not totals.edge_verdicts.get("kept")):
-        log.warning("no device's update reached the model. The verdicts in history.jsonl say why")
-    if (totals.metrics.get("r2", 1) or 0) <= 0 or totals.metrics.get(
-        "balanced_accuracy", 2
-    ) <= 1.1 / plan.model.task.outputs:
-        log.warning("the model is no better than guessing. Lower client.lr if its loss grew; else train for longer")
+def untrained(summary: Summary) -> str | None:
+    """Why the run has failed, if no device's update was ever usable."""
+    for tier, counts in (("edges", summary["edge_verdicts"]), ("devices", summary["verdicts"])):
+        if not counts.get("kept") and (counts or tier == "devices"):
+            tally = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items())) or "no answer"
+            return f"no device's update reached the model ({tier}: {tally}). The verdicts in history.jsonl say why"
+    return None
+
+
+def _objection(plan: Plan, weights: Weights) -> str | None:
+    held = joined([plan.pools.edge_held, plan.pools.server_held])
+    return objection(plan.model, weights, held, plan.test, has_start=bool(plan.settings.model.start))
 
 
 def _summary(plan: Plan, folder: RunFolder) -> Summary:

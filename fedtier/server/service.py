@@ -16,10 +16,11 @@ from fedtier.common import status
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.files import write_atomically
 from fedtier.common.metrics import Metrics
+from fedtier.common.saved import MODEL_FILE, file_digest
 from fedtier.common.threads import one_thread_per_operation
 from fedtier.link.farewell import Farewell
 from fedtier.link.fleet import Fleet
-from fedtier.link.frames import Notice
+from fedtier.link.frames import Final, Notice
 from fedtier.link.hub import Hub
 from fedtier.link.muster import Muster, Rules
 from fedtier.link.poll import Poll
@@ -32,7 +33,6 @@ from fedtier.server.progress import progress_bar
 from fedtier.server.rounds import Summary, resume, run_rounds
 
 log = logging.getLogger(__name__)
-LAST_CALL = 3.0  # seconds that a server started on a finished run stays, to tell nodes started with it
 
 
 class ServerService:
@@ -42,6 +42,9 @@ class ServerService:
         self._muster = Muster(hub, folder.store, lambda: None)
         self._state: Any = "waiting"
         self._reason, self._since = "", time.time()
+        self._issued = time.time()
+        self._final: Final | None = None  # once the results are written
+        self._warnings: dict[str, str] = {}  # for the status, by subject
         self._lock = threading.Lock()
         self._vitals, vitals.muster, vitals.rounds = vitals, self._muster, plan.settings.server.rounds
         vitals.state = lambda: "paused" if self._muster.paused else self._state
@@ -75,8 +78,8 @@ class ServerService:
 
     def _run(self) -> Summary:
         plan, folder, store = self._plan, self._folder, self._folder.store
-        linger = time.monotonic() + (LAST_CALL if self._ended() else 0)
-        if not self._ended() and not store.get("started"):
+        trains = folder.totals.rounds < plan.settings.server.rounds
+        if trains and not store.get("started"):
             self._gather()
             store.put("started", b"yes")
             store.commit()
@@ -91,13 +94,19 @@ class ServerService:
         store.put("started", None)  # more rounds wait for the fleet again
         store.commit()
 
+        if withheld := summary.get("withheld"):
+            self._warnings["model"] = f"the model was withheld, and devices keep theirs: {withheld}."
+        digest = "" if withheld else file_digest(folder.path / MODEL_FILE)
+        final = self._final = Final(folder.run, folder.totals.rounds, digest, bool(withheld))
+        self._vitals.withheld = final.withheld
         self._enter("finishing")
         self._house()
-        final = (folder.run, folder.totals.rounds)
-        farewell = Farewell(self._muster, strategy.children, store, final, strategy.parting())
+        if not trains:
+            log.info("staying for at least %.0f s, so that every node has time to dial", PATIENCE)
+        farewell = Farewell(self._muster, None if withheld else strategy.hand_over(final), final, trained=trains)
         while True:
             farewell.serve()
-            if time.monotonic() >= linger and farewell.done(self._rules.deadline or PATIENCE):
+            if farewell.done(self._rules.deadline or PATIENCE):
                 return summary
             self._muster.wait()
 
@@ -151,25 +160,33 @@ class ServerService:
     def _enter(self, state: str, reason: str = "") -> None:
         self._state, self._reason, self._since = state, reason, time.time()
 
-    def _ended(self) -> bool:
-        return self._folder.totals.rounds == self._plan.settings.server.rounds
-
     def _keep_house(self, stopped: threading.Event) -> None:
         """On a thread of its own, so that a long evaluation does not look like a dead server."""
         while not stopped.wait(status.WRITTEN_EVERY):
             with suppress(RunError):  # the main thread meets a full disk at its next checkpoint
                 self._house()
 
+    def _read_revocations(self, fleet: Fleet) -> None:
+        try:
+            self._hub.revoke(fleet.revoked())
+        except InputError as error:  # the last list stays in force, so that nobody gets back in
+            warning = f"no further revocation takes effect: {error}"
+            if self._warnings.get("revocations") != warning:
+                self._warnings["revocations"] = warning
+                log.error("%s", warning)
+        else:
+            if self._warnings.pop("revocations", None):
+                log.info("the revocations can be read again")
+
     def _house(self) -> None:
         """Pass on revocations and the run's end, and write the status."""
         with self._lock:
             totals, rules = self._folder.totals, self._devices_rules
             if self._fleet:
-                with suppress(InputError):  # a damaged list lets nobody back in
-                    self._hub.revoke(self._fleet.revoked())
+                self._read_revocations(self._fleet)
             for_edges = tuple(sorted(self._hub.revoked)) if self._plan.settings.topology.edges else ()
             self._hub.announce(
-                Notice(self._folder.run, totals.rounds if self._ended() else 0, rules.deadline, rules.quorum, for_edges)
+                Notice(self._folder.run, self._final, rules.deadline, rules.quorum, for_edges, self._issued)
             )
 
             nodes = self._muster.nodes()
@@ -189,6 +206,8 @@ class ServerService:
                 totals.seconds / max(1, totals.rounds),
                 self._expires,
                 nodes,
+                self._final.file if self._final else "",
+                list(self._warnings.values()),
             )
             write_atomically(self._folder.path / status.FILE, msgspec.json.encode(now), durable=False)
 

@@ -22,6 +22,7 @@ from fedtier.common.store import Store
 from fedtier.common.update import Weights
 from fedtier.link.aggregator import Aggregator, Outcome
 from fedtier.link.children import Children, OurChildren
+from fedtier.link.frames import Final
 from fedtier.link.ordinary import OrdinaryChildren
 from fedtier.link.poll import Exchange
 from fedtier.link.standalone import standalone
@@ -72,13 +73,14 @@ class ServerStrategy(Aggregator):
         state, change = published(State(last), State(average), layout, rate)
         return state.weights, change
 
-    def parting(self) -> Weights:
-        """The run's model, made ready for the children to fetch. No round may follow."""
-        weights, change = self.result()
-        if change and isinstance(self.children, OurChildren):
-            feed = self.children.feed
+    def hand_over(self, final: Final) -> Children:
+        """The children, ready to be sent the run's model. No round may follow."""
+        assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
+        (weights, change), feed = self.result(), self.children.feed
+        if change:
             feed.follow(feed.anchor, [change], digest_of_weights(weights), weights)
-        return weights
+        self.children.hand_over(final, weights)
+        return self.children
 
     def save(self, store: Store, *, weights: bool = True) -> None:
         super().save(store, weights=weights)

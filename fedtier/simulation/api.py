@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from fedtier.common.config import load_settings
 from fedtier.common.datasets import examples_of, task_of
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, RunError
 from fedtier.common.examples import Examples
 from fedtier.common.settings import Settings
 from fedtier.data.builtin import Source
@@ -23,7 +23,7 @@ from fedtier.report.live import OFF, Show, live_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin, origin_of
 from fedtier.server.progress import progress_bar
-from fedtier.server.rounds import Summary
+from fedtier.server.rounds import Summary, untrained
 from fedtier.simulation.run import Simulation, default_out, prepare, run_locally
 
 Engine = Literal["local", "flower"]
@@ -94,12 +94,21 @@ def simulate(
         trial = _trial(checked, model, train, test, public)
     name = path.stem if path else str(checked.data.source) if train is None else "python"
     with live_page("" if live is True else str(live or OFF)) as show:
-        return run(prepare(checked, trial, origin), Path(out) if out else None, name, engine, progress, show)
+        simulation = prepare(checked, trial, origin)
+        return run(simulation, Path(out) if out else None, name, engine, progress, show, strict=False)
 
 
 def run(
-    simulation: Simulation, out: Path | None, name: str, engine: Engine, progress: bool = True, show: Show | None = None
+    simulation: Simulation,
+    out: Path | None,
+    name: str,
+    engine: Engine,
+    progress: bool = True,
+    show: Show | None = None,
+    *,
+    strict: bool = True,
 ) -> Result:
+    """If `strict`, a run in which no device's update was usable raises RunError, once its results are written."""
     if engine == "flower":
         from fedtier.simulation.engine import flower_engine  # only this needs Ray
 
@@ -112,7 +121,10 @@ def run(
     with RunFolder(out, simulation.plan) as folder, progress_bar(folder, simulation.plan, progress) as watch:
         if show:
             show(out)
-        return Result(out, carry(simulation, folder, watch))
+        summary = carry(simulation, folder, watch)
+    if strict and (reason := untrained(summary)):
+        raise RunError(f"{reason}. The run is kept in {out}.")
+    return Result(out, summary)
 
 
 def _trial(

@@ -18,7 +18,7 @@ def undisturbed(tmp_path_factory):
 
 @pytest.mark.parametrize("roles", ["server edge device", "edge device server", "device server edge"])
 def test_killed_nodes_resume_to_the_same_model(tmp_path, undisturbed, roles):
-    with Deployment(tmp_path, 1, 2, SETTINGS, constants={"PATIENCE": 10.0, "LAST_CALL": 1.0}) as fleet:
+    with Deployment(tmp_path, 1, 2, SETTINGS, constants={"PATIENCE": 10.0}) as fleet:
         assert len(run_with_kills(fleet, random.Random(roles), roles.split(), 0.3)) >= 2
         assert models(fleet) == undisturbed
 

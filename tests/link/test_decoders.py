@@ -13,7 +13,7 @@ from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol import Reply, Request, pack, squeeze, unpack, unpack_verdicts, unsqueeze
 from fedtier.common.status import Node
 from fedtier.common.verdicts import Verdict
-from fedtier.link.frames import CHUNK, Beat, Chunk, Hello, Holds, Notice, Part, Report, Start, Welcome
+from fedtier.link.frames import CHUNK, Beat, Chunk, Final, Hello, Holds, Notice, Part, Report, Start, Welcome
 from fedtier.link.line import Assembly, Parcel, parse
 from fedtier.link.peer import MAX_REPORT, Peer
 from fedtier.server.plan import load_plan
@@ -49,14 +49,14 @@ def report(nodes):
 
 
 FRAMES = [
-    Hello("a", "client", b"instance", (RUN, 3), Part(b"digest", 5)),
+    Hello("a", "client", b"instance", Final(RUN, 3, "ab"), Part(b"digest", 5)),
     Welcome(Part(b"digest", 5)),
     Beat(3.0, True),
     Start(b"digest", 9, 1, b"request"),
     Chunk(memoryview(b"data")),
-    Notice(RUN, 3, 2.0, 0.5, ("ab",)),
-    Holds((RUN, 3)),
-    Report(RUN, 2, "paused", b"nodes"),
+    Notice(RUN, Final(RUN, 3, withheld=True), 2.0, 0.5, ("ab",), 1e9),
+    Holds(Final(RUN, 3, "ab"), "cd"),
+    Report(RUN, 2, "paused", b"nodes", Final(RUN, 3, "ab")),
 ]
 DECODERS = {type(frame).__name__: (frame, parse) for frame in FRAMES} | {
     "Request": (Request(RUN, (1, 2), memoryview(b"model"), True, b"brief"), lambda data: unpack(data, Request)),

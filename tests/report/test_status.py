@@ -73,7 +73,14 @@ def test_an_edge_and_a_device_of_one_name_are_two_nodes(health):
 def test_text_from_nodes_stays_text(health):
     text = describe(health(reason="a\x9bb", nodes=[node("pi", parent="e\r", problem="\x1b[2J\nstate é")]), NOW)
     assert r"training: a\x9bb" in text
-    assert text.splitlines()[-1].split() == ["pi", "device", r"e\r", "yes", "3", "s", "ago", r"\x1b[2J\nstate", "é"]
+    assert " ".join(text.splitlines()[-1].split()) == r"pi device e\r yes 3 s ago unknown \x1b[2J\nstate é"
+
+
+def test_each_devices_model_is_shown_beside_the_runs(health):
+    nodes = [node("a", model="1f"), node("b", model="2e"), node("c", model=""), node("edge", role="edge")]
+    lines = describe(health(model="1f", nodes=nodes), NOW).splitlines()
+    assert "model    1f" in lines
+    assert [line.partition("ago")[2].strip() for line in lines[-4:]] == ["", "1f (this run)", "2e", "none"]
 
 
 @pytest.mark.parametrize(("changes", "message"), [({"format": 2, "nodes": 0}, "format 2"), ({"nodes": 0}, "damaged")])

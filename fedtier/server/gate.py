@@ -1,0 +1,93 @@
+"""Whether a run's model is fit to deliver to the devices."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtier.common.examples import Examples, joined
+from fedtier.common.model import Model
+from fedtier.common.outputs import outputs_of
+from fedtier.common.update import Weights
+
+FEW_ROWS = 30  # with fewer held rows than this, luck would decide
+MARGIN = 0.1  # a difference below this share of a score is too small to act on
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each row, scaled so that the plain mean is the score. Lower is better."""
+
+    losses: Tensor
+    errors: Tensor | None  # of a classifier; the mean is 1 − balanced accuracy
+
+
+def objection(model: Model, weights: Weights, held: Examples, test: Examples, *, has_start: bool) -> str | None:
+    """Why `weights` must not be delivered, or None. With `has_start`, `model.initial` came from `model.start`."""
+    rows, where = held, "held public rows"
+    if len(held) < FEW_ROWS or (held.y == held.y[0]).all():
+        rows, where = joined([held, test]), "held public and test rows" if len(held) else "test rows"
+    ours, guess = _scores(model, outputs_of(model, weights, rows.x), rows), _guess(model, rows)
+    if not _beats_guessing(ours, guess):
+        return (
+            f"it is no better than guessing on the {len(rows):,} {where} ({_compared(ours, guess)}). "
+            "Lower client.lr if its loss grew; else train for longer"
+        )
+    if has_start and _worse(ours, start := _scores(model, outputs_of(model, model.initial, rows.x), rows), guess):
+        return (
+            f"it is clearly worse than model.start on the {len(rows):,} {where} ({_compared(ours, start)}). "
+            "Look for a device with faulty data, or lower client.lr"
+        )
+    return None
+
+
+def _scores(model: Model, outputs: Tensor, rows: Examples) -> Scores:
+    losses = (model.losses(outputs, rows.y) * model.task.row_weights(rows.y)).double()
+    if not model.task.classes:
+        return Scores(losses, None)
+    counts = rows.y.bincount().double()
+    return Scores(losses, (outputs.argmax(1) != rows.y) * len(rows) / (counts[rows.y] * counts.count_nonzero()))
+
+
+def _guess(model: Model, rows: Examples) -> Scores:
+    """Of the best model that ignores its input."""
+    task = model.task
+    best = rows.y.bincount(task.row_weights(rows.y), task.outputs).log() if task.classes else rows.y.mean()
+    return _scores(model, best.expand(len(rows), task.outputs), rows)
+
+
+def _beats_guessing(ours: Scores, guess: Scores) -> bool:
+    lower_loss = bool(ours.losses.mean() < guess.losses.mean())
+    if ours.errors is None or guess.errors is None or not guess.errors.any():
+        return lower_loss
+    accuracy, chance = 1 - float(ours.errors.mean()), 1 - float(guess.errors.mean())
+    # A classifier that is too sure of itself can be mostly right and still have the higher loss.
+    beyond_luck = accuracy - chance > _noise(ours.errors) and bool(ours.losses.isfinite().all())
+    return accuracy > (1 + MARGIN) * chance and (lower_loss or beyond_luck)
+
+
+def _worse(ours: Scores, start: Scores, guess: Scores) -> bool:
+    higher_loss = _rises(ours.losses, start.losses, guess.losses)
+    if ours.errors is None or start.errors is None or guess.errors is None:
+        return higher_loss
+    more_errors = bool(ours.errors.mean() > start.errors.mean())
+    return more_errors and (higher_loss or _rises(ours.errors, start.errors, guess.errors))
+
+
+def _rises(ours: Tensor, start: Tensor, guess: Tensor) -> bool:
+    # A few wild rows raise the noise as much as the mean, so losing half of the lead over guessing is also clear.
+    clear = min(_noise(ours - start), float((guess - start).mean()) / 2)
+    return float((ours - start).mean()) > max(clear, MARGIN * abs(float(start.mean())))
+
+
+def _noise(values: Tensor) -> float:
+    """Two standard errors of the mean."""
+    return 2 * float(torch.std(values, correction=0)) / math.sqrt(len(values))
+
+
+def _compared(ours: Scores, other: Scores) -> str:
+    losses = f"loss {ours.losses.mean():.4g} against {other.losses.mean():.4g}"
+    if ours.errors is None or other.errors is None:
+        return losses
+    return f"balanced accuracy {1 - ours.errors.mean():.1%} against {1 - other.errors.mean():.1%}, {losses}"
