@@ -60,10 +60,12 @@ def compare(
     if problems:
         raise InputError(*problems)
 
+    from fedtier.common.config import resuming
     from fedtier.report.comparison_text import comparison_text
     from fedtier.simulation import compare as comparing
 
     for handler in logging.getLogger("fedtier").handlers:
         handler.addFilter(_WarnOnce())
+    settings = resuming(settings, out and out / comparing.SHARED)
     comparison, out = comparing.compare(settings, config, names, seeds, out, progress=sys.stderr.isatty())
     print(f"{comparison_text(comparison)}\n\nThe page is {out / comparing.PAGE}")

@@ -28,10 +28,10 @@ def simulate(
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
-    from fedtier.common.config import load_settings
+    from fedtier.common.config import load_settings, resuming
     from fedtier.report.live import live_page
 
-    settings = load_settings(config, overrides or [])
+    settings = resuming(load_settings(config, overrides or []), out)
     with live_page(live) as show:
         from fedtier.server.progress import describe
         from fedtier.simulation.api import run

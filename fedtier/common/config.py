@@ -5,6 +5,7 @@ import difflib
 import functools
 import inspect
 import itertools
+import json
 import math
 import os
 import re
@@ -62,6 +63,18 @@ def load_settings(
         problems,
         check_paths=check_paths,
     )
+
+
+def resuming(settings: Settings, run: Path | None) -> Settings:
+    """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them."""
+    if run is None or settings.data.source in BUILT_IN:
+        return settings
+    try:
+        redacted = json.loads((run / "run.json").read_bytes())["settings"].get("data.redact", False)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return settings  # the RUN is new, or whoever opens it will name the damage
+    data = settings.data.model_copy(update={"redact": False})
+    return settings if redacted else settings.model_copy(update={"data": data})
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:

@@ -44,6 +44,8 @@ class Data(Section):
         default_factory=dict
     )
     """Columns whose categories are these and no others, as a table such as { diet = ["normal", "liquid"] }."""
+    redact: bool = True
+    """Whether rare values, names, free text and exact extremes are kept out of the schema, which every device gets."""
     missing: Annotated[list[str | int | float], Field(max_length=1000)] = Field(default_factory=list)
     """Further spellings of a missing value, as a list such as [-9999, "unknown"]."""
     dates: Literal["dmy", "mdy"] | None = None

@@ -138,9 +138,22 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
         return f"it looks like an id {_TO_USE}"
     texts = np.unique(column.codes[np.isnan(column.numbers) & present])
     if listed or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
-        found = _categories(column, listed, usual)
+        found = _categories(column, listed or not settings.redact, usual)
+        if not (listed or settings.redact) and (
+            why_personal(column.name, column.texts) or min(counts_of(column).values()) < FEWEST_ROWS
+        ):
+            log.warning(
+                "column %r has rare values, names or free text. They stand in the model's file, as this run has "
+                "data.redact = false or began before that setting. A new run leaves them out by default", column.name,
+            )  # fmt: skip
         return found if isinstance(found, str) else Feature(column.name, "category", categories=found, gaps=gaps)
-    if gaps and len(numbers) < FEWEST_ROWS and len(np.unique(numbers)) <= 2 and len(present) >= 4 * FEWEST_ROWS:
+    if (
+        settings.redact
+        and gaps
+        and len(numbers) < FEWEST_ROWS
+        and len(np.unique(numbers)) <= 2
+        and len(present) >= 4 * FEWEST_ROWS
+    ):
         return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
     low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
     # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
@@ -149,7 +162,8 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
         {DAY: (numbers % DAY).any(), 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if column.time else {}
     )
     periods = tuple(period for period, seen in cycles.items() if seen)
-    if column.time != "date" or _BIRTH & set(words_of(column.name)):  # other dates are clipped at the very ends
+    # Other dates are clipped at the ends of their range, which must therefore be exact.
+    if settings.redact and (column.time != "date" or _BIRTH & set(words_of(column.name))):
         low, high = _widened(low, high)
     return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
 

@@ -5,10 +5,11 @@ import pytest
 
 from fedtier.common.config import load_settings
 from fedtier.common.saved import load_saved
+from fedtier.common.settings import FREE_KEYS
 from fedtier.server.plan import load_plan
 from tests.data.test_inference import features_of
 from tests.data.trials import counted, save, trial_of
-from tests.use.ward import succeed, train, write
+from tests.use.ward import configure, succeed, train, write
 
 PEOPLE = ["Ada Quill", "Bo O'Neil", "Quill, Cy", "Dee van Dam", "Eli J. Roth", "Fay Ng-Wu"]
 
@@ -126,3 +127,18 @@ def test_a_run_that_takes_over_names_says_so(cli):
     train(cli, {"data.source": "a.csv", "data.categories": ["patient"]})
     said = succeed(cli, "simulate", "trial.toml", "--set", "model.start=run", "--set", "data.categories=[]").stderr
     assert "column 'patient' seems to name people" in said
+
+
+def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, monkeypatch):
+    write("a.csv", private_table())
+    with monkeypatch.context() as patch:  # release 0.1.0 recorded neither of these settings
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values"})
+        train(cli, {"data.source": "a.csv", "data.redact": False})
+    schema = load_saved(Path("run")).task.schema
+    assert "redact" not in Path("run/run.json").read_text()
+    configure("trial.toml", {"data.source": "a.csv", "server.rounds": 3, "client.steps": 10})
+    said = succeed(cli, "simulate", "trial.toml", "--out", "run").stderr
+    assert "round 3/3" in said and "round 1/" not in said and "column 'visitor' has rare values, names" in said
+    assert load_saved(Path("run")).task.schema == schema and "ada quill" in str(schema)
+    succeed(cli, "simulate", "trial.toml", "--out", "new")
+    assert "ada quill" not in str(load_saved(Path("new")).task.schema)
