@@ -1,5 +1,6 @@
 """The log on standard error: sentences for people, or one JSON object a line for machines."""
 
+import io
 import json
 import logging
 import os
@@ -76,6 +77,8 @@ class _Json(logging.Handler):
 @contextmanager
 def command_log() -> Iterator[None]:
     """Text, until `use_json` is called."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, `init > CONFIG` would be written in a legacy code page
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     logging.getLogger("fedtier").addHandler(_Text())
     logging.getLogger("fedtier").setLevel(logging.INFO)
     logging.getLogger("fedtier.rounds").setLevel(logging.WARNING)  # the progress bar tells of these

@@ -1,6 +1,7 @@
 """Files that are whole or absent, whenever the process or the power stops."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import msgspec
 
 from fedtier.common.errors import RunError
+
+_REPLACE_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)  # seconds
 
 
 @contextmanager
@@ -25,21 +28,31 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666, *, durable: 
     with writing(path):
         try:
             draft.unlink(missing_ok=True)
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(content)
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-            draft.replace(path)
+            _replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
-        if not durable:
-            return
-        folder = os.open(path.parent, os.O_RDONLY)
+        if durable and hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder
+            folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses to replace a file for as long as another process is reading it."""
+    for pause in _REPLACE_PAUSES:
         try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            draft.replace(path)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    draft.replace(path)
 
 
 def as_json(value: object) -> bytes:

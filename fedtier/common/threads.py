@@ -36,7 +36,8 @@ def _pool() -> ThreadPoolExecutor | None:
     return ThreadPoolExecutor(cores - 1, "fedtier-worker", initializer=_begin_worker) if cores > 1 else None
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # its threads do not come along
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # its threads do not come along
 
 
 @contextmanager

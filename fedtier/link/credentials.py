@@ -1,6 +1,7 @@
 """Who a node is, what it proves that with, and whom it trusts."""
 
 import stat
+import sys
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -77,7 +78,7 @@ def _renewal(role: Role, name: str) -> str:
 def read_private(file: Path) -> bytes:
     """Read a file with a key in it, and take back the access that a copy may have given to others."""
     content = file.read_bytes()
-    if stat.S_IMODE(file.stat().st_mode) & 0o077:
+    if sys.platform != "win32" and stat.S_IMODE(file.stat().st_mode) & 0o077:  # on Windows these bits are always set
         try:
             file.chmod(0o600)
         except OSError as error:

@@ -1,16 +1,16 @@
 """The FLEET folder: the signing key, the server's credentials, who is enrolled and what is revoked."""
 
 import difflib
-import fcntl
 import ipaddress
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import filelock
 import msgspec
 
 from fedtier.common.errors import InputError
@@ -24,6 +24,7 @@ FORMAT = 1
 REGISTER = "fleet.json"
 AUTHORITY = "authority.pem"
 REVOKED = "revoked.json"  # apart from the register, which grows with the fleet: a server reads this every second
+LOCK = ".lock"
 SERVER = "server"
 DAYS, MAX_DAYS = 1825, 36500
 HOST_PATTERN = r"(?=.{1,253}\Z)([A-Za-z0-9_][A-Za-z0-9_-]{0,62}\.)*(?!\d+\Z)[A-Za-z0-9_][A-Za-z0-9_-]{0,62}"
@@ -107,13 +108,19 @@ def enrol(path: Path, asked: Enrolment) -> list[Outcome]:
             raise InputError(*problems)
         with writing(path):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _register_so_far(path)  # so that no lock file is left in a folder that is no FLEET
     with _locked(path):
-        register = _read_register(path) if names_in(path) else Register(FORMAT)
+        register = _register_so_far(path)
         if problems := _problems(asked, register.members) + _folder_problems(path, "FLEET"):
             raise InputError(*problems)
         if not register.members:
             _found(path, register)
         return _issue(path, register, asked)
+
+
+def _register_so_far(path: Path) -> Register:
+    with _opening(path):
+        return _read_register(path) if names_in(path) else Register(FORMAT)
 
 
 def _found(path: Path, register: Register) -> None:
@@ -234,16 +241,18 @@ def _folder_problems(folder: Path, place: str) -> list[str]:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _opening(path: Path) -> Iterator[None]:
     try:
-        folder = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}. Run this as the user who made the FLEET.") from None
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(folder)
+    except OSError as error:
+        raise InputError(
+            f"cannot change {path}: {error.strerror}. Run this as the user who made the FLEET, on a writable disk."
+        ) from None
+
+
+def _locked(path: Path) -> AbstractContextManager[object]:
+    with _opening(path):
+        return filelock.FileLock(path / LOCK).acquire()
 
 
 def _lost(file: Path, error: Exception) -> InputError:

@@ -63,6 +63,13 @@ def test_a_key_that_others_can_read_is_tightened(pi):
     assert (pi / FILE).stat().st_mode & 0o777 == 0o600
 
 
+def test_on_windows_mode_bits_say_nothing_and_are_left_alone(pi, monkeypatch):
+    (pi / FILE).chmod(0o666)
+    monkeypatch.setattr("sys.platform", "win32")
+    assert load_credentials(pi, "client").identity.name == "pi"
+    assert (pi / FILE).stat().st_mode & 0o777 == 0o666
+
+
 def test_a_clock_outside_the_certificates_life_is_named():
     start, end = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (2030, 2031))
     identity = Identity("pi", "client", "1", start, end)
