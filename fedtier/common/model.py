@@ -4,6 +4,7 @@ import copy
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,12 @@ class Model:
         self.initial = self.layout.weights(self.module.state_dict())
         self.random_when_scoring = self._draws(training=False)
         self.random = self._draws(training=True) or self.random_when_scoring
+
+    def on_cpu(self) -> Self:
+        """The same model with the same weights, computed on the CPU."""
+        twin = copy.copy(self)
+        twin.device, twin._resident, twin._local = CPU, self.module, threading.local()
+        return twin
 
     def _draws(self, training: bool) -> bool:
         @torch.enable_grad()

@@ -45,7 +45,7 @@ def export(model: Model, file: Path) -> None:
     # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     content = _wrapped(written_out(model.module, model.task) or _traced(model), model.task).SerializeToString()
-    _check(content, model)
+    _check(content, model.on_cpu())  # a GPU convolves in TF32, whose rounding can exceed the tolerance
     write_atomically(file, content)
 
 

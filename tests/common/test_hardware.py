@@ -1,4 +1,8 @@
-"""No GPU is needed: a stand-in keeps its tensors apart from the CPU's, and refuses to mix them as CUDA does."""
+"""Most need no GPU: a stand-in keeps its tensors apart from the CPU's, and refuses to mix them as CUDA does."""
+
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch.utils.data import TensorDataset
 import fedtier
 from fedtier.common import hardware, model, threads
 from fedtier.common.architectures import cnn, mlp
+from fedtier.common.saved import load_saved
 from fedtier.common.seeds import Stream
 
 ELSEWHERE, aten = torch.device("meta"), torch.ops.aten
@@ -85,4 +90,64 @@ def test_every_tier_works_on_an_accelerator_and_ends_with_the_model_of_the_cpu(t
 def test_cuda_is_chosen_when_present(monkeypatch, present, kind):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: present)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(hardware, "_try_kernels", lambda _: None)
     assert hardware.processor.__wrapped__().type == kind
+
+
+def test_a_gpu_without_kernels_gives_way_to_the_cpu_with_a_message(monkeypatch, caplog):
+    def ones(*_, device):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nFor debugging...")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert hardware.processor.__wrapped__() == hardware.CPU
+    assert "using the CPU" in caplog.text and "no kernel image" in caplog.text and "debugging" not in caplog.text
+
+
+@pytest.fixture
+def task(tmp_path):
+    rows = TensorDataset(torch.randn(64, *SHAPE), torch.arange(64) % 2)
+    settings = {"preset": "fedavg", "topology.edges": 0, "topology.devices": 2, "server.rounds": 1}
+    fedtier.simulate(cnn(SHAPE, 2, (6,)), rows, rows, settings=settings, out=tmp_path / "run", progress=False)
+    return load_saved(tmp_path / "run").task
+
+
+def test_export_checks_on_the_cpu_whatever_the_model_is_scored_on(task, tmp_path, monkeypatch):
+    export = pytest.importorskip("fedtier.use.export")
+    monkeypatch.setattr(model, "processor", lambda: ELSEWHERE)
+    with Accelerator():
+        far = model.Model(cnn(SHAPE, 2, (6,)), task)
+    export.export(far, tmp_path / "model.onnx")  # outside the stand-in, whose tensors now refuse any work
+    assert (tmp_path / "model.onnx").exists() and far.device == ELSEWHERE
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_real_gpu_passes_the_trial_and_is_chosen(caplog):
+    assert hardware.processor.__wrapped__().type == "cuda" and "using the CPU" not in caplog.text
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_run_finishes_on_the_cpu_when_a_real_gpu_can_load_no_kernel(tmp_path):
+    """With these variables the driver passes over compiled kernels, and may compile none itself."""
+    environment = os.environ | {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+    command = [sys.executable, "-m", "fedtier", "simulate", "--set", "server.rounds=2", "--out", tmp_path / "run"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and done.stderr.count("using the CPU") == 1, done.stderr
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_model_that_tf32_rounds_beyond_the_tolerance_is_exported_from_a_real_gpu(task, tmp_path):
+    export = pytest.importorskip("fedtier.use.export")
+    with Stream(0):
+        wide = nn.Sequential(nn.Conv2d(1, 128, 3), nn.Conv2d(128, 128, 3), nn.Flatten(), nn.Linear(128 * 16, 2))
+    wide[-1].weight.data *= 50
+    on_gpu = model.Model(wide, task)
+    export.export(on_gpu, tmp_path / "model.onnx")
+    assert on_gpu.device.type == "cuda" and (tmp_path / "model.onnx").exists()
