@@ -1,10 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
 # The tests check our attacks against this. Its attacks need NumPy, SciPy and PyTorch, and none of its other dependencies.
 ORACLE := byzfl==0.0.11
 
-.PHONY: install demo test lint picture
+# Between them, these put every dependency to work: reading, simulating, reporting, exporting and deploying.
+MAIN_JOB := tests/test_manual.py::test_the_tutorial_leads_from_an_empty_folder_to_predictions_and_a_fleet \
+	tests/cli/test_simulate.py tests/data/files tests/use/test_export.py tests/link/test_capacity.py \
+	tests/deployment/test_runs.py tests/deployment/test_monitoring.py
+
+.PHONY: install demo test lowest lint picture
 
 install: $(VENV)/.user
 
@@ -13,6 +19,9 @@ demo: $(VENV)/.user
 
 test: $(VENV)/.developer
 	$(BIN)/pytest -n 2 --dist loadfile -m "not docker"
+
+lowest: $(LOWEST)/.lowest
+	$(LOWEST)/bin/pytest $(MAIN_JOB)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -23,14 +32,23 @@ lint: $(VENV)/.developer
 picture: $(VENV)/.developer
 	$(BIN)/python -m docs.make_picture
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(LOWEST)/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedtier needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.user: pyproject.toml constraints.txt | $(BIN)/python
+	sh scripts/install-torch.sh $(BIN)/python constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[all]"
 	touch $@
 
 $(VENV)/.developer: Makefile pyproject.toml constraints.txt | $(BIN)/python
+	sh scripts/install-torch.sh $(BIN)/python constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install --quiet --no-deps $(ORACLE)
 	touch $@ $(VENV)/.user
+
+$(LOWEST)/.lowest: Makefile pyproject.toml | $(LOWEST)/bin/python
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	sh scripts/install-torch.sh $(LOWEST)/bin/python $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/constraints.txt -e ".[onnx]" hypothesis openpyxl pytest
+	touch $@

@@ -2,9 +2,10 @@ FROM python:3.11-slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 WORKDIR /src
 
-# On Linux, pip's default index has only the CUDA build, which is gigabytes larger.
-COPY constraints.txt ./
-RUN pip install -c constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+# Compose gives no container a GPU. For one that has, `--build-arg TORCH=default` takes the CUDA build.
+ARG TORCH=cpu
+COPY constraints.txt scripts/install-torch.sh ./
+RUN sh install-torch.sh python constraints.txt
 
 # The dependencies have a layer of their own, so that a change to the code rebuilds in seconds.
 COPY pyproject.toml ./

@@ -79,7 +79,7 @@ class Project:
 
     def __init__(self, folder):
         self.folder, self.name = folder, f"fedtier-test-{os.getpid()}"
-        for name in ("fedtier", "docker"):
+        for name in ("fedtier", "docker", "scripts"):
             shutil.copytree(CHECKOUT / name, folder / name)
         for name in (
             "docker-compose.yml",
