@@ -270,8 +270,11 @@ class RunFolder:
         note_code(self.path, self._code)
         rounds, ending = str(self.totals.rounds).encode(), self._ending()
         noted = self.store.get("finished") == rounds
-        again = noted or (ending is not None and ending.rounds == self.totals.rounds)
-        for name, content in ((MODEL_FILE, model), (SUMMARY_FILE, as_json(summary))):
+        # Release 0.1 made no note of having finished, and its summary has other keys: that is no damage.
+        for name, content, again in (
+            (MODEL_FILE, model, noted or (ending is not None and ending.rounds == self.totals.rounds)),
+            (SUMMARY_FILE, as_json(summary), noted or ending is None),
+        ):
             file = self.path / name
             found = file.read_bytes() if file.exists() else None
             if found == content:
