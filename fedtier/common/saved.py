@@ -100,9 +100,9 @@ class Saved:
 
 def load_saved(run: Path) -> Saved:
     """`run` is a folder, or a model file in one."""
-    run, file = (run.parent, run) if run.suffix == ".safetensors" and run.is_file() else (run, run / MODEL_FILE)
+    run, file = (run.parent, run) if run.suffix == ".safetensors" and not run.is_dir() else (run, run / MODEL_FILE)
     if not file.is_file():
-        raise InputError(f"{run} has no {MODEL_FILE}. Give the folder of a finished run, or a device's --state.")
+        raise InputError(f"{run} has no {file.name}. Give the folder of a finished run, or a device's --state.")
     try:
         with safetensors.safe_open(file, "pt") as opened:
             header = (opened.metadata() or {})["fedtier"]

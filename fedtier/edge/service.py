@@ -107,7 +107,7 @@ class EdgeService:
         if not self._notice and child.uplink.away < min(FIRST_CALL, PATIENCE):
             return False
         if not final or not notice or notice.ended != final:  # what it holds is not what the server last stood by
-            return child.over()
+            return child.over() and not child.uplink.notice  # one that has only just come must be followed first
         if not self._notice:  # the server has gone, so it falls to this edge to say when the run is over
             self._hub.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
         if self._farewell is None:
