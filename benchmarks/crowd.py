@@ -15,7 +15,7 @@ from fedtier.common.codec import encode
 from fedtier.common.protocol import Reply, Request, pack, unpack
 from fedtier.common.update import Update
 from fedtier.link.credentials import load_credentials
-from fedtier.link.frames import Holds
+from fedtier.link.frames import Final, Holds
 from fedtier.link.uplink import Uplink
 
 WARM, TIMED, ROUNDS = 2, 5, 14
@@ -53,7 +53,7 @@ class Crowd:
             request = unpack(parcel.body, Request)
             if request.final:
                 uplink.reply(parcel, pack(Reply(request.turn, "stored")))
-                uplink.tell(Holds((request.run, request.turn[0])))
+                uplink.tell(Holds(Final(request.run, request.turn[0], request.file)))
             else:
                 self._update = self._update or update_for(request.brief)
                 uplink.reply(parcel, pack(Reply(request.turn, "update", memoryview(self._update), 100)))

@@ -61,7 +61,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # or Python's last collections walk all of PyTorch, for a quarter of a second
     with command_log():
         try:
-            app(prog_name="fedtier")
+            app(prog_name="fedtier", windows_expand_args=False)
         except (InputError, RunError) as error:
             code = 2 if isinstance(error, InputError) else 1
             logging.getLogger("fedtier").error("%s", error, extra={"exit_status": code})

@@ -53,14 +53,14 @@ def server(
 ) -> None:
     """Run the central server. The same command again resumes."""
     _as_service()
-    from fedtier.common.config import load_settings
+    from fedtier.common.config import load_settings, resuming
     from fedtier.link.fleet import Fleet
 
     problems = _address_problems("--listen", [listen]) + _metrics_problems(metrics)
     if fleet is None and not insecure:
         problems.append("--fleet is missing. Give the folder that `fedtier enrol` made, or --insecure for no TLS.")
     try:
-        settings = load_settings(config, overrides or [])
+        settings = resuming(load_settings(config, overrides or []), out)
     except InputError as error:
         raise InputError(*problems, *error.problems) from None
     if problems:

@@ -12,12 +12,13 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedtier.common.briefing import Briefings
 from fedtier.common.config import load_settings
-from fedtier.common.errors import InputError
+from fedtier.common.errors import InputError, RunError
 from fedtier.common.settings import Settings
 from fedtier.report.live import live_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
 from fedtier.server.progress import describe, progress_bar
+from fedtier.server.rounds import untrained
 from fedtier.simulation.nodes import Fleet, NodeGrid, device_app, find_devices
 from fedtier.simulation.offline import offline_ray
 from fedtier.simulation.run import default_out, load, run_over
@@ -74,3 +75,5 @@ def main(grid: Grid, context: Context) -> None:
             watch,
         )
     print(describe(summary, out))
+    if reason := untrained(summary):
+        raise RunError(f"{reason}. The run is kept in {out}.")

@@ -107,7 +107,7 @@ def _remembered(name: str, simulation: Simulation, shared: RunFolder) -> Summary
 
 def _federated(simulation: Simulation, out: Path, progress: bool) -> Summary:
     """The run's summary, with its sites in place of its nodes."""
-    result = run(simulation, out, "", "local", progress)
+    result = run(simulation, out, "", "local", progress, strict=False)
     weights, nodes = simulation.plan.model.layout.weights(result.state_dict()), result.summary["nodes"]
     sites = {
         name: site_score(simulation, weights, site) | {"kept": _kept(name, site, simulation.trial, nodes)}
