@@ -7,7 +7,7 @@ ORACLE := byzfl==0.0.11
 
 # Between them, these put every dependency to work: reading, simulating, reporting, exporting and deploying.
 MAIN_JOB := tests/test_manual.py::test_the_tutorial_leads_from_an_empty_folder_to_predictions_and_a_fleet \
-	tests/cli/test_simulate.py tests/data/files tests/use/test_export.py tests/link/test_capacity.py \
+	tests/cli/test_simulate.py tests/data/files tests/serving/test_export.py tests/link/grpc/test_capacity.py \
 	tests/deployment/test_runs.py tests/deployment/test_monitoring.py
 
 .PHONY: install demo test lowest lint picture

@@ -11,13 +11,13 @@ from statistics import mean
 from benchmarks import rivals
 from benchmarks.presets import WORKLOAD, show
 from benchmarks.scenarios import RARE, SCENARIOS
-from fedtier.common.config import load_settings
-from fedtier.common.examples import Examples, joined
-from fedtier.common.metrics import evaluate
-from fedtier.common.references import trained_alone
+from fedtier.common.config.loading import load_settings
+from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.metrics import evaluate
+from fedtier.common.training.baselines import trained_alone
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
-from fedtier.simulation.hostile import cast
+from fedtier.simulation.attacks.hostile import cast
 from fedtier.simulation.run import Simulation, default_out, load, prepare
 
 KINDS = ["none", "sign", "label", "noise", "nan", "alie", "ipm", "stall", "backdoor", "adaptive"]

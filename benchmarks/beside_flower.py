@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.sites import sites
-from fedtier.common.config import load_settings
+from fedtier.common.config.loading import load_settings
 from fedtier.data.trial import load_trial
 from tests.deployment.fleet import free_port, until
 from tests.flower_runtime import environment, running

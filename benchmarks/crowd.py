@@ -10,13 +10,13 @@ from contextlib import ExitStack, suppress
 import torch
 
 from benchmarks.sites import Sites, sites
-from fedtier.common.briefing import Briefings
-from fedtier.common.codec import encode
-from fedtier.common.protocol import Reply, Request, pack, unpack
-from fedtier.common.update import Update
-from fedtier.link.credentials import load_credentials
-from fedtier.link.frames import Final, Holds
-from fedtier.link.uplink import Uplink
+from fedtier.common.compression.codec import encode
+from fedtier.common.compression.update import Update
+from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.link.grpc.client import Uplink
+from fedtier.link.grpc.frames import Final, Holds
+from fedtier.link.pki.credentials import load_credentials
 
 WARM, TIMED, ROUNDS = 2, 5, 14
 

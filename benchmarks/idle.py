@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.sites import sites
-from fedtier.link.frames import SLOWEST_BEAT
+from fedtier.link.grpc.frames import SLOWEST_BEAT
 
 DAY = 86_400
 SETTLING = 4 * SLOWEST_BEAT + 10  # a pause between heartbeats is a quarter of the idle time, up to the slowest

@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 
 import duckdb
 
-from fedtier.common.config import resolve
+from fedtier.common.config.loading import resolve
 from fedtier.data.files import find, read
-from fedtier.data.files.sql import literal
+from fedtier.data.files.tables.sql import literal
 from fedtier.data.table import Reading
 from fedtier.data.trial import load_trial
 

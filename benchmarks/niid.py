@@ -15,7 +15,7 @@ PARTITIONS = {  # the settings, and the accuracy that Flower's baseline reports 
 }
 PUBLIC = {"fedavg": 0, "default": 1000}
 # Named as a user's own, the same model keeps the initial weights that PyTorch's layers draw.
-STARTS = {"he": "cnn", "pytorch": "fedtier.common.architectures:cnn"}
+STARTS = {"he": "cnn", "pytorch": "fedtier.common.model.architectures:cnn"}
 
 
 def main() -> None:

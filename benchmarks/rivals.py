@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import torch
 
-from fedtier.common import aggregation
-from fedtier.common.examples import joined
-from fedtier.common.layout import named, split
-from fedtier.common.screening import Scale, Screened
-from fedtier.common.settings import Settings
-from fedtier.common.update import Update
+from fedtier.common.aggregation import steps as aggregation
+from fedtier.common.aggregation.screening import Scale, Screened
+from fedtier.common.compression.update import Update
+from fedtier.common.config.settings import Settings
+from fedtier.common.model.layout import named, split
+from fedtier.common.task.examples import joined
 from fedtier.simulation.run import Simulation
 
 STOCK = ["FedMedian", "FedTrimmedAvg", "MultiKrum", "Bulyan"]
@@ -103,6 +103,6 @@ def in_force(defence: str, simulation: Simulation) -> Iterator[None]:
             stack.enter_context(patch.object(aggregation, "second_sample", lambda *_: public))
             stack.enter_context(patch.object(aggregation, "scale_of", rule[defence].note))
         if defence in STOCK:  # they weigh by the claimed rows, which attackers inflate
-            stack.enter_context(patch("fedtier.simulation.hostile.CLAIMED_ROWS", 600))
+            stack.enter_context(patch("fedtier.simulation.attacks.hostile.CLAIMED_ROWS", 600))
             stack.enter_context(patch("gc.collect"))  # Bulyan calls it for every update
         yield

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtier.common.config import load_settings
-from fedtier.common.seeds import generator
+from fedtier.common.config.loading import load_settings
+from fedtier.common.runtime.seeds import generator
 from fedtier.server.plan import origin_of
 from fedtier.simulation.api import run
 from fedtier.simulation.run import Simulation, prepare

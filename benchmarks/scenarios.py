@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from fedtier.common.examples import Examples, Pools, joined
+from fedtier.common.task.examples import Examples, Pools, joined
 from fedtier.data.trial import Trial, assemble
 
 RARE = 8  # the class

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.network import Link, Network
-from fedtier.link.fleet import Enrolment, enrol
+from fedtier.link.pki.enrolment import Enrolment, enrol
 from tests.deployment.fleet import Deployment
 
 

@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
 from benchmarks.speed_loop import evaluate, train, work_in
-from fedtier.simulation.offline import offline_ray
+from fedtier.simulation.flower.offline import offline_ray
 
 client, server = ClientApp(), ServerApp()
 

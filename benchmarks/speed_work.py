@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from fedtier.common.config import load_settings
+from fedtier.common.config.loading import load_settings
 from fedtier.simulation.run import load
 
 

@@ -15,10 +15,10 @@ import numpy as np
 from sklearn.datasets import make_classification, make_friedman1
 
 from benchmarks.presets import show
-from fedtier.common.config import load_settings
+from fedtier.common.config.loading import load_settings
 from fedtier.report.measures import BALANCED, R2, RMSE
-from fedtier.simulation.compare import compare
-from fedtier.simulation.entries import OWN, REFERENCES
+from fedtier.simulation.compare.comparing import compare
+from fedtier.simulation.compare.entries import OWN, REFERENCES
 
 EXACT = {
     f"{tier}.{key}": value for tier in ("client", "edge", "server") for key, value in (("density", 1.0), ("bits", 32))

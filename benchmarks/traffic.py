@@ -8,7 +8,7 @@ from statistics import mean, stdev
 
 import fedtier
 from benchmarks.presets import WORKLOAD, show
-from fedtier.common.config import load_settings
+from fedtier.common.config.loading import load_settings
 
 EXACT = {
     f"{tier}.{key}": value for tier in ("client", "edge", "server") for key, value in [("density", 1.0), ("bits", 32)]

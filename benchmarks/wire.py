@@ -10,7 +10,7 @@ import tomllib
 
 from benchmarks.presets import WORKLOAD, show
 from benchmarks.sites import sites
-from fedtier.common.settings import dotted
+from fedtier.common.config.settings import dotted
 
 
 def workload(preset: str, rounds: int) -> dict:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from fedtier.cli.main import main
+from tests.ward import train, ward, write
 
 # As the services do. Once a test has used gRPC, its fork handlers can crash any child that is started with a
 # preexec_fn, as Ray's are. gRPC reads this once, so it is set before anything imports gRPC.
@@ -35,3 +36,10 @@ def cli(monkeypatch, capsys, tmp_path):
         return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def metrics(cli):
+    """Of `run`, trained on ward.csv as trial.toml says."""
+    write("ward.csv", ward())
+    return train(cli)

@@ -25,7 +25,7 @@ def two_nodes(folder):
 if __name__ == "__main__":
     from ray.cluster_utils import Cluster
 
-    from fedtier.simulation.offline import offline_ray
+    from fedtier.simulation.flower.offline import offline_ray
 
     with offline_ray():  # which `ray start` would lack
         cluster = Cluster()

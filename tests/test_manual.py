@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from fedtier.cli.main import app
-from tests.use.ward import rows_of, succeed
+from tests.ward import rows_of, succeed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

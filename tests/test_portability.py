@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from fedtier.common import files
 from fedtier.common.errors import RunError
+from fedtier.common.storage import files
 from tests.deployment.fleet import Deployment
-from tests.use.ward import rows_of, ward, write
+from tests.ward import rows_of, ward, write
 
 CHECKOUT = Path(__file__).parents[1]
 # Other packages choose their calls by the system's name, so they are imported before anything is taken away.

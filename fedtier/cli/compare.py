@@ -49,7 +49,7 @@ def compare(
     ] = None,
 ) -> None:
     """Set the presets beside training without federation, on the same split. The same command again resumes."""
-    from fedtier.simulation.entries import chosen, settings_to_compare
+    from fedtier.simulation.compare.entries import chosen, settings_to_compare
 
     problems = [] if 1 <= seeds <= MOST_SEEDS else [f"--seeds {seeds} is out of range. Give 1 to {MOST_SEEDS}."]
     try:
@@ -60,9 +60,9 @@ def compare(
     if problems:
         raise InputError(*problems)
 
-    from fedtier.common.config import resuming
-    from fedtier.report.comparison_text import comparison_text
-    from fedtier.simulation import compare as comparing
+    from fedtier.common.config.loading import resuming
+    from fedtier.report.comparison.text import comparison_text
+    from fedtier.simulation.compare import comparing
 
     for handler in logging.getLogger("fedtier").handlers:
         handler.addFilter(_WarnOnce())

@@ -50,7 +50,7 @@ def enrol(
     ] = None,
 ) -> None:
     """Give nodes their keys and certificates. The first enrol makes FLEET, with the server's."""
-    from fedtier.link import fleet as fleets
+    from fedtier.link.pki import enrolment as fleets
 
     asked = fleets.Enrolment(
         names=names or (),
@@ -79,6 +79,6 @@ def enrol(
 
 def revoke(fleet: FleetPath, name: Annotated[str, typer.Argument(help="An edge or a device.")]) -> None:
     """Shut a node out, also of a run under way. `enrol --renew` lets its name back in with a new key."""
-    from fedtier.link.fleet import Fleet
+    from fedtier.link.pki.enrolment import Fleet
 
     print(f"{name}: revoked" if Fleet(fleet).revoke(name) else f"{name}: already revoked, nothing changed")

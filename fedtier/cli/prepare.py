@@ -10,7 +10,7 @@ from fedtier.cli.options import Overrides
 
 def sample(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")] = Path()) -> None:
     """Write a made-up table to try the other commands on, and a few rows to predict."""
-    from fedtier.use.sample import write_sample
+    from fedtier.onboarding.sample import write_sample
 
     print("wrote {} and {}".format(*write_sample(folder)))
 
@@ -29,10 +29,10 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Look at DATA, and print a commented CONFIG for it."""
-    from fedtier.common.config import load_settings
-    from fedtier.common.settings import BUILT_IN
-    from fedtier.use.config_text import toml
-    from fedtier.use.init import first_config
+    from fedtier.common.config.loading import load_settings
+    from fedtier.common.config.settings import BUILT_IN
+    from fedtier.onboarding.config_text import toml
+    from fedtier.onboarding.init import first_config
 
     named = {"source": data, "label": None if data in BUILT_IN else label, "device": device, "site": site}
     given = [f"data.{name}={toml(value)}" for name, value in named.items() if value is not None]
@@ -53,12 +53,12 @@ def split(
     ] = False,
 ) -> None:
     """Write a trial's public, test and per-device files and a CONFIG to deploy, and print the commands to run next."""
-    from fedtier.common.config import load_settings
+    from fedtier.common.config.loading import load_settings
 
     settings = load_settings(config, overrides or [])
 
+    from fedtier.onboarding import split as splitting
     from fedtier.server.plan import origin_of
-    from fedtier.use import split as splitting
 
     origin = origin_of(settings, config.parent)
     settings = settings.model_copy(update={"model": origin.architecture})

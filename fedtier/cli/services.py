@@ -14,12 +14,12 @@ import typer
 from fedtier.cli.logs import name_node
 from fedtier.cli.options import Config, Live, LogFormat, Logs, Overrides
 from fedtier.common.errors import InputError, RunError
-from fedtier.link.capacity import raise_file_limit
+from fedtier.link.grpc.capacity import raise_file_limit
 
 if TYPE_CHECKING:
-    from fedtier.common.status import Role
-    from fedtier.link.credentials import Credentials
-    from fedtier.link.vitals import Vitals
+    from fedtier.common.storage.status import Role
+    from fedtier.link.monitoring.vitals import Vitals
+    from fedtier.link.pki.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def server(
 ) -> None:
     """Run the central server. The same command again resumes."""
     _as_service()
-    from fedtier.common.config import load_settings, resuming
-    from fedtier.link.fleet import Fleet
+    from fedtier.common.config.loading import load_settings, resuming
+    from fedtier.link.pki.enrolment import Fleet
 
     problems = _address_problems("--listen", [listen]) + _metrics_problems(metrics)
     if fleet is None and not insecure:
@@ -92,16 +92,16 @@ def edge(
 ) -> None:
     """Run an edge. It needs a CONFIG only for a model of your own."""
     _as_service()
-    from fedtier.common.config import load_settings
+    from fedtier.common.config.loading import load_settings
 
     problems = _address_problems("--listen", [listen]) + _address_problems("--server", [server])
     problems += _metrics_problems(metrics)
     name, credentials = _identity(state, "edge", insecure, name, problems)
     settings = load_settings(config, check_paths=False)
 
-    from fedtier.common.architectures import own_factory
+    from fedtier.common.model.architectures import own_factory
     from fedtier.edge.service import serve_edge
-    from fedtier.link.child import Place
+    from fedtier.link.membership.child import Place
 
     own = own_factory(settings.model, config.parent if config else Path())
     with _monitored(name, "edge", metrics) as vitals:
@@ -134,8 +134,8 @@ def client(
 ) -> None:
     """Run a device. Its --state folder ends up with the final model."""
     _as_service()
-    from fedtier.common.config import load_settings
-    from fedtier.link.child import STATE_FILE, Place
+    from fedtier.common.config.loading import load_settings
+    from fedtier.link.membership.child import STATE_FILE, Place
 
     parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
     problems = _address_problems("--edge", parents) + _metrics_problems(metrics)
@@ -152,8 +152,8 @@ def client(
 
     from fedtier.client.rows import file_rows, partition_rows
     from fedtier.client.service import serve_device
-    from fedtier.common.architectures import own_factory
-    from fedtier.common.saved import code_of
+    from fedtier.common.model.architectures import own_factory
+    from fedtier.common.model.saved import code_of
 
     folder = config.parent if config else Path()
     rows = file_rows(str(data), name) if partition is None else partition_rows(partition, settings)
@@ -178,13 +178,13 @@ def _as_service() -> None:
 
 @contextmanager
 def _monitored(name: str, role: "Role", metrics: str | None) -> "Iterator[Vitals]":
-    from fedtier.link.vitals import Vitals
+    from fedtier.link.monitoring.vitals import Vitals
 
     vitals = Vitals(name, role)
     if metrics is None:
         yield vitals
         return
-    from fedtier.link.prometheus import serving
+    from fedtier.link.monitoring.prometheus import serving
 
     host, _, port = _with_host(metrics).rpartition(":")
     with serving(vitals, host, int(port)):
@@ -210,8 +210,8 @@ def _identity(
     state: Path, role: "Role", insecure: bool, name: str | None, problems: list[str]
 ) -> "tuple[str, Credentials | None]":
     """The node's name and credentials. Raises for `problems` too, so that one message has them all."""
-    from fedtier.common.status import NAME_PATTERN
-    from fedtier.link.credentials import load_credentials
+    from fedtier.common.storage.status import NAME_PATTERN
+    from fedtier.link.pki.credentials import load_credentials
 
     credentials = None
     if insecure:

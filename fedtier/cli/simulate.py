@@ -28,7 +28,7 @@ def simulate(
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Train a whole fleet on this machine; with no CONFIG, on digits. The same command again resumes."""
-    from fedtier.common.config import load_settings, resuming
+    from fedtier.common.config.loading import load_settings, resuming
     from fedtier.report.live import live_page
 
     settings = resuming(load_settings(config, overrides or []), out)

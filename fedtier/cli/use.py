@@ -10,7 +10,7 @@ import typer
 from fedtier.common.errors import InputError
 
 if TYPE_CHECKING:
-    from fedtier.common.model import Model
+    from fedtier.common.model.model import Model
 
 Run = Annotated[Path, typer.Argument(help="A run's folder, or a device's --state.", show_default=False)]
 File = Annotated[str, typer.Argument(help="A table, an .npz file, or a folder of images.", show_default=False)]
@@ -28,7 +28,7 @@ Code = Annotated[
 def _model(run: Path, code: str | None) -> "Model":
     if code is not None and ":" not in code:
         raise InputError(f"--model {code!r} names no function. Write module:function.")
-    from fedtier.common.saved import load_saved
+    from fedtier.common.model.saved import load_saved
 
     return load_saved(run).model(code)
 
@@ -42,15 +42,15 @@ def predict(
     code: Code = None,
 ) -> None:
     """Print FILE as CSV, with its columns and row order, plus `prediction`."""
-    from fedtier.use import prediction
+    from fedtier.serving import prediction
 
     prediction.predict(_model(run, code), file, sys.stdout, with_probabilities=probabilities)
 
 
 def evaluate(run: Run, file: File, code: Code = None) -> None:
     """Print the model's metrics on the labelled rows of FILE, as JSON."""
-    from fedtier.common.files import as_json
-    from fedtier.use.prediction import score
+    from fedtier.common.storage.files import as_json
+    from fedtier.serving.prediction import score
 
     print(as_json(score(_model(run, code), file)).decode(), end="")
 
@@ -63,7 +63,7 @@ def export(
     """Write the model with its preprocessing as ONNX, once ONNX Runtime has given the same answers."""
     if absent := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise InputError(f"export needs {', '.join(absent)}. Install fedtier with its extra: fedtier[onnx].")
-    from fedtier.use import export as exporting
+    from fedtier.serving import export as exporting
 
     exporting.export(_model(run, code), file)
     print(f"wrote {file}, checked against ONNX Runtime")

@@ -8,13 +8,13 @@ from flwr.common import NDArrays, Scalar
 
 from fedtier.client.local import Prepared, finish, job_for, yardstick_for
 from fedtier.client.rows import Loader
-from fedtier.common.briefing import Briefings
-from fedtier.common.examples import Examples
-from fedtier.common.inbox import Inbox, Order
-from fedtier.common.outbox import Outbox
-from fedtier.common.protocol import Reply, Request, pack, unpack
-from fedtier.common.store import Store
-from fedtier.common.training import train
+from fedtier.common.compression.outbox import Outbox
+from fedtier.common.protocol.inbox import Inbox, Order
+from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.storage.store import Store
+from fedtier.common.task.examples import Examples
+from fedtier.common.training.trainer import train
 
 
 class Device(NumPyClient):

@@ -6,10 +6,10 @@ from contextlib import suppress
 import msgspec
 
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.files import write_atomically, writing
-from fedtier.common.protocol import pack, unpack
-from fedtier.common.saved import MODEL_FILE, PREVIOUS_FILE, file_digest, load_saved
-from fedtier.link.child import Child
+from fedtier.common.model.saved import MODEL_FILE, PREVIOUS_FILE, file_digest, load_saved
+from fedtier.common.protocol.messages import pack, unpack
+from fedtier.common.storage.files import write_atomically, writing
+from fedtier.link.membership.child import Child
 
 log = logging.getLogger(__name__)
 REMEMBERED = 100

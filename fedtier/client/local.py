@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtier.common.briefing import Briefing
-from fedtier.common.examples import Examples, Task, joined
-from fedtier.common.inbox import Order
-from fedtier.common.outbox import Outbox, drafts
-from fedtier.common.protocol import Reply
-from fedtier.common.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
-from fedtier.common.scoring import Scorer
-from fedtier.common.seeds import derive, generator
-from fedtier.common.settings import DEFAULT_STEPS, Client
-from fedtier.common.training import Job
-from fedtier.common.update import Update, Weights, difference, finite
+from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.compression.outbox import Outbox, drafts
+from fedtier.common.compression.update import Update, Weights, difference, finite
+from fedtier.common.config.settings import DEFAULT_STEPS, Client
+from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.messages import Reply
+from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.task.examples import Examples, Task, joined
+from fedtier.common.task.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
+from fedtier.common.training.trainer import Job
 
 REFERENCE_ROWS = 500
 # Full class weights make a few rows of a rare class count like hundreds. Calibration takes over half the job.

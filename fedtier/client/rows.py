@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import safetensors.torch
 
-from fedtier.common.briefing import Briefing
+from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.examples import Examples
-from fedtier.common.settings import Settings
-from fedtier.common.store import Store
+from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.storage.store import Store
+from fedtier.common.task.examples import Examples
 from fedtier.data.trial import device_share
 
 log = logging.getLogger(__name__)

@@ -3,13 +3,13 @@
 from fedtier.client.device import Device
 from fedtier.client.installed import Installed
 from fedtier.client.rows import Loader, remembered
-from fedtier.common.architectures import Factory
-from fedtier.common.briefing import Briefings
-from fedtier.common.inbox import Order
-from fedtier.common.protocol import Reply, Request
-from fedtier.common.saved import Code, note_code, saved_model
-from fedtier.link.child import Place, as_child
-from fedtier.link.vitals import Vitals
+from fedtier.common.model.architectures import Factory
+from fedtier.common.model.saved import Code, note_code, saved_model
+from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.messages import Reply, Request
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.link.membership.child import Place, as_child
+from fedtier.link.monitoring.vitals import Vitals
 
 
 def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | None, vitals: Vitals) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Task
-from fedtier.common.settings import Data
-from fedtier.data.encoding import lacks, misfits
+from fedtier.common.task.examples import Task
 from fedtier.data.files import find, read
 from fedtier.data.reading import MOST_PROBLEMS, reading_of
+from fedtier.data.schema.encoding import lacks, misfits
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)

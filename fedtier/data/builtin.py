@@ -18,9 +18,9 @@ import numpy.typing as npt
 import torch
 
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Task
-from fedtier.common.sampling import strata
-from fedtier.common.seeds import generator
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.sampling import strata
 
 log = logging.getLogger(__name__)
 

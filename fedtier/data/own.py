@@ -8,19 +8,19 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor, from_numpy
 
+from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Rows, Task
-from fedtier.common.settings import Settings
-from fedtier.common.threads import each, one_thread_per_operation
+from fedtier.common.runtime.threads import each, one_thread_per_operation
+from fedtier.common.task.examples import Examples, Rows, Task
 from fedtier.data.admission import admit, with_fitting_files
-from fedtier.data.cutting import groups, held_out, public_rows
-from fedtier.data.devices import Owners, owners_of
-from fedtier.data.drift import oddities
-from fedtier.data.encoding import cells_of, inputs, labels
-from fedtier.data.inference import infer_task, raw_labels
-from fedtier.data.partition import made_up
-from fedtier.data.personal import widespread
 from fedtier.data.reading import check_names
+from fedtier.data.schema.drift import oddities
+from fedtier.data.schema.encoding import cells_of, inputs, labels
+from fedtier.data.schema.inference import infer_task, raw_labels
+from fedtier.data.schema.personal import widespread
+from fedtier.data.splits.cutting import groups, held_out, public_rows
+from fedtier.data.splits.devices import Owners, owners_of
+from fedtier.data.splits.partition import made_up
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Table, key
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Task
-from fedtier.common.settings import Data
-from fedtier.data.drift import warn_of_oddities
-from fedtier.data.encoding import examples, lacks, misfits, reading_for, usable_examples
+from fedtier.common.task.examples import Examples, Task
 from fedtier.data.files import find, read
-from fedtier.data.inference import infer_task, label_name, raw_labels
+from fedtier.data.schema.drift import warn_of_oddities
+from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples
+from fedtier.data.schema.inference import infer_task, label_name, raw_labels
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 

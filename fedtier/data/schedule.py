@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from fedtier.common.decay import decay_for, effective_rows, follows_data
-from fedtier.common.settings import Settings
+from fedtier.common.config.settings import Settings
+from fedtier.common.training.decay import decay_for, effective_rows, follows_data
 from fedtier.data.trial import Trial
 
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Rows
+from fedtier.common.task.examples import Rows
 from fedtier.data.table import Column, Table
 
 

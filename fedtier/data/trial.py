@@ -9,15 +9,15 @@ import msgspec
 import numpy as np
 import torch
 
+from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.examples import Examples, Pools, Rows, Task
-from fedtier.common.sampling import split_public
-from fedtier.common.settings import Data, Settings
+from fedtier.common.task.examples import Examples, Pools, Rows, Task
+from fedtier.common.task.sampling import split_public
 from fedtier.common.text import printable
 from fedtier.data.builtin import SOURCES, Source
-from fedtier.data.cutting import Site, public_rows
-from fedtier.data.inference import taken_over, with_shares
-from fedtier.data.partition import made_up
+from fedtier.data.schema.inference import taken_over, with_shares
+from fedtier.data.splits.cutting import Site, public_rows
+from fedtier.data.splits.partition import made_up
 
 log = logging.getLogger(__name__)
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
@@ -58,7 +58,7 @@ def _described(data: Data, devices: bool) -> str:
 
 def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
     from fedtier.data import own, reading  # DuckDB, which a built-in source has no need of
-    from fedtier.data.sites import held_out_sites, named_sites
+    from fedtier.data.splits.sites import held_out_sites, named_sites
 
     data, public, test = settings.data, None, None
     source = SOURCES[data.source]() if data.source in SOURCES else None

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 
 import msgspec
 
-from fedtier.common.aggregation import State
-from fedtier.common.briefing import Briefing, Briefings
-from fedtier.common.inbox import Inbox, Order
-from fedtier.common.outbox import Outbox
-from fedtier.common.protocol import Reply, Request, pack, pack_times, pack_verdicts, unpack
-from fedtier.common.store import Store
-from fedtier.common.update import difference
-from fedtier.common.verdicts import Verdict
+from fedtier.common.aggregation.steps import State
+from fedtier.common.aggregation.verdicts import Verdict
+from fedtier.common.compression.outbox import Outbox
+from fedtier.common.compression.update import difference
+from fedtier.common.protocol.inbox import Inbox, Order
+from fedtier.common.protocol.messages import Reply, Request, pack, pack_times, pack_verdicts, unpack
+from fedtier.common.protocol.run_setup import Briefing, Briefings
+from fedtier.common.storage.store import Store
 from fedtier.edge.strategy import EdgeStrategy
-from fedtier.link.children import Children, OurChildren
-from fedtier.link.frames import Final
-from fedtier.link.poll import Exchange
+from fedtier.link.flower.children import Children, OurChildren
+from fedtier.link.flower.poll import Exchange
+from fedtier.link.grpc.frames import Final
 
 
 class Progress(msgspec.Struct):

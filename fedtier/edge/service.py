@@ -5,21 +5,21 @@ from contextlib import suppress
 
 import msgspec
 
-from fedtier.common.architectures import Factory
-from fedtier.common.briefing import Briefings
-from fedtier.common.protocol import Reply, Request, pack, squeeze, unpack
-from fedtier.common.status import Node
-from fedtier.common.threads import one_thread_per_operation
+from fedtier.common.model.architectures import Factory
+from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.status import Node
 from fedtier.edge.node import Edge
-from fedtier.link.child import Child, Place, as_child
-from fedtier.link.farewell import Farewell
-from fedtier.link.frames import Notice, Report
-from fedtier.link.hub import Hub
-from fedtier.link.line import Parcel
-from fedtier.link.muster import TICK, Muster, Rules
-from fedtier.link.poll import Poll, drive
-from fedtier.link.uplink import PATIENCE
-from fedtier.link.vitals import Vitals
+from fedtier.link.flower.poll import Poll, drive
+from fedtier.link.grpc.client import PATIENCE
+from fedtier.link.grpc.connection import Parcel
+from fedtier.link.grpc.frames import Notice, Report
+from fedtier.link.grpc.server import Hub
+from fedtier.link.membership.child import Child, Place, as_child
+from fedtier.link.membership.delivery import Farewell
+from fedtier.link.membership.roster import TICK, Muster, Rules
+from fedtier.link.monitoring.vitals import Vitals
 
 REPORT_EVERY = 30.0  # seconds, while a run goes on and nothing but the times of contact changes
 FIRST_CALL = 3.0  # seconds that the server has to answer before a model that was stored earlier is handed out

@@ -6,15 +6,15 @@ from typing import Any, Self
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedtier.common.aggregation import Tier
-from fedtier.common.examples import Examples, joined
-from fedtier.common.model import Model
-from fedtier.common.sampling import split_public
-from fedtier.common.settings import Settings
-from fedtier.link.aggregator import Aggregator
-from fedtier.link.children import Children
-from fedtier.link.ordinary import OrdinaryChildren
-from fedtier.link.standalone import standalone
+from fedtier.common.aggregation.steps import Tier
+from fedtier.common.config.settings import Settings
+from fedtier.common.model.model import Model
+from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.sampling import split_public
+from fedtier.link.flower.aggregator import Aggregator
+from fedtier.link.flower.children import Children
+from fedtier.link.flower.ordinary import OrdinaryChildren
+from fedtier.link.flower.standalone import standalone
 
 
 class EdgeStrategy(Aggregator):

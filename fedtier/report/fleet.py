@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import msgspec
 from markupsafe import Markup
 
-from fedtier.common.status import Node
-from fedtier.common.verdicts import edge_labels, suspicion
-from fedtier.report.charts import Axis, Stack, columns, legend
+from fedtier.common.aggregation.verdicts import edge_labels, suspicion
+from fedtier.common.storage.status import Node
 from fedtier.report.history import OUTCOMES, Round, Tally
-from fedtier.report.markup import Content, card, notice, tag
+from fedtier.report.html.charts import Axis, Stack, columns, legend
+from fedtier.report.html.markup import Content, card, notice, tag
 from fedtier.report.record import Record
 from fedtier.report.units import counted
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedtier.common.verdicts import OUTRANKED, worded
+from fedtier.common.aggregation.verdicts import OUTRANKED, worded
 from fedtier.report.files import HistoryLines, Numbered
 
 # The verdicts, and apart from other rejections the one that finds no fault.

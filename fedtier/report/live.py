@@ -17,9 +17,9 @@ from socketserver import ThreadingTCPServer
 from urllib.parse import urlsplit
 
 from fedtier.common.errors import InputError
+from fedtier.report.html.script import FOLLOW_EVERY
 from fedtier.report.page import page
 from fedtier.report.record import Reader
-from fedtier.report.script import FOLLOW_EVERY
 
 log = logging.getLogger(__name__)
 OFF = "off"

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedtier.common.files import write_atomically
+from fedtier.common.storage.files import write_atomically
 from fedtier.report.fleet import alerts, fleet_size, tree, tree_card, tree_data, verdicts_by_round
-from fedtier.report.markup import Content, card, document, heading, notice, side_by_side, tag, tiles
+from fedtier.report.html.markup import Content, card, document, heading, notice, side_by_side, tag, tiles
+from fedtier.report.html.script import SCRIPT
 from fedtier.report.quality import curves, futility, quality_tiles, weaknesses
 from fedtier.report.record import Reader, Record
-from fedtier.report.script import SCRIPT
 from fedtier.report.units import counted, duration, size
 
 log = logging.getLogger(__name__)

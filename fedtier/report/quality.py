@@ -5,10 +5,23 @@ from collections.abc import Iterator
 
 import msgspec
 
-from fedtier.common.details import Errors
-from fedtier.report.charts import COLOURS, GREY, Axis, Bar, Level, Ribbon, Series, Stack, bars, columns, legend, lines
+from fedtier.common.storage.details import Errors
 from fedtier.report.history import Scores
-from fedtier.report.markup import Content, card, notice, tag
+from fedtier.report.html.charts import (
+    COLOURS,
+    GREY,
+    Axis,
+    Bar,
+    Level,
+    Ribbon,
+    Series,
+    Stack,
+    bars,
+    columns,
+    legend,
+    lines,
+)
+from fedtier.report.html.markup import Content, card, notice, tag
 from fedtier.report.measures import ACCURACY, BALANCED, MEASURES, RMSE, Measure
 from fedtier.report.record import Record
 from fedtier.report.units import counted, number, percent, size

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
+from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.report.files import final_summary, read, reading
 from fedtier.report.history import History, Scores
 from fedtier.report.status import Health, examine

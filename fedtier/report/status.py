@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from fedtier.common.details import DETAILS_FILE, Details
 from fedtier.common.errors import InputError
-from fedtier.common.status import FILE, FORMAT, Node, Status
+from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.status import FILE, FORMAT, Node, Status
 from fedtier.common.text import printable
 from fedtier.report.files import HistoryLines, Numbered, decode, final_summary, in_use, read, reading
 

@@ -10,14 +10,14 @@ from typing import Any, Self
 
 import msgspec
 
-from fedtier.common.details import DETAILS_FILE, Details
+from fedtier.common.aggregation.verdicts import Verdict, edge_labels, untimed, worded
+from fedtier.common.config.settings import FREE_KEYS
 from fedtier.common.errors import InputError
-from fedtier.common.files import as_json, names_in, write_atomically, writing
-from fedtier.common.metrics import Metrics
-from fedtier.common.saved import MODEL_FILE, note_code
-from fedtier.common.settings import FREE_KEYS
-from fedtier.common.store import Checkpoint
-from fedtier.common.verdicts import Verdict, edge_labels, untimed, worded
+from fedtier.common.model.saved import MODEL_FILE, note_code
+from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.files import as_json, names_in, write_atomically, writing
+from fedtier.common.storage.store import Checkpoint
+from fedtier.common.task.metrics import Metrics
 from fedtier.report.files import HISTORY_FILE, HistoryLines, Numbered, marked_in_use, read, reading
 from fedtier.report.page import write_report
 from fedtier.server.history import HistoryWriter

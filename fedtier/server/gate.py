@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtier.common.examples import Examples, joined
-from fedtier.common.model import Model
-from fedtier.common.outputs import outputs_of
-from fedtier.common.update import Weights
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.model import Model
+from fedtier.common.model.outputs import outputs_of
+from fedtier.common.task.examples import Examples, joined
 
 FEW_ROWS = 30  # with fewer held rows than this, luck would decide
 MARGIN = 0.1  # a difference below this share of a score is too small to act on

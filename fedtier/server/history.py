@@ -6,7 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
-from fedtier.common.files import writing
+from fedtier.common.storage.files import writing
 
 log = logging.getLogger(__name__)
 _ROUND = re.compile(rb'\{"round": ?(\d{1,18}),')

@@ -8,19 +8,19 @@ from pathlib import Path
 import msgspec
 import torch
 
-from fedtier.common.architectures import Factory, build, own_factory
-from fedtier.common.briefing import digest_of
-from fedtier.common.compression import Rate, most_bytes
-from fedtier.common.config import conflicts, public_users
+from fedtier.common.compression.top_k import Rate, most_bytes
+from fedtier.common.config.loading import conflicts, public_users
+from fedtier.common.config.settings import Architecture, Settings
 from fedtier.common.errors import InputError
-from fedtier.common.examples import Examples, Pools, Task
-from fedtier.common.model import Model
-from fedtier.common.saved import Code, Saved, code_of, load_saved
-from fedtier.common.settings import Architecture, Settings
-from fedtier.common.threads import one_thread_per_operation
+from fedtier.common.model.architectures import Factory, build, own_factory
+from fedtier.common.model.model import Model
+from fedtier.common.model.saved import Code, Saved, code_of, load_saved
+from fedtier.common.protocol.run_setup import digest_of
+from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.task.examples import Examples, Pools, Task
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, load_trial
-from fedtier.link.stock import stock_strategy
+from fedtier.link.flower.stock import stock_strategy
 from fedtier.report.files import read
 
 log = logging.getLogger(__name__)

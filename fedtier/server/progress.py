@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fedtier.common.metrics import Metrics
+from fedtier.common.aggregation.verdicts import suspicion
+from fedtier.common.task.metrics import Metrics
 from fedtier.common.text import printable
-from fedtier.common.verdicts import suspicion
 from fedtier.report.page import REPORT_FILE
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fedtier.common.details import QUANTILES, Band, Errors
-from fedtier.common.examples import Examples
-from fedtier.common.model import Model
-from fedtier.common.outputs import outputs_of
-from fedtier.common.update import Weights
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.model import Model
+from fedtier.common.model.outputs import outputs_of
+from fedtier.common.storage.details import QUANTILES, Band, Errors
+from fedtier.common.task.examples import Examples
 
 BINS = 25  # odd, so that one is centred on no error
 SHOWN = 0.99  # share of the errors that the bins span: one wild row must not flatten the rest

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedtier.common.compression.update import Weights
 from fedtier.common.errors import InputError
-from fedtier.common.examples import joined
-from fedtier.common.metrics import Metrics, evaluate
-from fedtier.common.references import trained_alone
-from fedtier.common.saved import saved_model
-from fedtier.common.store import Scope
-from fedtier.common.update import Weights
-from fedtier.link.poll import Poll, drive
+from fedtier.common.model.saved import saved_model
+from fedtier.common.storage.store import Scope
+from fedtier.common.task.examples import joined
+from fedtier.common.task.metrics import Metrics, evaluate
+from fedtier.common.training.baselines import trained_alone
+from fedtier.link.flower.poll import Poll, drive
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.gate import objection
 from fedtier.server.plan import Plan

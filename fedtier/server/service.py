@@ -12,20 +12,20 @@ from typing import Any
 
 import msgspec
 
-from fedtier.common import status
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.files import write_atomically
-from fedtier.common.metrics import Metrics
-from fedtier.common.saved import MODEL_FILE, file_digest
-from fedtier.common.threads import one_thread_per_operation
-from fedtier.link.farewell import Farewell
-from fedtier.link.fleet import Fleet
-from fedtier.link.frames import Final, Notice
-from fedtier.link.hub import Hub
-from fedtier.link.muster import Muster, Rules
-from fedtier.link.poll import Poll
-from fedtier.link.uplink import PATIENCE
-from fedtier.link.vitals import Vitals, rounds_log
+from fedtier.common.model.saved import MODEL_FILE, file_digest
+from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage import status
+from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.metrics import Metrics
+from fedtier.link.flower.poll import Poll
+from fedtier.link.grpc.client import PATIENCE
+from fedtier.link.grpc.frames import Final, Notice
+from fedtier.link.grpc.server import Hub
+from fedtier.link.membership.delivery import Farewell
+from fedtier.link.membership.roster import Muster, Rules
+from fedtier.link.monitoring.vitals import Vitals, rounds_log
+from fedtier.link.pki.enrolment import Fleet
 from fedtier.report.live import Show
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan

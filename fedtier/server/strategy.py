@@ -8,24 +8,24 @@ import safetensors.torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedtier.common.aggregation import State, Tier, running_average
-from fedtier.common.briefing import Briefing, frozen_digest
-from fedtier.common.compression import rate_of
-from fedtier.common.examples import Pools, joined
-from fedtier.common.feed import digest_of_weights
-from fedtier.common.model import Model
-from fedtier.common.protocol import Turn
-from fedtier.common.publishing import published
-from fedtier.common.sampling import split_public
-from fedtier.common.settings import Settings
-from fedtier.common.store import Store
-from fedtier.common.update import Weights
-from fedtier.link.aggregator import Aggregator, Outcome
-from fedtier.link.children import Children, OurChildren
-from fedtier.link.frames import Final
-from fedtier.link.ordinary import OrdinaryChildren
-from fedtier.link.poll import Exchange
-from fedtier.link.standalone import standalone
+from fedtier.common.aggregation.steps import State, Tier, running_average
+from fedtier.common.compression.publishing import published
+from fedtier.common.compression.top_k import rate_of
+from fedtier.common.compression.update import Weights
+from fedtier.common.config.settings import Settings
+from fedtier.common.model.model import Model
+from fedtier.common.protocol.feed import digest_of_weights
+from fedtier.common.protocol.messages import Turn
+from fedtier.common.protocol.run_setup import Briefing, frozen_digest
+from fedtier.common.storage.store import Store
+from fedtier.common.task.examples import Pools, joined
+from fedtier.common.task.sampling import split_public
+from fedtier.link.flower.aggregator import Aggregator, Outcome
+from fedtier.link.flower.children import Children, OurChildren
+from fedtier.link.flower.ordinary import OrdinaryChildren
+from fedtier.link.flower.poll import Exchange
+from fedtier.link.flower.standalone import standalone
+from fedtier.link.grpc.frames import Final
 
 
 class ServerStrategy(Aggregator):

@@ -11,13 +11,13 @@ import safetensors.torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fedtier.common.config import load_settings
-from fedtier.common.datasets import examples_of, task_of
+from fedtier.common.config.loading import load_settings
+from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.examples import Examples
-from fedtier.common.settings import Settings
+from fedtier.common.task.datasets import examples_of, task_of
+from fedtier.common.task.examples import Examples
 from fedtier.data.builtin import Source
-from fedtier.data.partition import device_name
+from fedtier.data.splits.partition import device_name
 from fedtier.data.trial import Trial, assemble, cut
 from fedtier.report.live import OFF, Show, live_page
 from fedtier.server.folder import RunFolder
@@ -110,7 +110,7 @@ def run(
 ) -> Result:
     """If `strict`, a run in which no device's update was usable raises RunError, once its results are written."""
     if engine == "flower":
-        from fedtier.simulation.engine import flower_engine  # only this needs Ray
+        from fedtier.simulation.flower.engine import flower_engine  # only this needs Ray
 
         carry = flower_engine()
     elif engine == "local":

@@ -7,13 +7,13 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.client.local import Prepared, finish
-from fedtier.common.protocol import Reply, Request, pack, unpack
-from fedtier.common.threads import dealt, each
-from fedtier.common.training import train
-from fedtier.common.update import Weights
+from fedtier.common.compression.update import Weights
+from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.runtime.threads import dealt, each
+from fedtier.common.training.trainer import train
 from fedtier.edge.node import Edge
-from fedtier.link.messages import ThinGrid, answer, body_of, node_id
-from fedtier.link.poll import Exchange, Poll, ask_everyone
+from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
+from fedtier.link.flower.poll import Exchange, Poll, ask_everyone
 
 Finish = Callable[[Sequence[Prepared], Sequence[Weights]], list[Reply]]
 

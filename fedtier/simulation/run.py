@@ -13,24 +13,24 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.client.local import finish
-from fedtier.common.architectures import Factory
-from fedtier.common.briefing import Briefings
+from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
-from fedtier.common.grouping import light, together
-from fedtier.common.settings import Settings
-from fedtier.common.store import Scope
-from fedtier.common.threads import one_thread_per_operation
+from fedtier.common.model.architectures import Factory
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.store import Scope
+from fedtier.common.training.batched.grouping import light, together
 from fedtier.data.trial import Trial
 from fedtier.edge.node import Edge
-from fedtier.link.messages import node_id
-from fedtier.link.poll import ask_everyone
+from fedtier.link.flower.messages import node_id
+from fedtier.link.flower.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
-from fedtier.simulation.adaptive import Conspiracy
-from fedtier.simulation.attacks import backdoor_test
+from fedtier.simulation.attacks.adaptive import Conspiracy
+from fedtier.simulation.attacks.faults import backdoor_test
+from fedtier.simulation.attacks.hostile import Attacker, HostileEdge, Tampering, cast, unchecked
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid, Finish
-from fedtier.simulation.hostile import Attacker, HostileEdge, Tampering, cast, unchecked
 
 
 @dataclass(frozen=True)

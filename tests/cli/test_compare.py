@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedtier.common import references
-from fedtier.common.presets import PRESETS
-from fedtier.simulation import alone, compare
-from tests.use.ward import configure, succeed, write
+from fedtier.common.config.presets import PRESETS
+from fedtier.common.training import baselines as references
+from fedtier.simulation.compare import baselines as alone
+from fedtier.simulation.compare import comparing as compare
+from tests.ward import configure, succeed, write
 
 SMALL = {"data.source": "rows.csv", "data.device": "bed", "data.public": 24, "model.hidden": [8], "server.rounds": 2}
 

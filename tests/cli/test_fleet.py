@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from fedtier.link.credentials import load_credentials
-from fedtier.link.fleet import Fleet
+from fedtier.link.pki.credentials import load_credentials
+from fedtier.link.pki.enrolment import Fleet
 
 NORTH = ("enrol", "fleet", "north", "--role", "edge", "--out", "out")
 
@@ -48,5 +48,7 @@ def test_bad_input_is_named_and_leaves_nothing(cli, tmp_path, command, parts):
 
 
 def test_managing_a_fleet_needs_no_pytorch():
-    code = "import sys, fedtier.cli.main, fedtier.link.fleet, fedtier.report.live; print('torch' in sys.modules)"
+    code = (
+        "import sys, fedtier.cli.main, fedtier.link.pki.enrolment, fedtier.report.live; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -4,7 +4,7 @@ import time
 import msgspec
 import pytest
 
-from fedtier.common.status import FILE, FORMAT, Node, Status
+from fedtier.common.storage.status import FILE, FORMAT, Node, Status
 
 
 @pytest.mark.parametrize(("state", "code"), [("training", 0), ("paused", 1)])

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from fedtier.client.local import WEIGHTING, calibration, job_for
-from fedtier.common.briefing import Briefing
-from fedtier.common.config import load_settings
-from fedtier.common.examples import Examples, Task
-from fedtier.common.model import Model
-from fedtier.common.training import train
+from fedtier.common.config.loading import load_settings
+from fedtier.common.model.model import Model
+from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.task.examples import Examples, Task
+from fedtier.common.training.trainer import train
 from tests.builders import PLAIN, blobs, network
 
 TASK = Task((4,), ("a", "b", "c"), prior=(0.5, 0.25, 0.25))

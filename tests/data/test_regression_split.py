@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from fedtier.common.settings import Settings
-from fedtier.data.cutting import held_out, public_rows
+from fedtier.common.config.settings import Settings
+from fedtier.data.splits.cutting import held_out, public_rows
 
 
 def test_amounts_are_drawn_from_all_over_each_tenth():

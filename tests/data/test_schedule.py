@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fedtier.common.decay import MOST_DECAY, effective_rows
-from fedtier.common.examples import Examples, Pools, Task
-from fedtier.common.schema import Feature, Schema
+from fedtier.common.task.examples import Examples, Pools, Task
+from fedtier.common.task.schema import Feature, Schema
+from fedtier.common.training.decay import MOST_DECAY, effective_rows
 from fedtier.data.schedule import STEPS, UNKNOWN_DECAY, suited
 from fedtier.data.trial import Trial
 from tests.data.trials import settings_of

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from sklearn.datasets import load_digits
 
-from fedtier.common.config import load_settings
+from fedtier.common.config.loading import load_settings
 from fedtier.data.trial import load_trial
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from fedtier.common.config import resolve
-from fedtier.common.examples import joined
+from fedtier.common.config.loading import resolve
+from fedtier.common.task.examples import joined
 from fedtier.data.files import read
 from fedtier.data.table import Reading, key
 from fedtier.data.trial import load_trial
-from tests.use.ward import write
+from tests.ward import write
 
 
 def save(path, columns):

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from fedtier.cli.main import main
-from fedtier.link.fleet import Enrolment, enrol
+from fedtier.link.pki.enrolment import Enrolment, enrol
 
 # Nodes are forked from one process that has done the imports, which spares each of them three seconds.
 _FORKS = multiprocessing.get_context("forkserver")

@@ -7,10 +7,10 @@ import signal
 
 import pytest
 
-from fedtier.common.protocol import pack, unpack
-from fedtier.common.store import Checkpoint
-from fedtier.link.fleet import REVOKED
-from fedtier.link.frames import Final
+from fedtier.common.protocol.messages import pack, unpack
+from fedtier.common.storage.store import Checkpoint
+from fedtier.link.grpc.frames import Final
+from fedtier.link.pki.enrolment import REVOKED
 from tests.builders import assignments
 from tests.deployment.fleet import Deployment
 

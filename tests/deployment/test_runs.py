@@ -5,8 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedtier.link.credentials import load_credentials
-from fedtier.link.fleet import Enrolment, enrol
+from fedtier.link.pki.credentials import load_credentials
+from fedtier.link.pki.enrolment import Enrolment, enrol
 from tests.deployment.fleet import Deployment, free_port
 
 SHORT = {"server.rounds": 2}

@@ -7,14 +7,14 @@ from contextlib import ExitStack, suppress
 
 import grpc
 
-from fedtier.common.protocol import pack
-from fedtier.link.credentials import load_credentials
-from fedtier.link.fleet import Enrolment, Fleet, enrol
-from fedtier.link.frames import METHOD, Hello
-from fedtier.link.hub import Hub
-from fedtier.link.line import Parcel, parse
-from fedtier.link.messages import body_of, instruction, node_id, record
-from fedtier.link.uplink import Uplink
+from fedtier.common.protocol.messages import pack
+from fedtier.link.flower.messages import body_of, instruction, node_id, record
+from fedtier.link.grpc.client import Uplink
+from fedtier.link.grpc.connection import Parcel, parse
+from fedtier.link.grpc.frames import METHOD, Hello
+from fedtier.link.grpc.server import Hub
+from fedtier.link.pki.credentials import load_credentials
+from fedtier.link.pki.enrolment import Enrolment, Fleet, enrol
 from tests.deployment.fleet import until
 
 

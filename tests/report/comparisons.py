@@ -1,6 +1,6 @@
 """Comparisons with scores that a test chooses."""
 
-from fedtier.report.comparison import POOLED, Comparison
+from fedtier.report.comparison.summaries import POOLED, Comparison
 from fedtier.report.measures import ACCURACY
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import fedtier
-from fedtier.common.store import Checkpoint
+from fedtier.common.storage.store import Checkpoint
 from fedtier.report.page import write_report
 from fedtier.report.status import describe, examine
 from tests.builders import history, model_bytes, train_blobs

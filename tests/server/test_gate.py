@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.examples import Examples, Task
-from fedtier.common.model import Model
-from fedtier.common.update import Weights
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.model import Model
+from fedtier.common.task.examples import Examples, Task
 from fedtier.server.gate import objection
 from tests.builders import assignments, scalar
 

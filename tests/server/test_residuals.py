@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fedtier.common.examples import Examples, Task
-from fedtier.common.model import Model
+from fedtier.common.model.model import Model
+from fedtier.common.task.examples import Examples, Task
 from fedtier.server.residuals import errors_of
 from tests.builders import scalar
 

@@ -1,4 +1,4 @@
-from fedtier.common.verdicts import Verdict, edge_labels
+from fedtier.common.aggregation.verdicts import Verdict, edge_labels
 from fedtier.server.folder import Totals
 
 

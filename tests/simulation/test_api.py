@@ -6,9 +6,9 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import fedtier
-from fedtier.common.examples import Examples
-from fedtier.common.presets import PRESETS
-from fedtier.common.sampling import split_public
+from fedtier.common.config.presets import PRESETS
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.sampling import split_public
 from tests.builders import (
     PLAIN,
     blobs,

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fedtier
-from fedtier.common.inbox import Inbox
-from fedtier.link.children import OurChildren
+from fedtier.common.protocol.inbox import Inbox
+from fedtier.link.flower.children import OurChildren
 from tests.builders import history, model_bytes, train_blobs, verdicts
 
 PRESETS = ["default", "lean"]

@@ -13,9 +13,9 @@ import numpy.typing as npt
 
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
-from fedtier.data.files.cells import Cells, coded
-from fedtier.data.files.columns import Place, understood
-from fedtier.data.files.header import column_names
+from fedtier.data.files.tables.cells import Cells, coded
+from fedtier.data.files.tables.columns import Place, understood
+from fedtier.data.files.tables.header import column_names
 from fedtier.data.table import Column, Reading, Table, key
 
 Array = npt.NDArray[Any]

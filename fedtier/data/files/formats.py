@@ -9,9 +9,10 @@ from typing import TypeVar
 import duckdb
 
 from fedtier.common.errors import InputError
-from fedtier.data.files import arrays, delimited, images, parquet, search, sql, workbook
-from fedtier.data.files.columns import read_sheet
-from fedtier.data.files.sheet import Sheet
+from fedtier.data.files import arrays, images, search
+from fedtier.data.files.tables import delimited, parquet, sql, workbook
+from fedtier.data.files.tables.columns import read_sheet
+from fedtier.data.files.tables.sheet import Sheet
 from fedtier.data.table import Reading, Table
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits, search
 from fedtier.data.files.arrays import as_column
-from fedtier.data.files.header import column_names
+from fedtier.data.files.tables.header import column_names
 from fedtier.data.table import Reading, Table, key
 
 SIDE = 64  # pixels, at most, unless a size is asked for

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedtier.common.errors import InputError
-from fedtier.data.files.delimited import UNPACK
+from fedtier.data.files.tables.delimited import UNPACK
 
 TEXT = (".csv", ".tsv", ".tab", ".txt")
 PARQUET = (".parquet", ".pq")

@@ -12,10 +12,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from fedtier.common.errors import InputError
-from fedtier.data.files import arrays, images, spelling, sql
+from fedtier.data.files import arrays, images
 from fedtier.data.files.arrays import Array
 from fedtier.data.files.formats import is_sheet, with_sheet
-from fedtier.data.files.sheet import Sheet
+from fedtier.data.files.tables import spelling, sql
+from fedtier.data.files.tables.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
 
 _NUMBER = "|".join([*spelling.PLAIN.values(), *spelling.GROUPED.values()])

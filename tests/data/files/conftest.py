@@ -1,6 +1,6 @@
 import pytest
 
-from fedtier.data.files import delimited
+from fedtier.data.files.tables import delimited
 
 
 @pytest.fixture(params=["small", "large"])

@@ -8,7 +8,8 @@ import openpyxl
 import pytest
 
 from fedtier.common.errors import InputError
-from fedtier.data.files import find, read, sql
+from fedtier.data.files import find, read
+from fedtier.data.files.tables import sql
 from fedtier.data.table import Reading
 from tests.data.files.cases import cells, load
 

@@ -1,0 +1,1 @@
+"""From a round's updates to the next model, as a list of steps."""

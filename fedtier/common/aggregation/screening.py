@@ -1,0 +1,165 @@
+"""Which updates to believe, when most may be bad. Held rows decide; no majority does."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import torch
+
+from fedtier.common.aggregation.evidence import Bench, Evidence
+from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.compression.update import Update
+from fedtier.common.runtime.seeds import generator
+
+MOST_HARM = 0.15  # of the loss of a model that guesses
+LEAST_EFFECT = 0.01  # of the reference update's
+LEAST_YIELD = 0.12  # effect per length, of the reference update's
+MOST_PULL = 0.7  # in the outputs: it doubles a class's odds
+PULL_PER_EFFECT = 0.4  # long training changes everything by more
+LONGEST = 2.0  # times the reference update's length
+REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
+FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
+ALIKE = 0.995  # cosine above which updates share one vote
+COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
+SCALE_GROWTH = 1.5  # of the round's number, at which a new reference is due: the scale settles as the model does
+SCALE_ROUNDS = 8  # after which one is due in any case
+BLOCK = 512  # updates compared with each other
+
+# A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
+MOST_EVIDENCE = 4.0
+DOUBT = 0.25
+CHANCE = 2.0  # standard errors of disagreement that do not count against a sender in good standing
+TRUSTED = 2.0  # standing from which
+TRUSTED_CHANCE = 3.5  # so many do not: near its best, a model gains nothing by some honest devices
+MOST_STANDING = 12.0
+LEAST_STANDING = -2.5
+
+
+class Scale(msgspec.Struct, frozen=True):
+    """What a reference update did."""
+
+    length: float = math.nan
+    effect: float = math.nan
+    buffers: tuple[float, ...] = ()  # how far it moved each
+    round: int = 0  # of the server
+
+
+class Record(msgspec.Struct):
+    """What an aggregator remembers from round to round."""
+
+    standing: dict[str, float] = msgspec.field(default_factory=dict)
+    length: float = 0.0  # of recent reference updates
+    scale: Scale = Scale()  # of the last
+
+
+@dataclass(frozen=True)
+class Screened:
+    updates: dict[str, Update]  # those that pass, clipped
+    shares: dict[str, float]  # of the mean
+    reasons: dict[str, str]  # for the others
+
+
+def fault(found: Evidence, reference: Scale) -> str:
+    """What is wrong with this one update, if anything."""
+    if not math.isfinite(found.length + found.effect + found.agreement + found.harm):
+        return "its loss is not finite"
+    if found.harm > MOST_HARM:
+        return "it harms the model"
+    if found.effect <= LEAST_EFFECT * reference.effect:
+        return "it changes nothing"
+    if found.effect * reference.length < LEAST_YIELD * reference.effect * found.length:
+        return "it is noise"
+    if found.pull > max(MOST_PULL, PULL_PER_EFFECT * found.effect):
+        return "it plants a trigger"
+    return ""
+
+
+def standing_after(standing: float, found: Evidence) -> float:
+    """One round says little once the model is good, but a sender's evidence adds up. The bounds let it change."""
+    if not math.isfinite(found.agreement):
+        return standing
+    evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
+    # The same rows judge every round, so what chance makes of a sender would add up like guilt.
+    chance = TRUSTED_CHANCE if standing >= TRUSTED else CHANCE if standing >= LEAST_STANDING else 0.0
+    evidence = 0.0 if -chance < evidence < 0 else evidence + DOUBT
+    if found.harm > MOST_HARM:
+        evidence = min(evidence, 0.0)
+    return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))
+
+
+@functools.lru_cache(maxsize=2)
+def _axis(size: int) -> torch.Tensor:
+    return torch.from_numpy(generator("votes").standard_normal(size, np.float32))
+
+
+def votes(found: Sequence[Evidence]) -> list[float]:
+    """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
+    directions = torch.stack([evidence.direction for evidence in found])
+    lengths, crowds = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found))
+    axis = _axis(directions.shape[1])
+    # Sorted along one axis, copies are neighbours, so the cost stays linear.
+    for block in torch.split((directions @ axis).argsort(stable=True), BLOCK):
+        cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
+        copies = (cosines > COPIED) & torch.isclose(lengths[block, None], lengths[block], rtol=1 - COPIED)
+        crowds[block] = ((cosines > ALIKE).sum(1) * copies.sum(1)).float()
+    return crowds.reciprocal().tolist()
+
+
+def due(scale: Scale, server_round: int) -> bool:
+    """Whether to train a new reference update."""
+    stale = server_round >= min(SCALE_GROWTH * scale.round, scale.round + SCALE_ROUNDS) or server_round < scale.round
+    return stale or not math.isfinite(scale.length + scale.effect)
+
+
+def scale_of(bench: Bench, reference: Update, server_round: int) -> Scale:
+    """`reference` was trained on the held rows."""
+    (found,), moved = bench.examine([reference]), reference.buffers - bench.scorer.base.buffers
+    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in bench.scorer.model.layout.buffers)
+    return Scale(found.length, found.effect, tuple(buffers), server_round)
+
+
+def with_bounded_buffers(update: Update, scorer: Scorer, scale: Scale) -> Update:
+    """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
+    if not scale.buffers:
+        return update
+    buffers, base = update.buffers.clone(), scorer.base.buffers
+    for slot, usual in zip(scorer.model.layout.buffers, scale.buffers, strict=True):
+        span = slot.span
+        most = LONGEST * (float(base[span].norm()) + usual)
+        if slot.dtype.is_floating_point and (moved := float((buffers[span] - base[span]).norm())) > most > 0:
+            buffers[span] = base[span].lerp(buffers[span], most / moved)
+    return Update(update.values, update.positions, buffers)
+
+
+def screen(bench: Bench, updates: Mapping[str, Update], record: Record) -> Screened:
+    """`record` gives the scale, and is brought up to date."""
+    scale = record.scale
+    updates = {name: with_bounded_buffers(update, bench.scorer, scale) for name, update in updates.items()}
+    evidence = bench.examine(list(updates.values()))
+    if math.isfinite(scale.length):
+        record.length = max(scale.length, REFERENCE_FADING * record.length)
+    passed, reasons = {}, {}
+    for name, found in zip(updates, evidence, strict=True):
+        standing = record.standing[name] = standing_after(record.standing.get(name, 0.0), found)
+        if reason := fault(found, scale) or ("its updates point the wrong way" if standing < LEAST_STANDING else ""):
+            reasons[name] = reason
+        else:
+            passed[name] = found
+    if not passed:
+        return Screened({}, {}, reasons)
+
+    # With no reference to go by yet, the most modest update stands in for it.
+    longest = LONGEST * (record.length or min(found.length for found in passed.values()))
+    clips = {name: min(1.0, longest / found.length) if found.length else 1.0 for name, found in passed.items()}
+    effects = {name: clips[name] * found.effect for name, found in passed.items()}
+    full = min(FULL_EFFECT * scale.effect, max(effects.values()) / 2)
+    kept, shares = {}, {}
+    for name, vote in zip(passed, votes(list(passed.values())), strict=True):
+        presence = min(1.0, effects[name] / full) if full > 0 and effects[name] else 1.0
+        update, factor = updates[name], clips[name] / presence
+        kept[name] = update if factor == 1 else Update(update.values * factor, update.positions, update.buffers)
+        shares[name] = vote * presence
+    return Screened(kept, shares, reasons)

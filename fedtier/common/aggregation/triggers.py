@@ -1,0 +1,56 @@
+"""Looking for a backdoor, which no loss on clean rows shows.
+
+A step of SGD changes the weights of an input in proportion to that input. So an update that leans on a few pixels far
+more than the held rows explain has seen something there. Lighting those pixels on the held rows tells what it learnt.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.compression.update import Update
+from fedtier.common.task.examples import Examples
+
+PATCH = 64  # one pixel in so many is lit
+FLOOR = 0.02  # of the mean brightness, squared, that every pixel is taken to have: few rows miss what is rare
+UNEXPLAINED = 30.0  # times the change that their brightness explains, from which the pixels are tried
+
+
+class Lookout:
+    """For images, and a model whose first weights are those of a fully connected layer. Otherwise it finds nothing."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._first = scorer, scorer.model.layout.parameters[0]
+        self._white, self._pixels = scorer.model.task.white, math.prod(scorer.model.task.shape)
+        self._able = bool(self._white and scorer.model.task.classes) and self._first.shape[1:] == (self._pixels,)
+        if self._able:
+            pixels = scorer.rows.x.flatten(1).numpy().astype(np.float32)
+            energy = np.einsum("ij,ij->j", pixels, pixels)
+            energy += FLOOR * energy.mean() or 1.0
+            self._explained = energy / energy.sum()
+
+    def pull(self, update: Update) -> float:
+        """By how much the update lets its unexplained pixels raise one class's output on all rows. 0 if it has none."""
+        if not self._able or (patch := self._unexplained(update)) is None:
+            return 0.0
+        scorer, lit = self._scorer, self._scorer.rows.x.clone()
+        lit.view(len(lit), -1)[:, patch] = self._white or 0
+        pair = [update, scorer.unchanged()]
+        gained = Scorer(scorer.model, scorer.base, Examples(lit, scorer.rows.y)).outputs(pair) - scorer.outputs(pair)
+        by_class = (gained[0] - gained[1]).mean(1)
+        return float(by_class.max() - by_class.mean())
+
+    def _unexplained(self, update: Update) -> torch.Tensor | None:
+        if update.positions is None:
+            changes = update.values[self._first.span].view(self._first.shape).square().sum(0).double().numpy()
+        else:
+            positions = update.positions.numpy()
+            inside = positions < self._first.span.stop
+            squares = np.square(update.values.numpy()[inside], dtype=np.float64)
+            changes = np.bincount(positions[inside] % self._pixels, squares, self._pixels)
+        if not 0 < (total := changes.sum()) < math.inf:
+            return None
+        ratios, patch = torch.from_numpy(changes / total / self._explained).topk(self._pixels // PATCH + 1)
+        return patch if float(ratios.mean()) > UNEXPLAINED else None

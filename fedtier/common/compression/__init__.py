@@ -1,0 +1,1 @@
+"""Updates, and how they become few bytes."""

@@ -1,0 +1,94 @@
+"""A child's side of the way up: compression with error feedback."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedtier.common.compression.codec import decode, encode
+from fedtier.common.compression.top_k import Rate, compress
+from fedtier.common.compression.update import Update, sparse
+from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.messages import Turn, pack, unpack
+from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.storage.store import ChildKey, Store
+
+# What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
+# probably done much of what it says.
+FADING = 0.97
+
+
+class _Last(msgspec.Struct):
+    turn: tuple[int, int]
+    sent: bytes | None  # until its fate is settled
+
+
+@dataclass(frozen=True)
+class Draft:
+    encoded: bytes
+    update: Update  # as the parent will read it
+    residual: Tensor | None  # what does not travel
+
+
+class Outbox:
+    """What compression leaves out is kept, and added to the next update.
+
+    A draft that is not `sent` leaves no trace. An update that the parent rejected takes its residual with it. One that
+    came too late goes back into the residual.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def owing(self, order: Order, delta: Update) -> Update:
+        """`delta`, which is dense, with what is left over from earlier updates added in place."""
+        if about := self._store.get(ChildKey.RESIDUAL_OF):
+            delta.values.add_(self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).turn, order))
+        return delta
+
+    def draft(self, order: Order, delta: Update, rate: Rate | None) -> Draft:
+        """`delta` is dense, and is used up. With no `rate` it travels exactly."""
+        return drafts(order.briefing, [self.owing(order, delta)], rate)[0]
+
+    def sent(self, order: Order, draft: Draft) -> None:
+        if draft.residual is not None:
+            self._keep(draft.residual, _Last(order.turn, draft.encoded))
+
+    def _keep(self, residual: Tensor, last: _Last) -> None:
+        # Half the size. Its rounding error is a few thousandths of what compression itself left out.
+        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
+        self._store.put(ChildKey.RESIDUAL_OF, pack(last))
+
+    def settle(self, order: Order) -> None:
+        """Act on what the parent says of the last update. It says so only once, so this is done for every order."""
+        about = self._store.get(ChildKey.RESIDUAL_OF) if order.unused else None
+        if not order.unused or not about or not (last := unpack(about, _Last)).sent or last.turn < order.unused.turn:
+            return
+        if order.unused.rejected and last.turn == order.unused.turn:
+            self._store.put(ChildKey.RESIDUAL, None)
+            self._store.put(ChildKey.RESIDUAL_OF, None)
+        else:
+            self._keep(decode(last.sent, order.briefing.model.layout).add_to(self._residual()), _Last(last.turn, None))
+
+    def _residual(self) -> Tensor:
+        return safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"].float()
+
+
+def drafts(briefing: Briefing, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
+    """For several nodes at once, from what each is `owing`."""
+    layout = briefing.model.layout
+    if rate is None:
+        updates = map(sparse, owed) if briefing.settings.client.l1 else owed
+        return [Draft(encode(update, layout), update, None) for update in updates]
+    return [
+        Draft(encoded, update, update.add_to(whole.values, -1.0))
+        for whole, (encoded, update) in zip(owed, compress(owed, layout, rate), strict=True)
+    ]
+
+
+def _rounds_between(last: Turn, order: Order) -> int:
+    per_round = order.briefing.settings.edge.rounds if order.turn[1] else 1
+    return max(0, (order.turn[0] - last[0]) * per_round + order.turn[1] - last[1] - 1)

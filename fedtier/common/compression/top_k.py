@@ -1,0 +1,145 @@
+"""Top-k and quantisation: which entries of an update travel, and how finely."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fedtier.common.compression.codec import Selection, dense_size, encode, encode_selection, selection_size
+from fedtier.common.compression.update import Update
+from fedtier.common.config.settings import Sender
+from fedtier.common.model.layout import Layout
+from fedtier.common.task.examples import Rows
+
+Floats = npt.NDArray[np.float32]
+SMALL_TENSOR = 4096  # entries
+SMALL_MODEL = 1 << 15  # trained parameters
+FEWEST = 400  # entries to which `least` still holds a larger model
+SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of the entries sent
+FINE_BITS = 6  # for a model so small that `least` decides
+RANGE = 1024.0  # from the lowest level to the highest
+BLOCK = 1 << 16  # values worked on at once, so that their temporaries stay in the cache
+TOGETHER = 1 << 18  # entries of the updates that are compressed in one go, for the same reason
+ENVELOPE = 32  # bytes of a reply around its update, at most
+
+
+@dataclass(frozen=True)
+class Rate:
+    entries: int
+    bits: int  # per value, with its sign; 32 is exact
+    exact: int  # how many of the smallest tensors travel whole
+
+
+def lossy(sender: Sender, budget: int | None = None) -> bool:
+    return sender.density < 1 or sender.bits < 32 or budget is not None
+
+
+def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate | None:
+    """None: updates travel exactly. With a `budget` of bytes for the whole reply, the most entries sure to fit."""
+    if not lossy(sender, budget):
+        return None
+    sizes = np.array([slot.shape.numel() for slot in layout.by_size])
+
+    def with_entries(entries: int, bits: int = sender.bits) -> Rate:
+        return Rate(entries, bits, int(((sizes <= SMALL_TENSOR) & (np.cumsum(sizes) <= entries / SMALL_SHARE)).sum()))
+
+    if budget is not None:
+        counts = range(1, layout.size + 1)
+        return with_entries(bisect.bisect(counts, budget, key=lambda n: most_bytes(with_entries(n), layout)))
+    entries = math.ceil(sender.density * layout.size)
+    if sender.least <= entries or layout.size > SMALL_MODEL:
+        return with_entries(max(entries, min(sender.least, FEWEST)))
+    # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
+    rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
+    return rate if 2 * most_bytes(rate, layout) <= dense_size(layout) else None
+
+
+def most_bytes(rate: Rate, layout: Layout) -> int:
+    whole = len(layout.positions_of_smallest(rate.exact))
+    levels = 0 if rate.bits == 32 else 1 << (rate.bits - 1)
+    return ENVELOPE + min(dense_size(layout), selection_size(layout, whole, rate.entries - whole, levels))
+
+
+def _contenders(sizes: Floats, k: int) -> Rows:
+    """Positions among which the `k` largest are. A sample tells how large they must be. If it misleads, all contend."""
+    sample = np.sort(sizes[:: math.isqrt(len(sizes)) // 8 | 1])[::-1]
+    rank = k * len(sample) / len(sizes)
+    found = np.flatnonzero(sizes > sample[int(min(len(sample) - 1, rank + 4 * math.sqrt(rank) + 4))])
+    return found if len(found) >= k else np.flatnonzero(sizes > 0)
+
+
+def top_k(sizes: Floats, k: int) -> Rows:
+    """Where in `sizes.ravel()` the `k` largest of each line are, ascending, zeros apart. Ties go to the first."""
+    if not k:
+        return np.empty(0, np.int64)
+    if sizes.shape[1] <= SMALL_MODEL:
+        return _largest(sizes, k)
+    found = [(line, _contenders(line, k)) for line in sizes]
+    return np.concatenate([at[_largest(line[at][None], k)] + i * len(line) for i, (line, at) in enumerate(found)])
+
+
+def _largest(sizes: Floats, k: int) -> Rows:
+    if k >= sizes.shape[1]:
+        return np.flatnonzero(sizes > 0)
+    lowest = np.partition(sizes, -k)[:, -k]
+    chosen = sizes >= lowest.clip(np.finfo(np.float32).smallest_subnormal)[:, None]
+    for line, marks, least in zip(sizes, chosen, lowest, strict=True):
+        if (spare := np.count_nonzero(marks) - k) > 0:
+            marks[np.flatnonzero(line == least)[-spare:]] = False
+    return np.flatnonzero(chosen)
+
+
+def quantise(sizes: Floats, counts: Rows, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
+    """Runs of `counts` magnitudes above 0, in geometric bins: each run's mean of each bin, and each magnitude's bin."""
+    starts, filled = np.cumsum(counts) - counts, counts > 0
+    high, low = np.zeros((2, len(counts)), np.float32)
+    high[filled] = np.log(np.maximum.reduceat(sizes, starts[filled]))
+    low[filled] = np.log(np.minimum.reduceat(sizes, starts[filled]))
+    low = np.maximum(low, high - math.log(RANGE))
+    scale = np.divide(levels, high - low, out=np.zeros_like(high), where=high > low)
+    bins, (sums, members) = np.empty(len(sizes), np.uint8), np.zeros((2, len(counts) * levels))
+    for start in range(0, len(sizes), BLOCK):
+        block = sizes[start : start + BLOCK]
+        runs = (starts + counts).clip(start, start + BLOCK) - starts.clip(start, start + BLOCK)
+        found = ((np.log(block) - low.repeat(runs)) * scale.repeat(runs)).clip(0, levels - 1).astype(np.intp)
+        bins[start : start + BLOCK] = found
+        found += np.arange(0, len(sums), levels).repeat(runs)
+        sums += np.bincount(found, block, len(sums))
+        members += np.bincount(found, minlength=len(sums))
+    return (sums / members.clip(min=1)).astype(np.float32).reshape(-1, levels), bins
+
+
+def compress(updates: Sequence[Update], layout: Layout, rate: Rate) -> list[tuple[bytes, Update]]:
+    """Each dense update as bytes, never more than it would take whole, and as its receiver will read them.
+
+    Buffers and small tensors travel exactly. The result for one does not depend on the others.
+    """
+    for update in updates:
+        update.values.nan_to_num_()  # finite terms can sum to infinity, which the receiver would refuse
+    if most_bytes(rate, layout) - ENVELOPE >= dense_size(layout):
+        return [(encode(u, layout), Update(u.values.clone(), None, u.buffers)) for u in updates]
+    size = max(1, TOGETHER // layout.size)
+    chosen = [one for at in range(0, len(updates), size) for one in _select(updates[at : at + size], layout, rate)]
+    return [(encode_selection(selection, layout), selection.update(layout)) for selection in chosen]
+
+
+def _select(updates: Sequence[Update], layout: Layout, rate: Rate) -> Iterator[Selection]:
+    values = np.stack([u.values.numpy() for u in updates]) if len(updates) > 1 else updates[0].values.numpy()[None]
+    whole, sizes = layout.positions_of_smallest(rate.exact), np.abs(values)
+    sizes[:, whole] = 0
+    positions = top_k(sizes, rate.entries - len(whole))
+    bounds = np.searchsorted(positions, np.arange(len(updates) + 1) * layout.size)
+    chosen, tables = values.ravel()[positions], None
+    if rate.bits < 32 and len(positions):
+        tables, bins = quantise(np.abs(chosen), np.diff(bounds), 1 << (rate.bits - 1))
+        chosen = 2 * bins + (chosen < 0)
+    for i, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+        levels = tables[i] if tables is not None and stop > start else None
+        own = chosen[start:stop] if stop > start else np.empty(0, np.float32)
+        exact = torch.from_numpy(values[i, whole])
+        yield Selection(rate.exact, exact, positions[start:stop] - i * layout.size, own, levels, updates[i].buffers)

@@ -1,0 +1,1 @@
+"""Settings: what they are, the presets, and how they are loaded and checked."""

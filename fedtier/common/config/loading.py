@@ -1,0 +1,317 @@
+"""From a CONFIG file and `--set` arguments to checked settings, with every problem reported at once."""
+
+import ast
+import difflib
+import functools
+import inspect
+import itertools
+import json
+import math
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import ValidationError
+
+from fedtier.common.config.presets import DEMO, PRESETS, Layer
+from fedtier.common.config.settings import BUILT_IN, SECTIONS, Section, Settings, dotted
+from fedtier.common.errors import InputError
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_KEY_PARTS = 8  # no setting has more than 3, and tomllib's memory grows with the square of their number
+MAX_UNKNOWN_KEYS = 20  # named in one message
+KEYS = list(Settings().flattened())
+PATH_KEYS = ("data.source", "data.public", "data.test", "model.start")
+# Of each pair only one can hold: a higher layer that sets one clears the other.
+EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels"), ("client.density", "client.budget")]
+# Closing quotes are optional, so that a search never starts over inside a string.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|''' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
+)
+_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_KEY_PARTS}}}")
+
+
+def load_settings(
+    config: Path | None = None,
+    overrides: Sequence[str] | Mapping[str, object] = (),
+    *,
+    demo: bool = True,
+    check_paths: bool = True,
+) -> Settings:
+    """`overrides`, as KEY=VALUE strings or a mapping, beat the file, which beats the preset."""
+    problems: list[str] = []
+    layers = {str(config): _read_file(config)} if config else {}
+    if config and check_paths and not layers[str(config)]:
+        problems.append(
+            f"{config} holds no settings. If `fedtier init` was to write it, run that again and read its message. "
+            'For the built-in sample, write data.source = "digits" in it.'
+        )
+    if isinstance(overrides, Mapping):
+        layers["settings"] = dotted(dict(overrides))
+    else:
+        layers["--set"] = _read_assignments(overrides, problems)
+    if demo and not config and not any({"data.source", "data.label"} & layer.keys() for layer in layers.values()):
+        layers = {"defaults": DEMO, **layers}
+    folders = {str(config): config.parent} if config else {}
+    return resolve(
+        {place: _anchored(layer, folders.get(place, Path())) for place, layer in layers.items()},
+        problems,
+        check_paths=check_paths,
+    )
+
+
+def resuming(settings: Settings, run: Path | None) -> Settings:
+    """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them."""
+    if run is None or settings.data.source in BUILT_IN:
+        return settings
+    try:
+        redacted = json.loads((run / "run.json").read_bytes())["settings"].get("data.redact", False)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return settings  # the RUN is new, or whoever opens it will name the damage
+    data = settings.data.model_copy(update={"redact": False})
+    return settings if redacted else settings.model_copy(update={"data": data})
+
+
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    """A file's paths are relative to it, and those on the command line to the working folder."""
+    given = {key: value for key, value in layer.items() if key in PATH_KEYS and isinstance(value, str | os.PathLike)}
+    paths = {
+        key: Path(value).expanduser() for key, value in given.items() if key != "data.source" or value not in BUILT_IN
+    }
+    return layer | {key: os.path.normpath(folder.absolute() / path) for key, path in paths.items()}
+
+
+def _absent_paths(settings: Settings, places: Mapping[str, str]) -> Iterator[str]:
+    paths = {f"data.{name}": path for name, path in settings.data.paths().items()} | {
+        "model.start": settings.model.start
+    }
+    if settings.data.has_own_files:
+        paths.pop("data.source", None)  # it may be on the devices alone
+    for key, path in paths.items():
+        if path and not Path(path).exists() and not re.search(r"[*?[]", path):
+            built_in = difflib.get_close_matches(Path(path).name, BUILT_IN) if key == "data.source" else []
+            remedy = f"Did you mean {built_in[0]}?" if built_in else "Correct the path."
+            if key in ("data.source", "data.public") and not built_in:
+                remedy = (
+                    "Correct the path. A server without the devices' rows needs data.public and data.test as paths."
+                )
+            yield f"{places[key]}: {key}: there is no {path}. {remedy}"
+
+
+def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_paths: bool = False) -> Settings:
+    """Stack layers, lowest first and keyed by the place that a message should name, on their preset."""
+    problems = list(found)
+    given: Layer = {}
+    places: dict[str, str] = {}
+    for place, layer in layers.items():
+        unknown = [key for key in layer if key not in KEYS]
+        problems += [f"{place}: {_unknown(key)}" for key in unknown[:MAX_UNKNOWN_KEYS]]
+        if len(unknown) > MAX_UNKNOWN_KEYS:
+            problems.append(f"{place}: {len(unknown) - MAX_UNKNOWN_KEYS:,} more keys are unknown. Remove them.")
+        for pair in EITHER:
+            if all(layer.get(key) is not None for key in pair):
+                problems.append(f"{place}: {pair[0]} and {pair[1]} exclude each other. Remove one.")
+            if any(key in layer for key in pair):
+                given = {key: value for key, value in given.items() if key not in pair}
+        given |= {key: value for key, value in layer.items() if key in KEYS}
+        places |= dict.fromkeys(layer, place)
+
+    preset = str(given.get("preset", "default"))
+    if preset not in PRESETS:
+        problems.append(f"{places['preset']}: preset = {preset!r:.80} is unknown. Use one of {', '.join(PRESETS)}.")
+    values = PRESETS.get(preset, {}) | _displaced(given) | given
+    if not any(key in given for key in ("data.source", "data.label")) and not isinstance(given.get("data.test"), str):
+        values["data.source"] = "digits"
+    try:
+        settings = _validated(values)
+    except ValidationError as error:
+        wrong = _reasons_by_key(error)
+        problems += [f"{places[key]}: {key} = {values[key]!r:.80} {reason}" for key, reason in wrong.items()]
+        # What is left can still be checked for conflicts, so that one attempt shows everything.
+        settings = _validated({key: value for key, value in values.items() if key not in wrong})
+    problems += conflicts(settings)
+    problems += _absent_paths(settings, places) if check_paths else ()
+    if given.get("edge.steps") and settings.server.strategy and settings.topology.edges == 0:
+        problems.append("edge.steps has no effect beside server.strategy in a flat topology. Remove one.")
+    if problems:
+        raise InputError(*problems)
+    return settings
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """Raises ValueError or RecursionError for anything but TOML with keys of a sensible depth."""
+    if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("_", text)):
+        raise ValueError(f"a key has more than {MAX_KEY_PARTS} parts")
+    return tomllib.loads(text)
+
+
+def _read_file(path: Path) -> Layer:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path}: larger than 1 MiB, so it is no CONFIG. Give a TOML file of settings.")
+        return dotted(_parsed(content.decode("utf-8-sig")))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file of settings.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error!s:.200}. Correct the file and save it as UTF-8.") from None
+
+
+def _read_assignments(assignments: Sequence[str], problems: list[str]) -> Layer:
+    layer: Layer = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            problems.append(f"--set: {assignment!r:.80} has no value. Write KEY=VALUE, such as server.rounds=10.")
+            continue
+        layer[key] = _value(key, text)
+    return dotted(layer)
+
+
+def _value(key: str, text: str) -> object:
+    """A bare word is text if the setting takes text, even where TOML would read a number, a truth value or a date."""
+    try:
+        value = _parsed(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+    if key not in KEYS or isinstance(value, str | list | dict):
+        return value
+    types = _types(_owner(key).model_fields[key.rpartition(".")[2]].annotation)
+    number = type(value) is int or (type(value) is float and math.isfinite(value))
+    return text if str in types and not (number and types & {int, float}) else value
+
+
+def _types(annotation: object) -> set[object]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, arguments))
+    if origin in (Union, UnionType):
+        return set[object]().union(*map(_types, arguments))
+    return _types(arguments[0]) if origin is Annotated else {origin or annotation}
+
+
+def _owner(key: str) -> type[Section]:
+    section = key.rpartition(".")[0]
+    return type(getattr(Settings(), section)) if section else Settings
+
+
+def _unknown(key: str) -> str:
+    if key in SECTIONS:
+        return f"{key} is a table, not a value. Set one of its keys, such as {_nearest(key + '.source')}."
+    return f"unknown key {key:.80}. Did you mean {_nearest(key)}?"
+
+
+def _nearest(key: str) -> str:
+    same_ending = [known for known in KEYS if known.endswith("." + key.lower().rpartition(".")[2])]
+    return difflib.get_close_matches(key.lower()[:80], same_ending or KEYS, n=1, cutoff=0)[0]
+
+
+def _displaced(given: Layer) -> Layer:
+    """What of the preset gives way to the user's choices. A stock strategy replaces all that it does on its tier."""
+    layer: Layer = {f"{tier}.least": 0 for tier in ("client", "edge", "server") if f"{tier}.density" in given}
+    if given.get("server.strategy"):
+        layer |= {
+            "server.keep": "all",
+            "server.momentum": 0.0,
+            "server.screen": False,
+            "server.nesterov": False,
+            "server.averaging": False,
+        }
+    if given.get("edge.strategy"):
+        layer |= {"edge.steps": 0, "edge.screen": False}
+    return layer
+
+
+def _validated(values: Layer) -> Settings:
+    tables: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else tables)[name] = value
+    return Settings.model_validate(tables)
+
+
+def _reasons_by_key(error: ValidationError) -> dict[str, str]:
+    reasons: dict[str, list[str]] = {}
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"][: 2 if item["loc"][0] in SECTIONS else 1]))
+        reason = item["msg"].removeprefix("Input should be ") if item["type"] != "string_pattern_mismatch" else ""
+        reasons.setdefault(key, []).append(reason)
+    return {
+        key: f"is not valid{'; expected ' + ', or '.join(dict.fromkeys(found)) if any(found) else ''}. {meaning(key)}"
+        for key, found in reasons.items()
+    }
+
+
+def meaning(key: str) -> str:
+    """The description of a setting, from its definition."""
+    name = key.rpartition(".")[2]
+    return _docstrings()[next(base for base in _owner(key).__mro__ if name in base.__annotations__).__name__, name]
+
+
+@functools.cache
+def _docstrings() -> dict[tuple[str, str], str]:
+    """By class and field. Pydantic can read them too, but takes a tenth of a second at every start."""
+    module = ast.parse(inspect.getsource(sys.modules[Settings.__module__]))
+    return {
+        (owner.name, ast.unparse(field.target)): ast.literal_eval(text.value)
+        for owner in module.body
+        if isinstance(owner, ast.ClassDef)
+        for field, text in itertools.pairwise(owner.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def conflicts(settings: Settings) -> Iterator[str]:
+    """Settings that are valid one by one, but not together."""
+    edges, devices = settings.topology.edges, settings.topology.devices
+    if edges and devices and edges > devices:
+        yield f"topology.edges = {edges} is above topology.devices = {devices}. Every edge needs a device."
+    if settings.data.public == 0 and (users := public_users(settings)):
+        yield f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset fedavg or sparse."
+    if settings.server.strategy and settings.server.keep != "all":
+        yield "server.keep has no effect beside server.strategy. Remove one."
+    if settings.edge.strategy and edges == 0:
+        yield "edge.strategy has no edge to run on in a flat topology. Use server.strategy, or set topology.edges."
+    for name, tier in (("server", settings.server), ("edge", settings.edge)):
+        if tier.options and not tier.strategy:
+            yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
+    attack = settings.attack
+    if bool(attack.kind) != bool(attack.fraction or attack.edges) and not (
+        attack.kind and attack.model_fields_set & {"fraction", "edges"}
+    ):
+        yield "attack.kind says what bad nodes do, and attack.fraction or attack.edges how many there are. Set both."
+    if edges is not None and attack.edges > edges:
+        yield f"attack.edges = {attack.edges} is above topology.edges = {edges}. Use fewer."
+    data = settings.data
+    if data.source in BUILT_IN:
+        idle = [
+            f"data.{key}"
+            for key in ("label", "device", "site", "drop", "categories", "values", "image")
+            if getattr(data, key)
+        ]
+        if idle := idle + ["data.test"] * isinstance(data.test, float) + ["data.task"] * (data.task == "regression"):
+            yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
+    if data.image and data.image[0] not in (1, 3):
+        yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."
+    if settings.model.hidden is not None and ":" in settings.model.source:
+        yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
+
+
+def public_users(settings: Settings) -> list[str]:
+    """The settings in force that draw on public data."""
+    uses = {
+        "client.sample": settings.client.sample > 0,
+        "edge.steps": settings.edge.steps > 0,
+        "edge.screen": settings.edge.screen and settings.topology.edges != 0,
+        "server.screen": settings.server.screen,
+        "server.keep": settings.server.keep != "all",
+    }
+    return [key for key, used in uses.items() if used]

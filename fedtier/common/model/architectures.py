@@ -1,0 +1,97 @@
+"""The built-in models, and the user's own `module:function`."""
+
+import importlib
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedtier.common.config.settings import Architecture
+from fedtier.common.errors import InputError
+from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.task.examples import Task
+
+Factory = Callable[[tuple[int, ...], int], nn.Module]
+MAX_BUILT_IN_PARAMETERS = 10**9
+
+
+def mlp(shape: Sequence[int], outputs: int, hidden: Sequence[int] = (64, 64)) -> nn.Sequential:
+    """Flatten, then fully connected layers with ReLU between them."""
+    sizes = list(itertools.pairwise([math.prod(shape), *hidden, outputs]))
+    if sum(before * after for before, after in sizes) > MAX_BUILT_IN_PARAMETERS:
+        raise InputError(f"model.hidden = {list(hidden)} gives more than a billion parameters. Use smaller layers.")
+    layers = [layer for before, after in sizes for layer in (nn.Linear(before, after), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def cnn(shape: Sequence[int], outputs: int, hidden: Sequence[int] = (120, 84)) -> nn.Sequential:
+    """5×5 convolutions of 6 and 16 channels, each with ReLU and 2×2 pooling, then `mlp`."""
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        raise InputError(f"model.source = 'cnn' needs images of 4×4 or more, not inputs of shape {shape}. Use mlp.")
+    padding = 0 if min(shape[1:]) >= 28 else 2  # smaller images would shrink to nothing
+    features = nn.Sequential()
+    for before, after in itertools.pairwise([shape[0], 6, 16]):
+        features.extend([nn.Conv2d(before, after, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)])
+    return features.extend(mlp(features(torch.zeros(1, *shape)).shape[1:], outputs, hidden))
+
+
+def initialise(module: nn.Module, seed: int) -> None:
+    """He-uniform weights and zero biases, from raw PCG64 bits: the same on every machine and library version."""
+    for name, parameter in module.named_parameters():
+        if parameter.dim() == 1:
+            nn.init.zeros_(parameter)
+            continue
+        bits = np.random.PCG64(derive(seed, "initial weights", name)).random_raw(parameter.numel())
+        uniform = (bits >> 40).astype(np.float32) / np.float32(2**23) - np.float32(1)
+        bound = np.float32(math.sqrt(6 / parameter[0].numel()))
+        parameter.detach().copy_(torch.from_numpy(uniform * bound).view_as(parameter))
+
+
+def own_factory(architecture: Architecture, folder: Path) -> Factory | None:
+    """The user's function, looked for in `folder` first; None for a built-in model. For local settings only."""
+    module, colon, name = architecture.source.partition(":")
+    if not colon:
+        return None
+    if str(folder.resolve()) not in sys.path:
+        sys.path.insert(0, str(folder.resolve()))
+    try:
+        factory: Factory = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise InputError(
+            f"model.source = {architecture.source!r} cannot be loaded: {error!r}. "
+            f"Put {module}.py, with a function {name}(shape, outputs), in {folder.resolve()} or install it."
+        ) from error
+    return factory
+
+
+def build(architecture: Architecture, task: Task, seed: int, own: Factory | None) -> nn.Module:
+    """A fresh module. Nothing is imported here: `architecture` may have come over the network."""
+    with Stream(derive(seed, "initial weights")):
+        if own:
+            return _call(own, task)
+        built_in = {"mlp": mlp, "cnn": cnn}.get(architecture.source)
+        if built_in is None:
+            raise InputError(
+                f"the run uses model.source = {architecture.source!r}, and no node takes code from another. "
+                "Start this node with a CONFIG that sets model.source."
+            )
+        hidden = () if architecture.hidden is None else (architecture.hidden,)
+        module = built_in(task.shape, task.outputs, *hidden)
+    initialise(module, seed)
+    return module
+
+
+def _call(own: Factory, task: Task) -> nn.Module:
+    remedy = "It must take (shape of one input, outputs) and return a torch.nn.Module."
+    try:
+        module = own(task.shape, task.outputs)
+    except Exception as error:
+        raise InputError(f"model.source: the function raised {error!r}. {remedy}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model.source: the function returned a {type(module).__name__}. {remedy}")
+    return module

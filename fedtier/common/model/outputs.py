@@ -1,0 +1,47 @@
+"""What a model puts out on any number of rows, under one set of weights or several."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.layout import named, split
+from fedtier.common.model.model import Model
+from fedtier.common.runtime.hardware import CPU, memory_budget
+from fedtier.common.runtime.seeds import Stream
+from fedtier.common.runtime.threads import each
+from fedtier.common.training.batched.grouping import traits
+
+SCORING_VALUES = 1 << 20  # activations per forward pass on the CPU, which keeps them in its cache
+ROWS = 16  # a forward pass takes a multiple of this, which suits the products
+
+
+def outputs_of(model: Model, weights: Weights, x: Tensor) -> Tensor:
+    """(rows, outputs), on the CPU."""
+    return outputs_of_each(model, [weights], x)[0].T
+
+
+def outputs_of_each(model: Model, sets: Sequence[Weights], x: Tensor) -> Tensor:
+    """(sets, outputs, rows), on the CPU. Several must be few enough to go `together`."""
+    values = SCORING_VALUES if model.device == CPU else memory_budget(model.device) // 8
+    parts = torch.split(x, ROWS * max(1, values // (ROWS * len(sets) * traits(model).activations)))
+    stacked = torch.stack([one.parameters for one in sets]) if len(sets) > 1 else sets[0].parameters[None]
+    weights = split(model.layout.parameters, stacked.to(model.device))
+
+    @torch.no_grad()
+    def outputs(part: Tensor) -> Tensor:
+        inputs = model.inputs(part)
+        if model.plain:
+            return model.plain.forward(weights, inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim()))[-1].outputs
+        inputs = inputs.clone()  # the rows are shared, and a module may work in place
+        if len(sets) > 1:
+            mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs)
+            return mapped.mT
+        tensors = model.tensors(sets[0])
+        with Stream(0) if model.random_when_scoring else nullcontext():
+            return model.forward(tensors, inputs).T[None]
+
+    return torch.cat(each(outputs, parts), 2).cpu()

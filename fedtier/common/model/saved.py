@@ -1,0 +1,115 @@
+"""model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+from torch import Tensor, nn
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.config.settings import Architecture
+from fedtier.common.errors import InputError
+from fedtier.common.model.architectures import Factory, build, own_factory
+from fedtier.common.model.model import Model
+from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.examples import Task
+
+MODEL_FILE = "model.safetensors"
+PREVIOUS_FILE = "model.previous.safetensors"  # on a device
+CODE_FILE = "code.json"
+FORMAT = 1
+
+
+class Card(msgspec.Struct, frozen=True):
+    format: int
+    source: str
+    hidden: list[int] | None
+    task: Task
+
+
+class Code(msgspec.Struct, frozen=True):
+    """Where this machine's own CONFIG found the user's model. The card came over the network, so it names no code."""
+
+    source: str
+    folder: str
+
+
+def code_of(architecture: Architecture, folder: Path) -> Code | None:
+    return Code(architecture.source, str(folder.resolve())) if ":" in architecture.source else None
+
+
+def note_code(run: Path, code: Code | None) -> None:
+    if code:
+        write_atomically(run / CODE_FILE, msgspec.json.encode(code))
+    else:
+        (run / CODE_FILE).unlink(missing_ok=True)
+
+
+def saved_model(model: Model, weights: Weights, architecture: Architecture) -> bytes:
+    """One file, so that replacing it can never pair new weights with an old description."""
+    card = Card(FORMAT, architecture.source, architecture.hidden, model.task)
+    return safetensors.torch.save(model.state_dict(weights), {"fedtier": msgspec.json.encode(card).decode()})
+
+
+def file_digest(file: Path) -> str:
+    """The first 16 digits of its SHA-256. Empty if it cannot be read."""
+    try:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
+    except OSError:
+        return ""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The model in a RUN, or in a device's --state folder."""
+
+    run: Path
+    architecture: Architecture
+    task: Task
+    tensors: dict[str, Tensor]
+
+    def code(self) -> Code | None:
+        try:
+            return msgspec.json.decode((self.run / CODE_FILE).read_bytes(), type=Code)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def fill(self, module: nn.Module) -> nn.Module:
+        try:
+            module.load_state_dict(self.tensors)
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())
+            raise InputError(
+                f"the weights in {self.run} do not fit the model: {reason:.400} Use the one that they came from."
+            ) from None
+        return module
+
+    def model(self, source: str | None = None) -> Model:
+        """With the saved weights as `initial`. `source` is a `module:function` in place of the one noted."""
+        code = Code(source, ".") if source else self.code()
+        own: Factory | None = None
+        if code:
+            own = own_factory(self.architecture.model_copy(update={"source": code.source}), Path(code.folder))
+        elif self.architecture.source not in ("mlp", "cnn"):
+            raise InputError(f"{self.run} holds a model of your own. Give its code with --model module:function.")
+        return Model(self.fill(build(self.architecture, self.task, 0, own)), self.task)
+
+
+def load_saved(run: Path) -> Saved:
+    """`run` is a folder, or a model file in one."""
+    run, file = (run.parent, run) if run.suffix == ".safetensors" and not run.is_dir() else (run, run / MODEL_FILE)
+    if not file.is_file():
+        raise InputError(f"{run} has no {file.name}. Give the folder of a finished run, or a device's --state.")
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            header = (opened.metadata() or {})["fedtier"]
+            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+        if (version := msgspec.json.decode(header)["format"]) != FORMAT:
+            raise InputError(f"{file} has format {version}, and this release reads {FORMAT}. Upgrade fedtier.")
+        card = msgspec.json.decode(header, type=Card)
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, msgspec.DecodeError) as error:
+        raise InputError(f"{file} is damaged, or not fedtier's: {error!r}. Restore it.") from None
+    return Saved(run, Architecture.model_construct(source=card.source, hidden=card.hidden), card.task, tensors)

@@ -1,0 +1,179 @@
+"""What a child is told once per run: the settings, the task and its share of the public rows."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from fedtier.common.compression.codec import encode_weights
+from fedtier.common.compression.top_k import Rate, rate_of
+from fedtier.common.compression.update import Weights
+from fedtier.common.config.settings import FREE_KEYS, SECTIONS, Settings
+from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.model.architectures import Factory, build
+from fedtier.common.model.layout import Layout
+from fedtier.common.model.model import Model
+from fedtier.common.protocol.feed import digest_of_weights
+from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsqueeze
+from fedtier.common.task.examples import Examples, Task
+
+# What may change while the run goes on cannot be in what travels once.
+_UNBRIEFED: dict[str, Any] = {
+    section: {key.partition(".")[2] for key in FREE_KEYS if key.startswith(section)} for section in SECTIONS
+}
+KNOWN_MODELS = 16
+KNOWN_VALUES = 1 << 21
+
+
+class Brief(Wire, frozen=True):
+    settings: str  # JSON
+    task: Task
+    signature: int  # of the model's layout
+    frozen: bytes  # SHA-256 of the frozen weights
+    rows: bytes  # safetensors
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """Weights whose digest has been checked."""
+
+    digest: bytes
+    weights: Weights
+    layout: Layout
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        return encode_weights(self.weights, self.layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Briefing:
+    settings: Settings
+    model: Model
+    shared: Examples
+    held: Examples  # an edge's; never a device's
+    frozen_digest: bytes
+    _known: dict[bytes, Known] = field(default_factory=dict)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def known(self, digest: bytes, make: Callable[[], Weights]) -> Known:
+        """The last few models are kept, so that the nodes of one process work each out once."""
+        several = self.way_down or self.settings.topology.edges  # otherwise all nodes have the same model
+        most = max(1, min(KNOWN_MODELS, KNOWN_VALUES // self.model.layout.size)) if several else 0
+        with self._lock:
+            found = self._known.pop(digest, None)
+            while len(self._known) > most:
+                del self._known[next(iter(self._known))]
+            self._known[digest] = found or Known(digest, make(), self.model.layout)
+            return self._known[digest]
+
+    @functools.cached_property
+    def initial_digest(self) -> bytes:
+        """Of the model as this node builds it from the seed. If the parent's is the same, it need not travel."""
+        return digest_of_weights(self.model.initial)
+
+    @functools.cached_property
+    def way_down(self) -> Rate | None:
+        return rate_of(self.settings.server, self.model.layout)
+
+    @functools.cached_property
+    def from_devices(self) -> Rate | None:
+        return rate_of(self.settings.client, self.model.layout, self.settings.client.budget)
+
+    @functools.cached_property
+    def from_edges(self) -> Rate | None:
+        return rate_of(self.settings.edge, self.model.layout)
+
+    @functools.cached_property
+    def for_devices(self) -> bytes:
+        return self._brief(self.shared if self.settings.client.sample else self.shared.none(), self.held.none())
+
+    @functools.cached_property
+    def for_edges(self) -> bytes:
+        needed = self.settings.client.sample or self.settings.edge.steps
+        return self._brief(
+            self.shared if needed else self.shared.none(), self.held if self.settings.edge.screen else self.held.none()
+        )
+
+    def _brief(self, shared: Examples, held: Examples) -> bytes:
+        rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
+        settings = self.settings.without_paths().model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
+        model = self.model
+        return squeeze(pack(Brief(settings, model.task, model.layout.signature, self.frozen_digest, rows)))
+
+
+def frozen_bytes(model: Model) -> bytes:
+    return safetensors.torch.save({name: tensor.clone().contiguous() for name, tensor in model.frozen().items()})
+
+
+def frozen_digest(model: Model) -> bytes:
+    return digest_of(model.frozen())
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def load_tensors(data: bytes) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(data)
+    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise MalformedError(f"tensors are damaged: {error!s:.200}") from None
+
+
+class Briefings:
+    """Opens briefs. The nodes of one process share one, and so share the model and the rows."""
+
+    def __init__(self, own: Factory | None = None) -> None:
+        self._own = own
+        self._lock = threading.Lock()
+        self._open = functools.lru_cache(maxsize=2)(self._read)  # an edge's brief and a device's
+        self._complete: Briefing | None = None
+
+    def open(self, data: bytes, frozen: bytes | None) -> Briefing | None:
+        """None while this node's own frozen weights differ from the run's and `frozen` does not supply them."""
+        with self._lock:
+            briefing = self._open(data)
+            if briefing is not self._complete and frozen_digest(briefing.model) != briefing.frozen_digest:
+                tensors = load_tensors(frozen) if frozen else {}
+                if digest_of(tensors) != briefing.frozen_digest:
+                    return None
+                briefing.model.load_frozen(tensors)
+            self._complete = briefing
+            return briefing
+
+    def _read(self, data: bytes) -> Briefing:
+        brief = unpack(unsqueeze(data), Brief)
+        try:
+            settings = Settings.model_validate_json(brief.settings)
+        except ValidationError as error:
+            raise MalformedError(f"the brief's settings are not valid: {error.errors()[0]['loc']}") from None
+        module = build(settings.model, brief.task, settings.seed, self._own)
+        model = Model(module, brief.task, settings.client.train, settings.seed)
+        if model.layout.signature != brief.signature:
+            raise InputError(
+                f"this node's model has other names, shapes or types than the run's ({settings.model.source}). "
+                "Give it the same model.source, and the same code, as the server."
+            )
+        rows = load_tensors(brief.rows)
+        shared, held = (_examples(rows, pool, brief.task) for pool in ("shared", "held"))
+        return Briefing(settings, model, shared, held, brief.frozen)
+
+
+def _examples(rows: Mapping[str, Tensor], pool: str, task: Task) -> Examples:
+    x, y = rows.get(f"{pool}.x"), rows.get(f"{pool}.y")
+    if x is None or y is None or y.dim() != 1 or x.shape != (len(y), *task.shape) or x.dtype != task.dtype:
+        raise MalformedError(f"the brief's {pool} rows do not fit its task")
+    return Examples(x, y)

@@ -1,0 +1,1 @@
+"""Random seeds, threads and the processor."""

@@ -1,0 +1,90 @@
+"""Every core used, with results that do not depend on how many there are."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from fedtier.common.runtime.hardware import CPU, processor
+
+FEW_PARAMETERS = 1 << 20  # below which threads within an operation gain little, and would only change its sums
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Thread(threading.local):
+    confined = False  # `each` does not leave it
+
+
+_thread = _Thread()
+
+
+def _begin_worker() -> None:
+    torch.set_num_threads(1)
+    _thread.confined = True  # workers that waited for each other could wait for ever
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor | None:
+    """A thread for each core but one. The caller of `each` is the last, which saves the heap of one more thread."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return ThreadPoolExecutor(cores - 1, "fedtier-worker", initializer=_begin_worker) if cores > 1 else None
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # its threads do not come along
+
+
+@contextmanager
+def one_thread_per_operation() -> Iterator[None]:
+    """Hand the cores to `each`. Small products gain little from threads, and their sums would change with them."""
+    before = torch.get_num_threads()
+    if before == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """For a thread that has no more to itself: operations and `each` both keep to it."""
+    before, _thread.confined = _thread.confined, True
+    try:
+        with one_thread_per_operation():
+            yield
+    finally:
+        _thread.confined = before
+
+
+def each(work: Callable[[Item], Result], items: Sequence[Item], *, in_turn: bool = False) -> list[Result]:
+    """`work` on every item: side by side where operations keep to one thread of a CPU, else one after another."""
+    alone = in_turn or _thread.confined or len(items) < 2 or torch.get_num_threads() > 1 or processor() != CPU
+    if alone or not (pool := _pool()):
+        return [work(item) for item in items]
+    futures = [pool.submit(work, item) for item in items]
+    try:
+        with one_core():
+            own = {i: work(item) for i, item in enumerate(items) if futures[i].cancel()}
+        return [own[i] if i in own else future.result() for i, future in enumerate(futures)]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+    """In order, in parts of up to `most`: one, or an even number for the cores to share.
+
+    The number of cores has no say, because what is computed together is padded together, which changes the sums.
+    """
+    count = -(-len(items) // most)
+    count = min(len(items), count + count % 2 * (count > 1))
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]

@@ -1,0 +1,243 @@
+"""What a node must remember: values by key, committed all at once or not at all."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Protocol
+
+import filelock
+import xxhash
+
+from fedtier.common.errors import InputError, RunError
+from fedtier.common.storage.files import writing
+from fedtier.common.text import printable
+
+FORMAT = 1
+_PART = 1 << 26  # SQLite takes no value above 1 GB
+_PENDING = 1 << 26  # bytes of values held in memory, beyond which they are written ahead of the commit
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE entries (key TEXT PRIMARY KEY, digest BLOB NOT NULL) WITHOUT ROWID;
+    CREATE INDEX entries_by_digest ON entries (digest);
+    CREATE TABLE parts (digest BLOB NOT NULL, part INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (digest, part));
+    PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+_TABLES = "SELECT type, name, tbl_name, sql FROM sqlite_master ORDER BY name"
+_HEADER = 100  # bytes at the start of every SQLite file
+_REJOIN = "Restore it, or delete it: the node keeps its key and its model, and joins the run anew."
+
+
+class ChildKey(StrEnum):
+    """All that a child's inbox and outbox store. On Flower's nodes, these are what travels with a device."""
+
+    RUN = "run"
+    BRIEF = "brief"
+    FROZEN = "frozen"
+    HELD = "held"
+    LASTING = "held/lasting"
+    PASSING = "held/passing"
+    RESIDUAL = "residual"
+    RESIDUAL_OF = "residual/of"
+
+
+class Store(Protocol):
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes | None) -> None:
+        """None removes the key."""
+
+    def commit(self) -> None: ...
+
+
+class MemoryStore(dict[str, bytes]):
+    """For a node that need not outlive its process."""
+
+    def put(self, key: str, value: bytes | None) -> None:
+        if value is None:
+            self.pop(key, None)
+        else:
+            self[key] = value
+
+    def commit(self) -> None:
+        """There is nothing more lasting to write to."""
+
+
+class Scope:
+    """One simulated node's part of a store. The owner commits, so all nodes resume from the same round."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._prefix = store, f"{name}/"
+
+    def get(self, key: str) -> bytes | None:
+        return self._store.get(self._prefix + key)
+
+    def put(self, key: str, value: bytes | None) -> None:
+        self._store.put(self._prefix + key, value)
+
+    def commit(self) -> None:
+        """Left to the owner."""
+
+
+class Checkpoint:
+    """A store in an SQLite file that one process holds at a time.
+
+    Equal values are kept once: thousands of simulated devices hold the same public rows. The whole file is checked
+    when it is opened, so that damage is found before anything is built on it.
+    """
+
+    def __init__(self, path: Path, *, bulk: bool = False, remedy: str = _REJOIN) -> None:
+        """`bulk`: for commits of many megabytes, which a write-ahead log would write twice. `remedy`: for damage."""
+        self._path, self._remedy = path, remedy
+        self._replaced: set[tuple[bytes]] = set()  # digests that a key has had since the last commit
+        self._lock = threading.Lock()
+        self._digests: dict[str, bytes | None] = {}  # put, and not yet written
+        self._values: dict[bytes, bytes] = {}
+        self._pending, self._lost = 0, False  # their bytes; whether a write has failed
+        with self._explained(), writing(path):
+            if not path.exists():
+                _create(path, page_size=65536 if bulk else 16384)
+            if path.stat().st_size < _HEADER:  # SQLite would take it for a new database
+                raise self._damaged("it is empty or cut short")
+            self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+            try:
+                self._db.execute("PRAGMA locking_mode=EXCLUSIVE")
+                self._check()
+                for pragma in (f"journal_mode={'DELETE' if bulk else 'WAL'}", "secure_delete=OFF", "synchronous=FULL"):
+                    self._db.execute(f"PRAGMA {pragma}")
+                self._db.executescript("BEGIN EXCLUSIVE; COMMIT;")
+            except BaseException:
+                self._db.close()
+                raise
+
+    def _check(self) -> None:
+        """The index holds a second copy of every key and digest, and each digest vouches for its value."""
+        db = self._db
+        try:
+            db.executescript("BEGIN EXCLUSIVE; ROLLBACK;")  # the lock stays
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise InputError(
+                    f"{self._path} has format {version}, and this release reads {FORMAT}. Upgrade fedtier. "
+                    f"If no later release wrote it, it is damaged. {self._remedy}"
+                )
+            with closing(sqlite3.connect(":memory:")) as blank:
+                tables = blank.executescript(_SCHEMA).execute(_TABLES).fetchall()
+            if version != FORMAT or db.execute(_TABLES).fetchall() != tables:
+                raise self._damaged("its tables are not those of a checkpoint")
+            if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise self._damaged("it fails SQLite's integrity check")
+            for (digest,) in db.execute("SELECT DISTINCT digest FROM entries").fetchall():
+                self._value(digest)
+            db.executescript(f"BEGIN; PRAGMA user_version = {FORMAT}; ROLLBACK;")  # a header can forbid writing
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
+            writable = os.access(self._path, os.W_OK)
+            if name in ("SQLITE_ERROR", "SQLITE_TOOBIG") or (name == "SQLITE_READONLY" and writable):
+                raise self._damaged("SQLite cannot make sense of it") from None
+            raise
+
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"{self._path} is damaged: {how}. {self._remedy}")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.DatabaseError as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name == "SQLITE_BUSY":
+                raise InputError(
+                    f"{self._path.parent} is in use by another process. Stop it, or use another folder."
+                ) from None
+            if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+                raise self._damaged(printable(f"{error!s:.100}")) from None
+            raise RunError(
+                f"cannot write {self._path}: {error}. The last checkpoint is whole: put that right and start again."
+            ) from error
+
+    def get(self, key: str) -> bytes | None:
+        with self._explained():
+            if key in self._digests:
+                digest = self._digests[key]
+                return None if digest is None else self._values[digest]
+            entry = self._db.execute("SELECT digest FROM entries WHERE key = ?", (key,)).fetchone()
+            return self._value(entry[0]) if entry else None
+
+    def _value(self, digest: bytes) -> bytes:
+        parts = self._db.execute("SELECT CAST(data AS BLOB) FROM parts WHERE digest = ? ORDER BY part", (digest,))
+        value = b"".join([data or b"" for (data,) in parts])
+        if xxhash.xxh3_128_digest(value) != digest:
+            raise self._damaged("a value does not match its digest")
+        return value
+
+    def put(self, key: str, value: bytes | None) -> None:
+        digest = None if value is None else xxhash.xxh3_128_digest(value)
+        with self._explained():
+            self._digests[key] = digest
+            if digest is not None and value is not None and digest not in self._values:
+                self._values[digest] = value
+                self._pending += len(value)
+                if self._pending > _PENDING:
+                    self._write()
+
+    def commit(self) -> None:
+        with self._explained():
+            if self._digests or self._db.in_transaction:
+                self._write(commit=True)
+
+    def _write(self, *, commit: bool = False) -> None:
+        """Into the open transaction, of which a crash leaves nothing."""
+        db = self._db
+        if self._lost:
+            raise RunError(
+                f"cannot write {self._path} after an earlier failure. The last checkpoint is whole: start again."
+            )
+        self._lost = True  # a failure may undo earlier writes too, and the rest must not be committed without them
+        if not db.in_transaction:
+            db.execute("BEGIN")
+        for key in self._digests:
+            self._replaced.update(db.execute("SELECT digest FROM entries WHERE key = ?", (key,)))
+            db.execute("DELETE FROM entries WHERE key = ?", (key,))
+        db.executemany("INSERT INTO entries VALUES (?, ?)", [entry for entry in self._digests.items() if entry[1]])
+        for digest in {digest for digest in self._digests.values() if digest is not None}:
+            value = memoryview(self._values[digest])
+            parts = ((digest, at, value[at : at + _PART]) for at in range(0, len(value) or 1, _PART))
+            db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
+        if commit:
+            # Last, because a page that is freed and used again in one transaction must be copied to the journal.
+            unused = "DELETE FROM parts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE digest = ?1)"
+            db.executemany(unused, self._replaced)
+            self._replaced.clear()
+            db.execute("COMMIT")
+        self._digests, self._values, self._pending, self._lost = {}, {}, 0, False
+
+    def clear(self, keep: Collection[str]) -> None:
+        """Remove every other key, with the next commit."""
+        with self._explained():
+            keys = {key for (key,) in self._db.execute("SELECT key FROM entries")} | self._digests.keys()
+            self._digests |= dict.fromkeys(keys.difference(keep))
+
+    def close(self) -> None:
+        """What was put since the last commit is dropped."""
+        with self._lock:
+            self._db.close()
+
+
+def _create(path: Path, page_size: int) -> None:
+    """The file appears with its tables or not at all, so an empty one is always a damaged one."""
+    draft = path.with_name(f".{path.name}.part")
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        if path.exists():  # another process was quicker
+            return
+        # The log of a deleted database would be replayed into the new one.
+        for stale in (draft, Path(f"{path}-wal"), Path(f"{path}-journal")):
+            stale.unlink(missing_ok=True)
+        with closing(sqlite3.connect(draft)) as db:
+            db.executescript(f"PRAGMA page_size={page_size}; PRAGMA journal_mode=MEMORY; {_SCHEMA}")
+        draft.replace(path)

@@ -1,0 +1,85 @@
+"""Who is asked, which rows go where, and in what order they are trained on."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples, Pools, Rows
+
+QUANTILES = 10
+
+
+def asked(names: Iterable[str], fraction: float, rng: np.random.Generator) -> list[str]:
+    """A share of the roster, at least one, in name order."""
+    roster = sorted(names)
+    count = min(len(roster), max(1, round(fraction * len(roster))))
+    return [roster[i] for i in np.sort(rng.permutation(len(roster))[:count])]
+
+
+def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """The rows, class by class and shuffled within each, and how many each class present has.
+
+    Regression has quantiles in place of classes.
+    """
+    order = rng.permutation(len(y))
+    labels = y.numpy()[order]
+    if y.is_floating_point():
+        counts = len(y) // QUANTILES + (np.arange(QUANTILES) < len(y) % QUANTILES)
+        labels = np.arange(QUANTILES).repeat(counts)[labels.argsort(kind="stable").argsort()]
+    else:
+        counts = np.bincount(labels)
+    narrow = labels.astype(np.min_scalar_type(len(counts)))  # small types sort in linear time
+    return order[narrow.argsort(kind="stable")], counts if y.is_floating_point() else counts[counts > 0]
+
+
+def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
+    """The same, as a list of classes."""
+    rows, counts = _by_class(y, rng)
+    return np.split(rows, counts.cumsum()[:-1])
+
+
+def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0) -> Rows:
+    """`size` rows, equally many of each class. A class with too few gives what it has, or `most` of that."""
+    rows, counts = _by_class(y, rng)
+    each, extra = divmod(size, max(1, len(counts)))
+    quotas = np.minimum(each + (rng.permutation(len(counts)) < extra), (most * counts).astype(np.int64))
+    return np.sort(rows[np.arange(len(rows)) < (counts.cumsum() - counts + quotas).repeat(counts)])
+
+
+def first_sample(shared: Examples, size: int, seed: int, server_round: int) -> Examples:
+    """The round's sample for the devices. Each draws it from its copy of the shared pool, so no row travels twice."""
+    return shared.take(class_wise(shared.y, size, generator(seed, "first sample", server_round)))
+
+
+def second_sample(held: Examples, size: int, seed: int, server_round: int) -> Examples:
+    """The round's sample for scoring candidates."""
+    return held.take(class_wise(held.y, size, generator(seed, "second sample", server_round)))
+
+
+def split_public(public: Examples, seed: int) -> Pools:
+    """Half shared, a quarter each held by the edges and by the server, class by class."""
+    # Dealt like cards, and on across classes, so that the remainders even out.
+    rows = _by_class(public.y, generator(seed, "pools"))[0]
+    return Pools(*(public.take(np.sort(part)) for part in (rows[0::2], rows[3::4], rows[1::4])))
+
+
+def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator) -> list[Rows]:
+    """Full batches from as many shuffled passes as it takes."""
+    size = min(batch, rows)
+    if size * steps < rows:
+        order = rng.choice(rows, size * steps, replace=False)
+    else:
+        order = rng.permuted(np.tile(np.arange(rows), (math.ceil(size * steps / rows), 1)), axis=1).ravel()
+    return list(order[: size * steps].reshape(steps, size))
+
+
+def batches_by_epochs(rows: int, batch: int, epochs: int, rng: np.random.Generator) -> list[Rows]:
+    """Every row once an epoch. Batches are evened out: a last one of a row or two would be a wild step."""
+    count = math.ceil(rows / batch)
+    size, longer = divmod(rows, count)
+    spans = list(itertools.pairwise(i * size + min(i, longer) for i in range(count + 1)))
+    return [order[start:stop] for order in [rng.permutation(rows) for _ in range(epochs)] for start, stop in spans]

@@ -1,0 +1,1 @@
+"""Training: the reference loop, its accelerator, and the baselines without federation."""

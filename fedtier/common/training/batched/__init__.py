@@ -1,0 +1,1 @@
+"""Many small jobs in one pass. It is tested to give what the reference loop gives."""

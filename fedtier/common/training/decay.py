@@ -1,0 +1,25 @@
+"""The weight decay that suits an amount of data, for the built-in model on a table."""
+
+import torch
+
+from fedtier.common.config.settings import Settings
+from fedtier.common.task.examples import Task
+
+DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
+MOST_DECAY = 0.04
+
+
+def follows_data(settings: Settings, task: Task) -> bool:
+    return bool(task.schema.features) and settings.model.source == "mlp"
+
+
+def effective_rows(y: torch.Tensor, weighted: bool) -> float:
+    """Weighted rows count for less: a few dozen positives are a small data set, among however many negatives."""
+    if not weighted:
+        return len(y)
+    counts = torch.bincount(y).double()
+    return float(counts.count_nonzero() ** 2 / (1 / counts[counts > 0]).sum())
+
+
+def decay_for(effective: float) -> float:
+    return float(f"{min(MOST_DECAY, DECAY_ROWS / effective):.1g}")

@@ -1,0 +1,41 @@
+"""Parquet. Numbers and times are taken as stored; text is read as in any other table."""
+
+from pathlib import Path
+
+from fedtier.common.errors import InputError
+from fedtier.data.files import limits
+from fedtier.data.files.tables import sql
+from fedtier.data.files.tables.header import column_names
+from fedtier.data.files.tables.sheet import SAMPLE, Sheet
+
+SMALL = 20_000  # rows
+
+
+def _stored(column: str, kind: str) -> tuple[str, str] | None:
+    """SQL for its number and what kind of time that is; None for anything but numbers and times."""
+    if kind.endswith(("int", "integer")) or kind in ("float", "double", "decimal"):
+        return f"{column}::DOUBLE", ""
+    if kind == "interval":
+        return f"epoch({column})", ""
+    if kind == "date" or kind.startswith("time"):
+        return f"epoch({column})", "date" if kind == "date" or kind.startswith("timestamp") else "clock"
+    return None
+
+
+def sheet(cursor: sql.Cursor, path: Path) -> Sheet:
+    file = sql.file(path)
+    source = f"read_parquet({file}, hive_partitioning = false)"
+    described = cursor.execute(f"SELECT * FROM {source} LIMIT 0").description
+    leaves = cursor.execute(f"SELECT name FROM parquet_schema({file})").fetchall()[1:]
+    # DuckDB renames columns that differ only in case, which the schema of a flat file still shows.
+    names = column_names([column[0] for column in (leaves if len(leaves) == len(described) else described)], str(path))
+    count = cursor.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
+    if 8 * count * len(names) > limits.UNPACKED:
+        raise InputError(f"{path}: unpacks to more than the limit of {limits.UNPACKED:,} bytes. Split it.")
+    every = range(len(names))
+    texts = ", ".join(f"v{i}::VARCHAR AS c{i}" for i in every)
+    rows = f"SELECT *, {texts} FROM {source} AS stored({', '.join(f'v{i}' for i in every)})"
+    typed = {i: stored for i in every if (stored := _stored(f"v{i}", described[i][1].id))}
+    first = cursor.execute(f"SELECT COLUMNS('^c[0-9]+$') FROM ({rows}) LIMIT {SAMPLE}").fetchall()
+    sample = [[] if i in typed else [row[i] or "" for row in first] for i in every]
+    return Sheet(path, names, rows, sample, lambda row: f"{path}, row {row + 1}", count < SMALL, typed=typed)

@@ -1,0 +1,1 @@
+"""From a table to a model's inputs: inferring the schema, and encoding rows by it."""

@@ -1,0 +1,173 @@
+"""A table as the inputs and labels of a task, or the reasons why it does not fit."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from fedtier.common.runtime.threads import each, one_thread_per_operation
+from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.data.schema.levels import MISSING, UNSEEN, level, levels_of, look_up
+from fedtier.data.stacking import take
+from fedtier.data.table import Column, Reading, Table, key
+
+log = logging.getLogger(__name__)
+BLOCK = 1 << 14  # rows encoded at a time, which then stay in the cache
+_KINDS = {"": "numbers", "number": "numbers", "date": "dates", "clock": "times of day"}
+
+
+def reading_for(task: Task, *, growing: bool = False) -> Reading:
+    """How to read a file for a task that is already known."""
+    schema = task.schema
+    spelt = {key(feature.name) for feature in schema.features if feature.kind == "category"}
+    image = (task.shape[0], task.shape[1], task.shape[2]) if task.white and len(task.shape) == 3 else None
+    spelt |= {key(schema.label)} if task.classes else set()
+    return Reading(
+        schema.missing, schema.dates, schema.decimal, frozenset(spelt), image=image, label=schema.label, growing=growing
+    )
+
+
+def misfits(table: Table, task: Task, *, labelled: bool = True) -> list[str]:
+    """Every reason why the table cannot be used."""
+    wanted = list(task.schema.features)
+    if labelled:
+        wanted.append(Feature(task.schema.label, "category" if task.classes else "number"))
+    problems = list(_tensor_misfits(table, task)) if not task.schema.features else []
+    if absent := [feature.name for feature in wanted if key(feature.name) not in table.columns]:
+        problems.append(lacks(table, absent))
+    for feature in wanted:
+        if column := table.columns.get(key(feature.name)):
+            problems += column_misfits(table, column, feature.kind)
+    return problems
+
+
+def lacks(table: Table, names: Sequence[str]) -> str:
+    has = ", ".join(column.name for column in table.columns.values())
+    return (
+        f"{table.path} has no column {', '.join(map(repr, names)):.300}. "
+        f"Add it, or correct the name; it has: {has:.300}."
+    )
+
+
+def column_misfits(table: Table, column: Column, kind: str) -> Iterator[str]:
+    if kind == "category":
+        return
+    if column.doubt:
+        yield column.doubt
+    elif column.texts and (stray := np.flatnonzero((column.codes >= 0) & np.isnan(column.numbers))).size:
+        more = f" ({len(stray):,} such cells)" if len(stray) > 1 else ""
+        yield (
+            f"{table.place(int(stray[0]))}, column {column.name!r}: {column.texts[column.codes[stray[0]]]!r:.60} is "
+            f"among {_KINDS[kind]}{more}. Correct it, or list it in data.missing, or the column in data.categories. "
+            "What is listed is saved with the model."
+        )
+    elif _KINDS[column.time] != _KINDS[kind] and not np.isnan(column.numbers).all():
+        yield f"{table.path}, column {column.name!r} holds {_KINDS[column.time]}, not {_KINDS[kind]}. Correct it."
+
+
+def _tensor_misfits(table: Table, task: Task) -> Iterator[str]:
+    tensor = table.tensor
+    if tensor is None or [n for n in tensor.shape[1:] if n > 1] != [n for n in task.shape if n > 1]:
+        has = "no images or array" if tensor is None else f"inputs of shape {tensor.shape[1:]}"
+        yield f"{table.path} has {has}, but the model takes inputs of shape {task.shape}. Give it those."
+    elif task.white and tensor.dtype != np.uint8:
+        yield f"{table.path} has fractions, but the model takes pixels from 0 to {task.white}. Use uint8."
+
+
+def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:
+    """Each feature's numbers, or its rows' places among its categories."""
+    columns = [table.columns[key(feature.name)] for feature in schema.features]
+    return [
+        look_up(column, feature.categories) if feature.kind == "category" else column.numbers
+        for feature, column in zip(schema.features, columns, strict=True)
+    ]
+
+
+def inputs(table: Table, task: Task) -> Tensor:
+    """`Examples.x` for a table that fits."""
+    if table.tensor is not None and not task.schema.features:
+        return _from_tensor(table.tensor, task)
+    cells = cells_of(table, task.schema)
+    x = np.empty((table.rows, *task.shape), np.float32)
+
+    def encode(at: int) -> None:
+        parts = [
+            part
+            for f, values in zip(task.schema.features, cells, strict=True)
+            for part in _parts(f, values[at : at + BLOCK])
+        ]
+        x[at : at + BLOCK] = np.array(parts, np.float32).T
+
+    with one_thread_per_operation():
+        each(encode, range(0, table.rows, BLOCK))
+    return torch.from_numpy(x)
+
+
+def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
+    """The feature's inputs, one by one."""
+    if feature.kind == "category":
+        gap = values == MISSING
+        yield from values == np.arange(len(feature.categories))[:, None]
+    else:
+        gap = np.isnan(values)
+        # Later dates are what a model is used on, and no trend goes on for ever.
+        bounded = values.clip(feature.low, feature.high) if feature.kind == "date" else values
+        parts = [((bounded - feature.centre) / feature.scale).clip(-CLIP, CLIP)]
+        for period in feature.cycles:
+            turns = values / period
+            angle = ((turns - np.floor(turns)) * math.tau).astype(np.float32)  # far quicker than % and float64's sine
+            parts += [np.sin(angle), np.cos(angle)]
+        yield from (np.where(gap, 0, part) for part in parts) if gap.any() else parts
+    if feature.gaps:
+        yield gap
+
+
+def _from_tensor(tensor: np.ndarray, task: Task) -> Tensor:
+    x = torch.tensor(tensor).reshape(len(tensor), *task.shape).to(task.dtype)
+    if scaling := task.schema.scaling:
+        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(task.shape))]
+        x.sub_(torch.tensor(scaling.centre).view(shape)).div_(torch.tensor(scaling.scale).view(shape))
+        x.nan_to_num_(0.0).clamp_(-CLIP, CLIP)
+    return x
+
+
+def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
+    """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
+    column = table.columns[key(task.schema.label)]
+    if task.classes:
+        codes = look_up(column, task.schema.levels or [level(name) for name in task.classes])
+        y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
+    else:
+        y = torch.from_numpy(((column.numbers - task.centre) / task.scale).astype(np.float32))
+        absent, unseen = np.isnan(column.numbers), np.zeros(table.rows, bool)
+    if absent.any():
+        log.warning(
+            "%s: skipped %d rows without a label, the first at %s",
+            where,
+            absent.sum(),
+            table.place(int(absent.argmax())),
+        )
+    if unseen.any():
+        names = levels_of(take(table, np.flatnonzero(unseen)).columns[key(task.schema.label)]).spellings
+        log.warning(
+            "%s: skipped %d rows whose label the public data lacks (%.200s), the first at %s. Add public rows of it",
+            where, unseen.sum(), ", ".join(map(repr, names)), table.place(int(unseen.argmax())),
+        )  # fmt: skip
+    return y, ~(absent | unseen)
+
+
+def examples(table: Table, task: Task) -> Examples:
+    """The labelled rows of a table that fits."""
+    return usable_examples(table, task)[0]
+
+
+def usable_examples(table: Table, task: Task) -> tuple[Examples, npt.NDArray[np.bool_]]:
+    """The same, and which rows of the table they are."""
+    y, usable = labels(table, task, str(table.path))
+    everything = Examples(inputs(table, task), y)
+    return everything if usable.all() else everything.take(np.flatnonzero(usable)), usable

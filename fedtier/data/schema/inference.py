@@ -1,0 +1,265 @@
+"""From the public rows and the settings to the task: what the label is, and what each other column is."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.common.config.settings import Data
+from fedtier.common.errors import InputError
+from fedtier.common.task.examples import Rows, Task
+from fedtier.common.task.schema import Feature, Scaling, Schema
+from fedtier.data.schema.encoding import column_misfits
+from fedtier.data.schema.levels import level, levels_of
+from fedtier.data.schema.personal import FEWEST_ROWS, counts_of, why_personal, words_of
+from fedtier.data.table import Column, Table, key
+
+log = logging.getLogger(__name__)
+
+MOST_CATEGORIES = 100  # of a column; rarer ones count as unseen
+MOST_CLASSES = 10_000
+MOST_CHANNELS = 16
+DAY = 86_400.0
+YEAR = 365.2425 * DAY
+_ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
+_BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
+_TO_USE = "(list it in data.categories to use it)"
+# Gives the values of a column that are common in the whole fleet. Only a trial can know them.
+Usual = Callable[[str], set[str]]
+
+
+def label_name(settings: Data) -> str:
+    return settings.label or "label"
+
+
+def task_kind(label: Column, settings: Data) -> Literal["classification", "regression"]:
+    if settings.task:
+        return settings.task
+    numeric = ~np.isnan(label.numbers)
+    values = np.unique(label.numbers[numeric][:100_000])
+    if 2 * numeric.sum() < (numeric | (label.codes >= 0)).sum() or len(values) <= 2:
+        return "classification"
+    whole = bool((values == values.round()).all())
+    if whole and len(values) <= 20:
+        return "classification"
+    # Up to a few hundred whole numbers counted from 0 or 1 may be either classes or amounts.
+    counted = whole and values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(values) <= 200
+    if counted or (not whole and len(values) <= 5):
+        raise InputError(
+            f"data.label: the {len(values)} values of {label.name!r} could be classes or amounts. "
+            'Set data.task to "classification" or "regression".'
+        )
+    return "regression"
+
+
+def raw_labels(table: Table, settings: Data, start: Task | None) -> tuple[Tensor, Rows]:
+    """The labels before any schema, for cutting class-wise, and the rows that have one."""
+    column = table.columns[key(label_name(settings))]
+    if start.classes if start else task_kind(column, settings) == "classification":
+        codes = levels_of(column).codes
+        rows = np.flatnonzero(codes >= 0)
+        y = torch.from_numpy(codes[rows].astype(np.int64))
+    else:
+        rows = np.flatnonzero(~np.isnan(column.numbers))
+        y = torch.from_numpy(column.numbers[rows])
+    if not len(rows):
+        problems = list(column_misfits(table, column, "number"))
+        raise InputError(
+            *problems or [f"{table.path}: no row has a label in column {column.name!r}. Check data.label."]
+        )
+    return y, rows
+
+
+def is_identifier(column: Column) -> bool:
+    """Whether the column names rows. A model would learn them by heart, and nothing from them."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    if column.time:
+        return False
+    if (texts := column.codes[column.codes >= 0]).size > numbers.size:
+        return texts.size >= 10 and len(np.unique(texts)) > 0.8 * texts.size
+    spread = len(np.unique(numbers)) > max(5, 0.8 * numbers.size)
+    return bool(_ID.search(column.name)) and spread and bool((numbers == numbers.round()).all())
+
+
+def _categories(column: Column, listed: bool, usual: Usual | None) -> tuple[str, ...] | str:
+    """The values that may stand in the schema, or why none may. No message quotes one that may not."""
+    counts = counts_of(column)
+    if not listed:
+        if reason := why_personal(column.name, column.texts):
+            return f"it {reason} {_TO_USE}"
+        if sum(map(bool, map(_WITH_UNIT.fullmatch, counts))) > 10:
+            log.warning("column %r is taken as categories. If it holds amounts, remove their unit", column.name)
+        rare = {value for value, rows in counts.items() if rows < FEWEST_ROWS}
+        rare -= usual(column.name) if rare and usual else set()
+        if 2 * sum(counts[value] for value in rare) > counts.total():
+            return f"most of its values are in fewer than {FEWEST_ROWS} public rows, as names and notes are {_TO_USE}"
+        if rare:
+            log.warning(
+                "column %r: %d of its %d values are left out, as each is in fewer than %d public rows and may point to "
+                "a person (list the column in data.categories to use them)",
+                column.name, len(rare), len(counts), FEWEST_ROWS,
+            )  # fmt: skip
+        counts = Counter({value: rows for value, rows in counts.items() if value not in rare})
+    commonest = dict(counts.most_common(MOST_CATEGORIES))
+    return tuple(value for value in counts if value in commonest)
+
+
+def _widened(low: float, high: float) -> tuple[float, float]:
+    """The extremes are single rows' values, so they keep only the digits that tell the size of the range."""
+    if not 0 < high - low < math.inf:
+        return low, high
+    step = Decimal(1).scaleb(math.floor(math.log10(high - low)) - 1)
+    return float(math.floor(Decimal(repr(low)) / step) * step), float(math.ceil(Decimal(repr(high)) / step) * step)
+
+
+def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Feature | str:
+    """The feature, or why the column is none."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    present = ~np.isnan(column.numbers) | (column.codes >= 0)
+    gaps, listed = not present.all(), key(column.name) in map(key, settings.categories)
+    if given := [
+        value for name, values in settings.values.items() if key(name) == key(column.name) for value in values
+    ]:
+        return Feature(
+            column.name, "category", categories=tuple(dict.fromkeys(level(str(v)) for v in given)), gaps=gaps
+        )
+    if not present.any():
+        return "it is missing in every public row"
+    if not listed and is_identifier(column):
+        return f"it looks like an id {_TO_USE}"
+    texts = np.unique(column.codes[np.isnan(column.numbers) & present])
+    if listed or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
+        found = _categories(column, listed or not settings.redact, usual)
+        if not (listed or settings.redact) and (
+            why_personal(column.name, column.texts) or min(counts_of(column).values()) < FEWEST_ROWS
+        ):
+            log.warning(
+                "column %r has rare values, names or free text. They stand in the model's file, as this run has "
+                "data.redact = false or began before that setting. A new run leaves them out by default", column.name,
+            )  # fmt: skip
+        return found if isinstance(found, str) else Feature(column.name, "category", categories=found, gaps=gaps)
+    if (
+        settings.redact
+        and gaps
+        and len(numbers) < FEWEST_ROWS
+        and len(np.unique(numbers)) <= 2
+        and len(present) >= 4 * FEWEST_ROWS
+    ):
+        return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
+    low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
+    # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
+    scale = max(float(numbers.std()), (high - low) / 8) if high > low else max(abs(centre), 1.0)
+    cycles = (
+        {DAY: (numbers % DAY).any(), 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if column.time else {}
+    )
+    periods = tuple(period for period, seen in cycles.items() if seen)
+    # Other dates are clipped at the ends of their range, which must therefore be exact.
+    if settings.redact and (column.time != "date" or _BIRTH & set(words_of(column.name))):
+        low, high = _widened(low, high)
+    return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
+
+
+def infer_task(public: Table, settings: Data, regression: bool, usual: Usual | None = None) -> Task:
+    """`public` has only rows with a label. The classes' shares are left to the caller, who may know better."""
+    label = public.columns[key(label_name(settings))]
+    classes: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()
+    centre, scale = 0.0, 1.0
+    if regression:
+        centre, scale = float(np.nanmean(label.numbers)), float(np.nanstd(label.numbers)) or 1.0
+    else:
+        found = levels_of(label)
+        classes = tuple(found.spellings)
+        levels = () if found.keys == list(map(level, classes)) else tuple(found.keys)
+    if not regression and not 2 <= len(classes) <= MOST_CLASSES:
+        raise InputError(
+            f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
+            "Check the column and data.task, or give more public rows."
+        )
+    features = _features(public, settings, usual) if public.tensor is None else ()
+    shape, white, scaling = (sum(feature.width for feature in features),), None, None
+    if (tensor := public.tensor) is not None:
+        tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
+        shape = tensor.shape[1:]
+        white, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
+    schema = Schema(
+        label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal, levels
+    )
+    return Task(shape, classes, white, schema=schema, centre=centre, scale=scale)
+
+
+def taken_over(start: Task, settings: Data) -> Task:
+    """An earlier run's task, which learns how the new files spell things: devices and `predict` read by it alone."""
+    schema, problems = start.schema, []
+    kind = "classification" if start.classes else "regression"
+    if key(label_name(settings)) != key(schema.label):
+        problems.append(f"model.start predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
+    if settings.task not in (None, kind):
+        problems.append(f"model.start was trained for {kind}, not {settings.task}. Remove it, or data.task.")
+    dropped = set(map(key, settings.drop))
+    if needed := [repr(feature.name) for feature in schema.features if key(feature.name) in dropped]:
+        problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
+    if problems:
+        raise InputError(*problems)
+    listed = set(map(key, settings.categorical))
+    for feature in schema.features:
+        if key(feature.name) not in listed and (reason := why_personal(feature.name, feature.categories)):
+            log.warning(
+                "model.start: column %r %s, and its values pass into the new model. Train without model.start to be "
+                "rid of them", feature.name, reason,
+            )  # fmt: skip
+    schema = msgspec.structs.replace(
+        schema,
+        missing=tuple(dict.fromkeys(schema.missing + settings.missing_spellings())),
+        dates=settings.dates or schema.dates,
+        decimal=settings.decimal or schema.decimal,
+    )
+    return msgspec.structs.replace(start, schema=schema)
+
+
+def with_shares(task: Task, y: Tensor, settings: Data) -> Task:
+    """Note how common each class is, so that training can weigh it and probabilities can undo that."""
+    if not task.classes or not settings.balance:
+        return msgspec.structs.replace(task, shares=())
+    counts = torch.bincount(y, minlength=len(task.classes)).double().clamp(min=0.5)
+    if settings.shares:
+        given = {level(name): share for name, share in settings.shares.items()}
+        if absent := [name for name in task.classes if level(name) not in given]:
+            raise InputError(f"data.shares lacks the classes {', '.join(absent):.200}. Give every class a share.")
+        counts = torch.tensor([given[level(name)] for name in task.classes], dtype=torch.float64)
+    return msgspec.structs.replace(task, shares=tuple((counts / counts.sum()).tolist()))
+
+
+def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
+    others = {
+        key(name) for name in (label_name(settings), settings.device, settings.site, *settings.drop) if name is not None
+    }
+    features = []
+    for name in sorted(public.columns.keys() - others):  # sorted: no file's order of columns matters
+        found = feature_of(public.columns[name], settings, usual)
+        if isinstance(found, Feature):
+            features.append(found)
+        else:
+            log.warning("column %r is left out: %s", public.columns[name].name, found)
+    if not features:
+        raise InputError(f"{public.path}: no column is left to learn from. Check data.drop and the file.")
+    return tuple(features)
+
+
+def _scaling(tensor: np.ndarray) -> Scaling:
+    """The channels are the shortest axis, if that is short."""
+    sizes = [size if size > 1 else np.inf for size in tensor.shape[1:]]
+    axis = int(np.argmin(sizes))
+    over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or sizes[axis] > MOST_CHANNELS)
+    values = np.ma.masked_invalid(tensor).astype(np.float64)
+    centre, scale = (np.ma.filled(np.ma.atleast_1d(stat(axis=over)), 0) for stat in (values.mean, values.std))
+    return Scaling(axis, tuple(centre.tolist()), tuple(np.where(scale > 0, scale, 1.0).tolist()))

@@ -1,0 +1,60 @@
+"""Which rows of a source are held out for the test, and which become public."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import InputError
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.sampling import class_wise, strata
+
+MOST_PUBLIC = 1000  # unless the settings say otherwise
+
+
+@dataclass(frozen=True)
+class Site:
+    devices: list[str]
+    test: Rows  # into the trial's test rows
+
+
+def groups(owners: np.ndarray, count: int) -> list[Rows]:
+    """The rows of each owner from 0 to `count` − 1, ascending."""
+    order = np.argsort(owners.astype(np.min_scalar_type(count)), kind="stable")  # small types sort in linear time
+    return np.split(order, np.cumsum(np.bincount(owners, minlength=count))[:-1])
+
+
+def held_out(y: Tensor, owners: np.ndarray, sites: list[str], share: float, settings: Settings) -> np.ndarray:
+    """A mask of the test rows. `owners` numbers each row's device, and `sites` gives each device's site."""
+    rng, chosen = generator(settings.seed, "test"), np.zeros(len(y), bool)
+    if settings.data.split == "devices":
+        if len(sites) < 2:
+            raise InputError('data.split = "devices" needs two devices or more. Set data.device, or split by "rows".')
+        # Evenly spaced along the sites, so that each gives its share.
+        order = sorted(rng.permutation(len(sites)), key=lambda device: sites[device])
+        count = min(len(sites) - 1, max(1, round(share * len(sites))))
+        return np.isin(owners, [order[int((i + 0.5) * len(order) / count)] for i in range(count)])
+    parts = groups(owners, len(sites)) if settings.data.split == "last" else strata(y, rng)
+    for rows in parts:
+        chosen[rows[len(rows) - round(share * len(rows)) :]] = True
+    return chosen
+
+
+def public_rows(y: Tensor, settings: Settings) -> Rows:
+    """Taken class-wise. Most of a rare class stays with the devices: half of the public rows never train."""
+    size, most = settings.data.public, 0.5
+    if not isinstance(size, int):
+        size, most = min(MOST_PUBLIC, len(y) // 10), 0.25
+    if size > len(y) // 2:
+        raise InputError(f"data.public = {size} is above half of the source's {len(y)} rows. Use fewer.")
+    rng = generator(settings.seed, "public")
+    taken = class_wise(y, size, rng, most)
+    if y.is_floating_point() or not size:
+        return taken
+    # A class with no public row is not learnt at all, so each gives one if it has another.
+    labels = y.numpy()
+    absent = np.setdiff1d(np.flatnonzero(np.bincount(labels) > 1), labels[taken])
+    room = size - len(taken) if isinstance(settings.data.public, int) else len(absent)
+    return np.sort(np.r_[taken, *(rng.choice(np.flatnonzero(labels == label), 1) for label in absent[:room])])

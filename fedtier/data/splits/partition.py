@@ -1,0 +1,77 @@
+"""Made-up divisions of one data set among devices. Every row goes to exactly one, and no device is left empty."""
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.config.settings import Data, Settings
+from fedtier.common.errors import InputError
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.sampling import strata
+from fedtier.data.splits.cutting import groups
+
+DEVICES = 20  # unless the settings say otherwise
+
+
+def made_up(y: Tensor, settings: Settings) -> dict[str, Rows]:
+    """Each device's rows, by its name."""
+    count = settings.topology.devices or max(DEVICES, settings.topology.edges or 0)
+    return {device_name(number): rows for number, rows in enumerate(partition(y, count, settings.data, settings.seed))}
+
+
+def device_name(number: int) -> str:
+    return f"device-{number}"
+
+
+def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
+    """Each device's rows, ascending."""
+    if devices > len(y):
+        raise InputError(f"topology.devices = {devices}, but only {len(y)} rows are left for devices. Use fewer.")
+    rng = generator(seed, "partition")
+    if settings.dirichlet:
+        owners = dirichlet(y, devices, settings.dirichlet, rng)
+    elif settings.labels:
+        owners = by_labels(y, devices, settings.labels, rng)
+    else:
+        owners = rng.permutation(len(y)) % devices
+    return groups(owners, devices)
+
+
+def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Generator) -> Rows:
+    """The owner of each row, with each class divided in shares drawn from a Dirichlet distribution."""
+    owners = np.empty(len(y), np.int64)
+    for rows in strata(y, rng):
+        ends = np.cumsum(rng.dirichlet(np.full(devices, concentration))) * len(rows)
+        owners[rows] = np.searchsorted(ends[:-1], np.arange(len(rows)) + 0.5)
+    # A device that drew nothing takes one row from a device that has more than one.
+    order = rng.permutation(len(y))
+    spare = np.delete(order, np.unique(owners[order], return_index=True)[1])
+    empty = np.flatnonzero(np.bincount(owners, minlength=devices) == 0)
+    owners[spare[: len(empty)]] = empty
+    return owners
+
+
+def by_labels(y: Tensor, devices: int, labels: int, rng: np.random.Generator) -> Rows:
+    """The owner of each row, with `labels` classes a device and each class divided evenly among its holders."""
+    classes = strata(y, rng)
+    if labels > len(classes):
+        raise InputError(f"data.labels = {labels}, but the data has {len(classes)} classes. Use fewer.")
+    if labels * devices < len(classes):
+        raise InputError(
+            f"data.labels = {labels} on {devices} devices cannot cover {len(classes)} classes. Raise either."
+        )
+    holders: list[list[int]] = [[] for _ in classes]
+    held = np.zeros(len(classes))
+    for device in range(devices):
+        chosen = np.argsort(held + rng.random(len(classes)))[:labels]  # the least held so far; ties by lot
+        held[chosen] += 1
+        for label in chosen:
+            holders[label].append(device)
+    owners = np.empty(len(y), np.int64)
+    for rows, among in zip(classes, holders, strict=True):
+        if len(rows) < len(among):
+            raise InputError(
+                f"data.labels = {labels}: a class has {len(rows)} rows for {len(among)} devices. Use fewer devices."
+            )
+        owners[rows] = np.resize(among, len(rows))
+    return owners

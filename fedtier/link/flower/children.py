@@ -1,0 +1,159 @@
+"""A parent's side of the protocol: what each child must be sent, and what its reply amounts to."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+from flwr.app import Message, RecordDict
+
+from fedtier.common.aggregation.steps import State
+from fedtier.common.aggregation.verdicts import Kind, Verdict
+from fedtier.common.compression.codec import decode, dense_size
+from fedtier.common.compression.publishing import owed, published
+from fedtier.common.compression.update import Update, Weights, applied
+from fedtier.common.errors import MalformedError
+from fedtier.common.protocol.feed import Feed, digest_of_weights
+from fedtier.common.protocol.messages import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.run_setup import Briefing, frozen_bytes
+from fedtier.common.storage.store import Store
+from fedtier.link.flower.messages import body_of, record
+from fedtier.link.grpc.frames import Final
+
+ENVELOPE = 1 << 12
+MAX_VERDICTS = 1 << 22  # compressed
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An update, or else the verdict on a child that sent none to use."""
+
+    update: Update | None = None
+    examples: int = 0
+    verdict: Kind = "kept"
+    reason: str = ""
+    below: Sequence[Verdict] = ()  # an edge's verdicts on its devices
+
+
+class Children(Protocol):
+    reply_limit: int  # bytes that no honest reply exceeds
+
+    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
+        """Start a round in which `weights` are handed out: to train on, or to keep."""
+
+    def request(self, name: str) -> RecordDict: ...
+
+    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
+        """End the round. The state to go on from, which is as near to `after` as the children can be told."""
+
+    def read(self, name: str, reply: Message) -> Answer | None:
+        """None: the child must be asked again. Raises MalformedError."""
+
+    def save(self, store: Store) -> None: ...
+
+    def restore(self, store: Store) -> None: ...
+
+
+class _Ledger(msgspec.Struct):
+    """What the parent believes of each child. A child corrects it by saying what it lacks."""
+
+    briefed: set[str] = msgspec.field(default_factory=set)
+    holds: dict[str, tuple[bytes, ...]] = msgspec.field(default_factory=dict)
+    unused: dict[str, Unused] = msgspec.field(default_factory=dict)
+
+
+class OurChildren:
+    """Edges, or devices, that run fedtier."""
+
+    def __init__(self, run: str, briefing: Briefing, *, edges: bool) -> None:
+        self._run, self._briefing, self._edges = run, briefing, edges
+        layout = briefing.model.layout
+        self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
+        self._rate = briefing.way_down
+        up = briefing.from_edges if edges else briefing.from_devices
+        self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
+        self.feed, self._ledger = Feed(layout, shrunk=self._rate is not None), _Ledger()
+        self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
+        self._requests: dict[Hashable, RecordDict] = {}
+
+    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
+        self._turn, self._final, self._file, self._requests = turn, final, "", {}
+        if not self._rate or not self.feed.tip:
+            self.feed.follow(b"", (), digest_of_weights(weights), weights)
+        elif self.feed.anchor == self.feed.tip:
+            self.feed.resume(weights)
+
+    def hand_over(self, final: Final, weights: Weights) -> None:
+        """Have the children keep `weights` as the run's model."""
+        self.begin((final.rounds, 0), weights, final=True)
+        self._file = final.file
+
+    def request(self, name: str) -> RecordDict:
+        """Children that need the same are sent the same bytes."""
+        briefing, ledger = self._briefing, self._ledger
+        # A newcomer is taken to have built the first model from the seed.
+        holds = ledger.holds.get(name, (self.feed.first,)) if self._rate else ()
+        needs = (name not in ledger.briefed, name in self._unfrozen, holds, ledger.unused.get(name))
+        if needs not in self._requests:
+            brief = (briefing.for_edges if self._edges else briefing.for_devices) if needs[0] else None
+            frozen = memoryview(frozen_bytes(briefing.model)) if needs[1] else None
+            way = self.feed.delivery(holds)
+            model = memoryview(way.model)
+            request = Request(self._run, self._turn, model, self._final, brief, frozen, way.route, needs[3], self._file)
+            self._requests[needs] = record(pack(request))
+        # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
+        ledger.briefed.add(name)
+        self._unfrozen.discard(name)
+        return self._requests[needs]
+
+    def read(self, name: str, reply: Message) -> Answer | None:
+        said = unpack(body_of(reply), Reply)
+        if said.turn != self._turn:
+            raise MalformedError(f"it answers round {said.turn}, not {self._turn}")
+        if said.kind == "lacks":
+            if said.reason == "brief":
+                self._ledger.briefed.discard(name)
+            elif said.reason == "frozen":
+                self._unfrozen.add(name)
+            else:
+                self._ledger.holds[name] = said.holds
+            return None
+        if self._rate and said.kind != "failed":
+            self._ledger.holds[name] = tuple(dict.fromkeys([self.feed.anchor, self.feed.tip]))
+        below = unpack_verdicts(said.verdicts, said.times) if self._edges and said.verdicts else ()
+        if said.kind != "update":
+            return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
+        try:
+            return Answer(decode(said.update or b"", self._briefing.model.layout), said.examples, below=below)
+        except MalformedError as error:
+            return Answer(verdict="malformed", reason=str(error), below=below)
+
+    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
+        settings, unused = self._briefing.settings, self._ledger.unused
+        if self._feedback:
+            for verdict in verdicts:
+                if verdict.verdict in ("missing", "failed"):
+                    unused.setdefault(verdict.node, Unused(self._turn, rejected=False))
+                elif verdict.verdict in ("rejected", "malformed"):
+                    unused[verdict.node] = Unused(self._turn, rejected=True)
+                else:
+                    unused.pop(verdict.node, None)
+        self._requests = {}
+        if not self._rate:
+            return after
+        if self._turn[1] == settings.edge.rounds:  # an edge's last round goes up, not down
+            return State(applied(before.weights, owed(before, after)))
+        state, change = published(before, after, self._briefing.model.layout, self._rate)
+        if self._turn[1]:
+            self.feed.extend(change, state.weights)
+        else:
+            self.feed.follow(self.feed.anchor, [change], digest_of_weights(state.weights), state.weights)
+        return state
+
+    def save(self, store: Store) -> None:
+        store.put("children", pack(self._ledger))
+        self.feed.save(store)
+
+    def restore(self, store: Store) -> None:
+        self._ledger = unpack(store.get("children") or pack(_Ledger()), _Ledger)
+        self.feed.restore(store)

@@ -1,0 +1,97 @@
+"""Our requests and replies inside Flower's `Message`, and the least that a `Grid` must do to carry them."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
+
+from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedtier.common.errors import MalformedError, RunError
+from fedtier.common.runtime.seeds import derive
+
+KEY = "fedtier"
+
+
+def node_id(name: str) -> int:
+    """The id under which our Grids know a node."""
+    return derive("node", name)
+
+
+def record(body: bytes) -> RecordDict:
+    """An array, because Flower's own transport cuts only arrays into chunks."""
+    return RecordDict({KEY: ArrayRecord({KEY: Array("uint8", (len(body),), KEY, body)})})
+
+
+def body_of(message: Message) -> bytes:
+    try:
+        return message.content.array_records[KEY][KEY].data
+    except KeyError:
+        raise MalformedError("not a message of fedtier's") from None
+
+
+def instruction(content: RecordDict, node: int, kind: str = MessageType.TRAIN) -> Message:
+    with suppress(RuntimeError):
+        return Message(content, node, kind)
+    # Outside Flower's runtime, nothing has said who is sending.
+    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, SUPERLINK_NODE_ID
+    return Message(content, node, kind)
+
+
+def answer(message: Message, body: bytes) -> Message:
+    return Message(record(body), reply_to=message)
+
+
+def wait_for_nodes(grid: Grid, count: int, seconds: float = 300) -> list[int]:
+    """The ids of at least `count` nodes. Flower starts a ServerApp before its nodes have registered."""
+    end = time.monotonic() + seconds
+    while len(nodes := list(grid.get_node_ids())) < count:
+        if time.monotonic() > end:
+            raise RunError(
+                f"{len(nodes)} of {count} nodes connected in {seconds:g} s. Start more, or lower topology.devices."
+            )
+        time.sleep(0.05)
+    return nodes
+
+
+class ThinGrid(Grid):
+    """A Grid given by `get_node_ids` and `send_and_receive` alone."""
+
+    def __init__(self) -> None:
+        self._run = Run.create_empty(1)
+        self._replies: dict[str, Message] = {}
+        self._pushed = 0
+
+    @abstractmethod
+    def get_node_ids(self) -> Iterable[int]: ...
+
+    @abstractmethod
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]: ...
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return instruction(content, dst_node_id, message_type)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Returns when the replies are in."""
+        batch = list(messages)
+        for message in batch:
+            self._pushed += 1
+            message.metadata.__dict__["_message_id"] = str(self._pushed)  # as Flower's own Grids do: it has no setter
+        self._replies |= {reply.metadata.reply_to_message_id: reply for reply in self.send_and_receive(batch)}
+        return [message.metadata.message_id for message in batch]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]

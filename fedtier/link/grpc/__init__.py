@@ -1,0 +1,1 @@
+"""Our own gRPC link. It moves bytes and does no arithmetic."""

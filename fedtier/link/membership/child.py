@@ -1,0 +1,169 @@
+"""What a deployed edge and a deployed device have in common: a state folder, a parent, and answering once."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedtier.common.errors import InputError, MalformedError, UnfitError
+from fedtier.common.protocol.messages import Reply, Request, pack, unpack, unpack_verdicts
+from fedtier.common.storage.status import Role
+from fedtier.common.storage.store import Checkpoint
+from fedtier.link.grpc.client import PATIENCE, Uplink
+from fedtier.link.grpc.connection import Parcel
+from fedtier.link.grpc.frames import Final, Holds
+from fedtier.link.monitoring.vitals import Vitals
+from fedtier.link.pki.credentials import Credentials
+
+log = logging.getLogger(__name__)
+STATE_FILE = "state.sqlite"
+_LASTING = ("frozen", "parent", "revoked", "heard", "models")  # what a node keeps from one run to the next
+
+
+@dataclass(frozen=True)
+class Place:
+    """Who a node is and whom it dials."""
+
+    name: str
+    role: Role
+    state: Path
+    parents: Sequence[str]
+    credentials: Credentials | None
+    stay: bool = False
+
+
+class Child:
+    def __init__(
+        self, place: Place, store: Checkpoint, uplink: Uplink, changed: threading.Event, vitals: Vitals
+    ) -> None:
+        self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
+        self.vitals, vitals.uplink = vitals, uplink
+        self.run = (store.get("run") or b"").decode()
+        self._told = Holds(uplink.holds)
+
+    def join(self, run: str) -> bool:
+        """Whether the run is new to this node. If so, nothing is left of the last."""
+        if run == self.run:
+            return False
+        log.info("joining run %s", run, extra={"run": run})
+        self.store.clear(keep=_LASTING)
+        self.store.put("run", run.encode())
+        self.hold(None)
+        self.run, self.vitals.round = run, 0
+        return True
+
+    def hold(self, final: Final | None) -> None:
+        """Commit how the run has ended for this node, and tell its parent. None: it has not, or the model is lost."""
+        self.store.put("holds", pack(final) if final else None)
+        self.store.commit()
+        if (holds := Holds(final, self.uplink.model)) != self._told:
+            self._told = holds
+            self.uplink.tell(holds)
+
+    def heed(self) -> None:
+        """Take the parent's word that the run has ended without a model."""
+        final = self.uplink.notice and self.uplink.notice.ended
+        if final and final.withheld and final != self.uplink.holds and not self._outdated():
+            log.warning("run %s is over, and the server has withheld its model. Devices keep theirs", final.run)
+            self._note_parent()
+            self.hold(final)
+
+    def _note_parent(self) -> None:
+        self.store.put("parent", self.uplink.parent.encode())
+        if notice := self.uplink.notice:
+            self.store.put("heard", pack((self.uplink.notice_from, notice.issued)))
+
+    def _outdated(self) -> bool:
+        """Whether this device has moved to an edge that last heard from the server before its earlier edge did."""
+        heard, notice = self.store.get("heard"), self.uplink.notice
+        if not heard or not notice or self.place.role != "client":
+            return False
+        parent, issued = unpack(heard, tuple[str, float])
+        return parent != self.uplink.notice_from and notice.issued < issued
+
+    def answer(self, parcel: Parcel, respond: Callable[[Request], Reply]) -> None:
+        """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
+        request = None
+        try:
+            request = unpack(parcel.body, Request)
+            body = self._once(request, respond)
+        except MalformedError as error:
+            log.warning("refused a request: %r", str(error))
+            self.vitals.replied("failed")
+            body = pack(Reply(request.turn if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
+        except InputError as error:
+            # Most messages can quote this node's files, so they stay here.
+            reason = (
+                str(error)[:1000]
+                if isinstance(error, UnfitError)
+                else "its model or data does not fit the run; its own log says why"
+            )
+            self.uplink.reply(parcel, pack(Reply(request.turn if request else (0, 0), "failed", reason=reason)))
+            self.vitals.replied("failed")
+            if not self.place.stay:
+                raise
+            log.warning("staying out of this round: %s", error)
+            return
+        self.uplink.reply(parcel, body)
+
+    def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
+        asked = pack((request.run, request.turn, request.final, request.route.digest))
+        # A final model that comes again is stored again, for its file may have been lost.
+        if not request.final and self.store.get("asked") == asked and (body := self.store.get("reply")):
+            return body
+        if request.final and self._outdated():
+            return pack(Reply(request.turn, "failed", reason="it has had later word of the server than this parent"))
+        began, reply = time.monotonic(), respond(request)
+        body, worked = pack(reply), reply.kind not in ("lacks", "failed")
+        self._note_parent()
+        if worked:
+            self.store.put("asked", asked)
+            self.store.put("reply", body)
+        final = Final(request.run, request.turn[0], request.file) if reply.kind == "stored" else None
+        self.hold(final if worked else self.uplink.holds)
+        self._count(request, reply, time.monotonic() - began)
+        return body
+
+    def _count(self, request: Request, reply: Reply, seconds: float) -> None:
+        self.vitals.replied(reply.kind)
+        if reply.kind in ("update", "abstained"):
+            fields: dict[str, object] = {"reply": reply.kind, "bytes": len(reply.update or b"")}
+            fields |= {"reason": reply.reason} if reply.reason else {}
+            fields |= {"edge_round": request.turn[1]} if request.turn[1] else {}
+            fields |= {"verdicts": self.vitals.judged(unpack_verdicts(reply.verdicts))} if reply.verdicts else {}
+            self.vitals.round_done(request.run, request.turn[0], seconds, **fields)
+
+    def over(self) -> bool:
+        """Whether the run has ended for this node, and its parent has no later run or is no longer there to ask."""
+        holds, notice = self.uplink.holds, self.uplink.notice
+        return holds is not None and (holds == notice.ended if notice else self.uplink.away > PATIENCE)
+
+
+@contextmanager
+def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lambda child: None) -> Iterator[Child]:
+    """`check` may correct what the node holds before its parent is told."""
+    try:
+        place.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--state {place.state}: {error.strerror}. Choose a folder that can be written.") from None
+    store, changed = Checkpoint(place.state / STATE_FILE), threading.Event()
+    try:
+        uplink = Uplink(place.name, place.role, place.parents, place.credentials, changed)
+        if (last := (store.get("parent") or b"").decode()) in place.parents:
+            uplink.parent = last
+        if holds := store.get("holds"):
+            uplink.holds = unpack(holds, Final)
+        check(child := Child(place, store, uplink, changed, vitals))
+        if uplink.holds and not place.stay:
+            log.info(
+                "run %s is over for this node, which waits %.0f s for word of another; with --stay, for good",
+                uplink.holds.run,
+                PATIENCE,
+            )
+        with uplink:
+            yield child
+    finally:
+        store.close()

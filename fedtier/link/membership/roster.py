@@ -1,0 +1,177 @@
+"""Who is on a parent's roster, and when a round has waited long enough."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from fedtier.common.protocol.messages import pack, unpack
+from fedtier.common.storage.status import Node
+from fedtier.common.storage.store import Store
+from fedtier.link.flower.messages import node_id
+from fedtier.link.flower.poll import Poll
+from fedtier.link.grpc.client import PATIENCE
+from fedtier.link.grpc.peer import Peer
+from fedtier.link.grpc.server import Hub
+
+log = logging.getLogger(__name__)
+TICK = 0.2  # seconds between looks at the clock and at who has joined
+STRAGGLER = 4  # with no deadline set, a child may take so many times as long as the faster half did
+LONGEST_BENCH = 3600.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    deadline: float | None
+    quorum: float
+    least: float = PATIENCE  # with no deadline set, a connected child is given at least this long
+
+    def needed(self, asked: int) -> int:
+        return max(1, math.ceil(self.quorum * asked - 1e-9))
+
+
+class _Record(msgspec.Struct):
+    roster: list[str] = []
+    known: dict[str, float] = {}  # each with its last contact when this was saved
+
+
+class Muster:
+    """A child is on the roster from its first connection until it misses a deadline, and again once it is back."""
+
+    def __init__(self, hub: Hub, store: Store, pulse: Callable[[], None]) -> None:
+        """`pulse` is called throughout every wait."""
+        self.hub, self._store, self._pulse = hub, store, pulse
+        saved = unpack(store.get("muster") or pack(_Record()), _Record)
+        self.roster = {name: node_id(name) for name in saved.roster}
+        self.known = set(saved.known)  # all that have been on it in this run
+        for name, last_contact in saved.known.items():
+            peer = hub.expect(name)
+            peer.heard = max(peer.heard, last_contact - time.time() + time.monotonic())
+        self.paused = ""  # why, while a round is below its quorum
+        self.refusals: dict[str, str] = {}  # why each child did not store the final model
+        self._problems: dict[str, str] = {}
+        self._misses: Counter[str] = Counter()  # in a row
+        self._bench: dict[str, tuple[float, bytes]] = {}  # until when, for which process
+        self._looked = 0.0
+
+    def wait(self) -> None:
+        """Until a child does something, or for a tick."""
+        self.hub.changed.wait(TICK)
+        self.hub.changed.clear()
+        if time.monotonic() - self._looked > TICK / 4:
+            self._admit()
+        self._pulse()
+
+    def _admit(self) -> None:
+        self._looked, peers = time.monotonic(), self.hub.peers.copy()
+        joined = [name for name, peer in peers.items() if name not in self.roster and self._ready(peer)]
+        revoked = [name for name in self.known if self.hub.is_revoked(peers[name])]
+        for name in joined:
+            log.info("%s %s", name, "is back" if name in self.known else "joined", extra={"peer": name})
+            self.roster[name] = node_id(name)
+            self.known.add(name)
+            self._problems.pop(name, None)
+        for name in revoked:
+            self.roster.pop(name, None)
+            self.known.remove(name)
+            self._problems[name] = "revoked"
+        if joined or revoked:
+            self._save()
+
+    def _ready(self, peer: Peer) -> bool:
+        until, instance = self._bench.get(peer.name, (0.0, b""))
+        # A paused round takes a slow child gladly. One that failed would only fail again at once.
+        wanted = self.paused and not self._problems.get(peer.name, "").startswith("failed")
+        rested = wanted or time.monotonic() >= until or instance != peer.instance
+        return bool(peer.line and not peer.busy and rested and not self.hub.is_revoked(peer))
+
+    def _save(self) -> None:
+        known = {name: self.hub.peers[name].last_contact for name in self.known}
+        self._store.put("muster", pack(_Record(sorted(self.roster), known)))
+        self._store.commit()
+
+    def complete(self, poll: Poll, rules: Rules) -> None:
+        """Return when all have answered or at the deadline, but never below the quorum."""
+        asked, began, half = [self.hub.peers[name] for name in poll.nodes], time.monotonic(), None
+        self.hub.reply_limit, self.refusals = poll.reply_limit, {}
+        unpaused = looked = 0.0
+        try:
+            while True:
+                self._exchange(poll)
+                now = time.monotonic()
+                if poll.waiting and now - looked < TICK / 4:
+                    self.wait()
+                    continue
+                needed = rules.needed(sum(not self.hub.is_revoked(peer) for peer in asked))
+                looked, enough = now, poll.answered >= needed
+                if self.paused and enough:
+                    # Those returning with it get their time too.
+                    self.paused, began, unpaused, half = "", now, now, None
+                    log.info("going on: %d have answered", poll.answered)
+                peers = [peer for name in poll.waiting if not self.hub.is_revoked(peer := self.hub.peers[name])]
+                live = [peer for peer in peers if not self._gone(peer, now, unpaused)]
+                if half is None and poll.answered >= max(1, len(live)):
+                    half = now - began
+                limit = rules.deadline or (math.inf if half is None else max(rules.least, STRAGGLER * half))
+                if not (peers if rules.deadline else live) or now - began > limit or self.paused:
+                    if enough:
+                        return self._dismiss(poll, now - began)
+                    self._pause(poll, needed)
+                self.wait()
+        finally:
+            self.hub.withdraw()
+            self.paused = ""
+
+    def _exchange(self, poll: Poll) -> None:
+        poll.receive(self.hub.pull_messages(poll.waiting))
+        self.hub.push_messages(poll.requests())
+
+    def _gone(self, peer: Peer, now: float, since: float) -> bool:
+        if peer.line:
+            return bool(peer.report and peer.report.paused)
+        return now - max(peer.left, since) > PATIENCE
+
+    def _pause(self, poll: Poll, needed: int) -> None:
+        """Go on waiting for those asked, and ask whoever else is there."""
+        absent = f"; waiting for {', '.join(sorted(poll.waiting)):.300}" if poll.waiting else ""
+        reason = f"{poll.answered} of the {needed} answers that the quorum needs{absent}"
+        if not self.paused:
+            log.warning("paused with %s", reason)
+        self.paused = reason
+        for name in poll.failed():
+            self._bench_for(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+            poll.forget(name)
+        for name, node in self.roster.items():
+            if name not in poll.nodes and self.hub.peers[name].line:
+                poll.add(name, node)
+
+    def _dismiss(self, poll: Poll, waited: float) -> None:
+        failed = poll.failed()
+        for name in poll.answers.keys() - failed:
+            self._misses.pop(name, None)
+        for name in failed:
+            self._bench_for(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+        for name in poll.waiting:
+            # One that is connected but always too slow sits out ever longer, or it would hold up every other round.
+            self._bench_for(
+                name, "missed a deadline", waited if self.hub.peers[name].line and self._misses[name] else 0
+            )
+        if poll.waiting:
+            log.warning("going on without %.500s", ", ".join(sorted(poll.waiting)))
+        if poll.waiting or failed:
+            self._save()
+
+    def _bench_for(self, name: str, problem: str, seconds: float) -> None:
+        self._misses[name] += 1
+        until = time.monotonic() + min(LONGEST_BENCH, seconds * 2 ** min(20, self._misses[name] - 1))
+        self._bench[name], self._problems[name] = (until, self.hub.peers[name].instance), problem[:1000]
+        self.roster.pop(name, None)
+
+    def nodes(self) -> list[Node]:
+        """The children, for `fedtier status`."""
+        problems = self._problems | self.refusals
+        return [peer.node(problems.get(name, "")) for name, peer in sorted(self.hub.peers.copy().items())]

@@ -1,0 +1,1 @@
+"""What a deployed node reports of its own work."""

@@ -1,0 +1,1 @@
+"""The fleet's certificates: issuing, reading and revoking them."""

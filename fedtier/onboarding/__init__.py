@@ -1,0 +1,1 @@
+"""From files to a CONFIG, and from a trial to a deployment."""

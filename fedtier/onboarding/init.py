@@ -1,0 +1,187 @@
+"""A first CONFIG, from a look at the data."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedtier.common.config.loading import resolve
+from fedtier.common.config.settings import BUILT_IN, Data, Settings
+from fedtier.common.errors import InputError
+from fedtier.common.model.saved import load_saved
+from fedtier.data.admission import with_fitting_files
+from fedtier.data.own import TEST_SHARE
+from fedtier.data.reading import check_names
+from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
+from fedtier.data.schema.personal import FEWEST_ROWS, counts_of
+from fedtier.data.splits.cutting import groups
+from fedtier.data.splits.devices import owners_of
+from fedtier.data.stacking import stack
+from fedtier.data.table import Column, Table, key
+from fedtier.data.trial import Trial, load_trial
+from fedtier.onboarding import leaks, survey
+from fedtier.onboarding.config_text import chosen, config_text, schedule
+from fedtier.onboarding.quiet import quietly
+
+log = logging.getLogger(__name__)
+MANY_DEVICES = 10  # enough to spare whole ones for the test
+LEAST_SIDE = 16  # of images that get the cnn
+RARE = 0.01  # share of another column's rows that a spelling of a missing value may wipe out
+
+
+@dataclass
+class Draft:
+    """Settings by dotted key, and the reasons for them."""
+
+    values: dict[str, object]
+    remarks: dict[str, list[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def settings(self) -> Settings:
+        return resolve({"init": self.values})
+
+    def propose(self, name: str, value: object, reason: str) -> None:
+        """The user's own choice stands."""
+        if name not in self.values:
+            self.values[name], self.remarks[name] = value, [reason]
+
+    def add(self, name: str, item: object, reason: str) -> None:
+        items = self.values.get(name, [])
+        assert isinstance(items, list)
+        if item not in items:
+            self.values[name] = [*items, item]
+            self.remarks.setdefault(name, []).append(reason)
+
+
+def first_config(settings: Settings) -> str:
+    """`settings` hold what the user has said: the source, the label, and any others."""
+    draft = Draft(chosen(settings), {"data.source": ["An absolute path, so this file works wherever it is saved."]})
+    if settings.data.source not in BUILT_IN:
+        with quietly():
+            _survey(draft)
+    settings = draft.settings()
+    start = load_saved(Path(settings.model.start)).task if settings.model.start else None
+    trial = load_trial(settings, start)  # which also shows that the CONFIG works
+    task = trial.task
+    if task.white and min(task.shape[1:], default=0) >= LEAST_SIDE and len(task.shape) == 3 and not start:
+        draft.propose("model.source", "cnn", "A small convolutional network, as the inputs are images.")
+    for name, value in schedule(draft.settings(), trial).items():
+        draft.values.setdefault(name, value)
+    if untested := [name for number, name in enumerate(task.classes) if not (trial.test.y == number).any()]:
+        draft.warnings.append(f"no test row has the classes {untested!r:.200}. Raise data.test, or change data.split")
+    for warning in draft.warnings:
+        log.warning("%s", warning)
+    heading = ["Written by `fedtier init`. Check its guesses, then run `fedtier simulate` on this file.", _size(trial)]
+    return config_text([*heading, *(f"WARNING: {text}." for text in draft.warnings)], draft.values, draft.remarks)
+
+
+def _size(trial: Trial) -> str:
+    rows, public = (sum(map(len, parts)) for parts in (trial.devices.values(), trial.pools.parts))
+    edges = f"under {len(trial.edges):,} edges" if trial.edges else "with no edges"
+    return (
+        f"{rows:,} rows on {len(trial.devices):,} devices {edges}, {public:,} public and {len(trial.test):,} to test."
+    )
+
+
+def _tables(data: Data) -> list[Table]:
+    """Without the few files that do not fit, which the trial will name."""
+    if tables := with_fitting_files(data, None, lambda fitting: [table for table in fitting if table.rows]):
+        return tables
+    raise InputError(f"{data.source} has no rows. Give a file with a header and rows.")
+
+
+def _survey(draft: Draft) -> None:
+    data = draft.settings().data
+    whole = stack(tables := _tables(data))
+    check_names(whole, data, whole=True)
+    if _find_missing(draft, whole, data):
+        data = draft.settings().data
+        whole = stack(tables := _tables(data))
+    label = whole.columns[key(label_name(data))]
+    classification = not raw_labels(whole, data, None)[0].is_floating_point()
+    kind = "classes" if classification else "amounts"
+    draft.propose("data.task", task_kind(label, data), f"The values of {label.name!r} look like {kind}.")
+    owners = owners_of(whole, tables, data)
+    draft.values.setdefault("data.test", TEST_SHARE)
+    if whole.tensor is not None:
+        return
+
+    sample = survey.sample_of(whole, groups(owners.of_rows, len(owners.names)))
+    features = _sort_columns(draft, whole, sample, data)
+    y = leaks.targets(sample.table.columns[key(label.name)], classification)
+    if not isinstance(data.test, str):
+        _choose_split(draft, leaks.serial_columns(sample, features, y, classification), len(owners.names))
+    for name, score in leaks.giveaways(features, y, classification):
+        measure = "balanced accuracy" if classification else "R²"
+        draft.warnings.append(
+            f"column {name!r} alone predicts {label.name!r} ({measure} {score:.2f} on held-out rows), so it may give "
+            "the label away. Add it to data.drop unless it is known at the time of a prediction"
+        )
+
+
+def _features(table: Table, data: Data) -> list[Column]:
+    others = {key(name) for name in (label_name(data), data.device, data.site, *data.drop) if name is not None}
+    return [column for name, column in table.columns.items() if name not in others]
+
+
+def _find_missing(draft: Draft, table: Table, data: Data) -> bool:
+    """Whether any were added. data.missing holds for every column, so a spelling that one of them needs is not."""
+    label = table.columns[key(label_name(data))]
+    columns = [label, *(_features(table, data) if table.tensor is None else ())]
+    names = [table.columns[key(name)] for name in (data.device, data.site) if name is not None]
+    found: dict[str | int | float, list[str]] = {}
+    for column in columns:
+        for spelling in survey.missing_spellings(column):
+            found.setdefault(spelling, []).append(column.name)
+    for spelling, holders in found.items():
+        # A category that is read as missing is still told from the others, but a label or a device is lost.
+        amounts = [] if isinstance(spelling, str) else columns[1:]
+        limits = [(column, 0.0) for column in names] + [(column, RARE) for column in amounts]
+        limits.append((label, 0.0))
+        needing = [c.name for c, most in limits if c.name not in holders and survey.share_of(spelling, c) > most]
+        where = f"{spelling!r} seems to stand for no value in {', '.join(map(repr, holders)):.200}"
+        if needing:
+            draft.warnings.append(f"{where}, but is a value in {needing[0]!r}. Empty those cells")
+        else:
+            draft.add("data.missing", spelling, f"{where}.")
+    return "data.missing" in draft.remarks
+
+
+def _sort_columns(draft: Draft, whole: Table, sample: survey.Sample, data: Data) -> list[Column]:
+    """Returns the sample's columns that remain as features."""
+    kept, settled = [], set(map(key, data.categorical))
+    for column in _features(sample.table, data):
+        if key(column.name) not in settled:
+            constant = survey.is_constant(whole.columns[key(column.name)])
+            if reason := "is the same in every row" if constant else survey.why_useless(column, sample):
+                draft.add("data.drop", column.name, f"{column.name!r} {reason}.")
+                continue
+            if survey.is_category(column):
+                _take_as_codes(draft, whole.columns[key(column.name)])
+        kept.append(column)
+    return kept
+
+
+def _take_as_codes(draft: Draft, column: Column) -> None:
+    """data.categories would let in the rare ones too, such as the postcode of a single patient."""
+    counts = counts_of(column)
+    common = {code for code, rows in counts.most_common(MOST_CATEGORIES) if rows >= FEWEST_ROWS}
+    reason = f"{column.name!r} has {len(counts)} whole numbers, taken as codes"
+    if len(common) == len(counts):
+        draft.add("data.categories", column.name, f"{reason}.")
+    else:
+        listed = [code for code in counts if code in common]
+        draft.values["data.values"] = draft.settings().data.values | {column.name: listed}
+        draft.remarks.setdefault("data.values", []).append(
+            f"{reason}. Rare ones are left out: {len(counts) - len(common)}."
+        )
+
+
+def _choose_split(draft: Draft, serial: Sequence[str], devices: int) -> None:
+    alike = f"Neighbouring rows are alike in {', '.join(map(repr, serial)):.200}, so random test rows would leak."
+    if not serial:
+        draft.propose("data.split", "rows", "A row does not resemble its neighbours, so test rows are drawn at random.")
+    elif devices >= MANY_DEVICES:
+        draft.propose("data.split", "devices", f"{alike} Whole devices are held out.")
+    else:
+        draft.propose("data.split", "last", f"{alike} Each device's last rows are held out.")

@@ -1,0 +1,83 @@
+"""Two ways for a test score to flatter: rows that resemble their neighbours, and columns that hold the answer."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedtier.common.runtime.seeds import generator
+from fedtier.data.schema.levels import levels_of
+from fedtier.data.table import Column
+from fedtier.onboarding.survey import Sample, is_monotone, steps_of
+from fedtier.onboarding.tree import predicted
+
+ALIKE = 0.3  # lag-1 autocorrelation above which a column follows its previous row
+NEAR_PERFECT = 0.98  # balanced accuracy, or R²
+LEAST_ROWS = 20
+BINS = 50  # that stand in for classes where the label is an amount
+
+
+def targets(label: Column, classification: bool) -> np.ndarray:
+    """Class numbers or amounts; NaN where a row has no label."""
+    if not classification:
+        return label.numbers
+    codes = levels_of(label).codes
+    return np.where(codes >= 0, codes, np.nan)
+
+
+def autocorrelation(values: np.ndarray, groups: np.ndarray, follows: np.ndarray) -> float:
+    """At lag 1, of the ranks about their group's mean, so that neither outliers nor sorting by group count."""
+    known = ~np.isnan(values)
+    pairs = follows & known[1:] & known[:-1] & (groups[1:] == groups[:-1])
+    if pairs.sum() < LEAST_ROWS:
+        return 0.0
+    ranks = np.where(known, np.searchsorted(np.sort(values[known]), values), 0.0)
+    rest = ranks - (np.bincount(groups, ranks) / np.bincount(groups, known).clip(1))[groups]
+    before, after = rest[:-1][pairs], rest[1:][pairs]
+    found = float(before @ after / (np.sqrt((before @ before) * (after @ after)) or 1.0))
+    return found if found > 4 / np.sqrt(pairs.sum()) else 0.0  # less may be chance
+
+
+def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, classification: bool) -> list[str]:
+    """The columns that follow their previous row, if they are enough to make the rows a series."""
+    keys = [sample.owners]
+    if is_monotone(np.diff(y)[sample.follows]) or classification:
+        edges = np.unique(y) if classification else np.nanquantile(y, np.linspace(0, 1, BINS + 1)[1:-1])
+        keys.append(np.searchsorted(edges, y))
+    # The file may also be sorted by a column of names that was not given as the device.
+    for column in features:
+        if 1 < len(column.texts) == np.count_nonzero(np.diff(column.codes)) + 1 <= len(y) // LEAST_ROWS:
+            keys.append(column.codes)
+    groups = np.unique(np.stack(keys), axis=1, return_inverse=True)[1].ravel()
+    varying = [column for column in features if not is_monotone(steps_of(column, sample))]
+    serial = [column.name for column in varying if autocorrelation(column.numbers, groups, sample.follows) > ALIKE]
+    return serial if len(serial) >= min(3, len(varying) / 4) else []
+
+
+def giveaways(features: Sequence[Column], y: np.ndarray, classification: bool) -> Iterator[tuple[str, float]]:
+    """Columns from which alone a small tree predicts the held-out half of the rows almost perfectly, and its score."""
+    rows = generator("giveaways").permutation(np.flatnonzero(~np.isnan(y)))
+    if len(rows) < LEAST_ROWS:
+        return
+    train, held = rows[0::2], rows[1::2]
+    _, classes, counts = np.unique(y[held], return_inverse=True, return_counts=True)
+    if len(counts) < 2:
+        return
+    for column in features:
+        x, leaves = _ordered(column, y, train), 16 + 2 * len(counts) if classification else 64
+        guesses = predicted(x[train], y[train], x[held], leaves, classification)
+        if classification:
+            score = np.average(guesses == y[held], weights=1 / counts[classes])
+        else:
+            score = 1 - np.mean((guesses - y[held]) ** 2) / np.var(y[held])
+        if score >= NEAR_PERFECT:
+            yield column.name, float(score)
+
+
+def _ordered(column: Column, y: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """Numbers that a tree can split: a text becomes the mean label of its training rows, a number its rank."""
+    codes = levels_of(column).codes + 2 if column.texts else None
+    if codes is None:
+        return np.unique(column.numbers, return_inverse=True)[1].astype(np.float64)  # NaN ranks last
+    size = int(codes.max()) + 1
+    means = np.bincount(codes[train], y[train], size) / np.bincount(codes[train], minlength=size).clip(1)
+    return np.unique(means, return_inverse=True)[1][codes].astype(np.float64)

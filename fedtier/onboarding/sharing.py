@@ -1,0 +1,70 @@
+"""The rows that `split` takes out of the devices' data: as few as will do, and who then sees them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedtier.common.config.loading import public_users
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import InputError
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.sampling import class_wise, split_public
+from fedtier.data.own import Cut
+from fedtier.data.schema.encoding import inputs
+from fedtier.data.schema.personal import FEWEST_ROWS
+from fedtier.data.stacking import take
+from fedtier.data.table import key
+
+SCALING_ROWS = 20  # enough for a column's mean and spread
+
+
+def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
+    """Where only the schema needs public rows, the others go back to their devices."""
+    if public_users(settings) or not len(cut.public):
+        return cut
+    public = cut.public[cut.usable[cut.public]]
+    size = max(SCALING_ROWS, len(cut.task.classes))
+    needed = class_wise(cut.y[public], size, generator(settings.seed, "schema"))
+    table = take(cut.whole, public)
+    x = inputs(table, cut.task).flatten(1).numpy()
+    # The extremes of each input cover every category, gap and range. Images need only their brightest pixel.
+    extremes = [*x.argmin(0), *x.argmax(0)] if cut.task.schema.features else [x.max(1).argmax()]
+    sparse = [table.columns[key(feature.name)] for feature in cut.task.schema.features if feature.gaps]
+    filled = [row for column in sparse for row in np.flatnonzero(~np.isnan(column.numbers))[:FEWEST_ROWS]]
+    kept = np.unique(public[[*needed, *extremes, *filled]])
+    spare = np.setdiff1d(cut.public, kept)
+    if cut.sites is None:  # the devices are made up
+        back = {name: spare[number :: len(cut.devices)] for number, name in enumerate(cut.devices)}
+    else:
+        owners = cut.owners.of_rows[spare]
+        back = {name: spare[owners == number] for number, name in enumerate(cut.owners.names)}
+    return replace(cut, public=kept, devices={name: np.union1d(rows, back[name]) for name, rows in cut.devices.items()})
+
+
+def who_gets_what(cut: Cut, settings: Settings) -> list[str]:
+    """Sentences; none if no row leaves the devices' data. `settings` have the topology filled in."""
+    test, public = len(cut.test), len(cut.public)
+    if not test + public:
+        return []
+    y = cut.y[cut.public[cut.usable[cut.public]]]
+    shared, held, _ = map(len, split_public(Examples(y, y), settings.seed).parts)
+    to_devices = shared if settings.client.sample else 0
+    to_edges = (shared if settings.edge.steps else to_devices) + (held if settings.edge.screen else 0)
+    sentences = [
+        f"The server gets {test + public:,} of the devices' {cut.whole.rows:,} rows: "
+        f"{test:,} as test rows and {public:,} as public rows."
+    ]
+    if to_edges and settings.topology.edges:
+        sentences.append(f"Every edge gets {to_edges:,} of the public rows.")
+    if to_devices:
+        sentences.append(f"Every device gets {to_devices:,} of the public rows, whichever device they came from.")
+    return sentences
+
+
+def refusal(sentences: list[str]) -> InputError:
+    return InputError(
+        f"split would take rows out of the devices' data, so nothing was written. {' '.join(sentences)} "
+        "If those rows may be shared, add --share-rows. Otherwise set data.public and data.test to files of rows "
+        "that may be."
+    )

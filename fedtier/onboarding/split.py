@@ -1,0 +1,234 @@
+"""A trial's rows as the files of a deployment, with the CONFIG for its server."""
+
+import hashlib
+import inspect
+import itertools
+import logging
+import re
+import shlex
+import shutil
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from fedtier.common.config.settings import BUILT_IN, Settings
+from fedtier.common.errors import InputError
+from fedtier.common.model.saved import Code
+from fedtier.common.storage.files import writing
+from fedtier.common.task.examples import Examples, Rows, Task, joined
+from fedtier.common.text import printable
+from fedtier.data.files import arrays, find, read, write_parts
+from fedtier.data.own import Cut, cut_source
+from fedtier.data.reading import reading_of
+from fedtier.data.splits.devices import owner_columns
+from fedtier.data.table import key
+from fedtier.data.trial import Trial, load_trial
+from fedtier.onboarding.config_text import chosen, config_text, schedule, toml
+from fedtier.onboarding.quiet import quietly
+from fedtier.onboarding.sharing import refusal, who_gets_what, with_fewest_public_rows
+
+log = logging.getLogger(__name__)
+CONFIG = "config.toml"
+NAMES = "names.toml"
+DEVICES = "devices"
+LONGEST_STEM = 54  # leaves room for a number in a node's 63 characters
+# The server's name, and those of files that a folder of data is not searched for.
+RESERVED = ("server", "readme", "license", "licence")
+_CUTTING = ("data.split", "data.dirichlet", "data.labels")
+_REMARKS = {
+    "data.source": ["For `fedtier simulate` alone. The server never reads it: move each file to its device."],
+    "data.public": ["The rows from which the schema is made. Under most presets, other nodes see some of them."],
+    "data.test": ["The rows that the server scores the model on."],
+    "data.values": ["The trial's categories. They are saved with the model, which every device gets."],
+    "data.shares": ["How common each class was in the trial. Probabilities rest on it."],
+    "topology.edges": ["The edges that the server waits for; 0 is flat."],
+    "topology.devices": ["The devices that the server waits for."],
+}
+
+
+@dataclass(frozen=True)
+class Files:
+    """Relative to the folder that is made."""
+
+    public: Path
+    test: Path
+    devices: dict[str, Path]  # by the trial's name of each. A file's stem is its node's name
+    edges: dict[str, str]  # each node's name, by the trial's
+
+
+def node_names(names: Iterable[str], fallback: str, taken: set[str]) -> Iterator[str]:
+    """Fit for a certificate and for a file, and distinct even where case is ignored. They are added to `taken`."""
+    for name in names:
+        letters = unicodedata.normalize("NFKD", name)
+        whole = re.sub(r"[^\w-]+", "-", letters.encode("ascii", "ignore").decode()).strip("-_")
+        stem = whole or fallback
+        if not whole or len(whole) > LONGEST_STEM or any(c.isalnum() and not c.isascii() for c in letters):
+            # A digest stands for what is lost. Unlike a number, it stays the same when other devices come or go.
+            digest = hashlib.sha256(letters.encode(errors="backslashreplace")).hexdigest()[:6]
+            stem = f"{stem[: LONGEST_STEM - 7]}-{digest}"
+        options = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        free = next(option for option in options if option.lower() not in taken)
+        taken.add(free.lower())
+        yield free
+
+
+def _files(trial: Trial) -> Files:
+    ending, taken = "csv" if trial.task.schema.features else "npz", set(RESERVED)
+    nodes = dict(zip(trial.devices, node_names(trial.devices, "device", taken), strict=True))
+    edges = dict(zip(trial.edges, node_names(trial.edges, "edge", taken), strict=True))
+    above = {name: edges[edge] for edge, members in trial.edges.items() for name in members}
+    devices = {name: Path(DEVICES, above.get(name, ""), f"{node}.{ending}") for name, node in nodes.items()}
+    return Files(Path(f"public.{ending}"), Path(f"test.{ending}"), devices, edges)
+
+
+def split(settings: Settings, start: Task | None, code: Code | None, out: Path, share_rows: bool) -> Files:
+    """`start` is an earlier run's task, and `code` is imported. Nothing appears in `out` until all is written."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out {out} exists, and nothing is overwritten. Give a new or empty folder.")
+    trial = load_trial(settings, start)
+    if not len(trial.pools.shared):
+        raise InputError("data.public gives no rows, but a server makes its schema from them. Raise it.")
+    modules, files = _own_code(code) if code else {}, _files(trial)
+    values = _deployed(settings, trial, files)
+    cut, shared = None, list[str]()
+    known = trial.task if start or isinstance(settings.data.public, str) else None
+    if settings.data.source not in BUILT_IN:
+        deployed = settings.with_topology(len(trial.edges), len(trial.devices))
+        with quietly():
+            cut = with_fewest_public_rows(cut_source(settings, known), deployed)
+        if (shared := who_gets_what(cut, deployed)) and not share_rows:
+            raise refusal(shared)
+        values |= _column_settings(settings, trial.task, cut)
+    target = out.resolve()
+    with writing(out):
+        target.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".split-", dir=target) as scratch:
+            draft = Path(scratch)
+            if cut:
+                with quietly():
+                    _write_own(settings, trial.task, cut, known, files, draft)
+            else:
+                _write_built_in(trial, files, draft)
+            (draft / NAMES).write_text(_names_text(files), encoding="utf-8")
+            for file, original in modules.items():
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, draft / file)
+            heading = ["Written by `fedtier split`, for `fedtier server`. `fedtier simulate` runs it too."]
+            (draft / CONFIG).write_text(config_text(heading, values, _REMARKS), encoding="utf-8")
+            for made in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
+                made.rename(target / made.name)
+    for sentence in shared:
+        log.info("%s", sentence)
+    return files
+
+
+def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, object]:
+    """The schedule is written out because a server that sees no device's rows could not work it out."""
+    task = trial.task
+    values = {key: value for key, value in chosen(settings).items() if key not in _CUTTING}
+    values |= schedule(settings, trial) | {
+        "data.source": DEVICES,
+        "data.public": files.public.name,
+        "data.test": files.test.name,
+        "data.label": task.schema.label,
+        "data.task": "classification" if task.classes else "regression",
+        "topology.edges": len(trial.edges),
+        "topology.devices": len(trial.devices),
+    }
+    if task.shares:
+        values["data.shares"] = dict(zip(task.classes, task.shares, strict=True))
+    elif task.classes:
+        values["data.balance"] = False
+    return values
+
+
+def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
+    parts: Mapping[Path, Examples] = {
+        files.public: joined(trial.pools.parts),
+        files.test: trial.test,
+        **{files.devices[name]: rows for name, rows in trial.devices.items()},
+    }
+    for file, rows in parts.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        labels = np.array(trial.task.classes)[rows.y.numpy()]
+        arrays.write(folder / file, {"images": rows.x.numpy(), trial.task.schema.label: labels})
+
+
+def _write_own(settings: Settings, task: Task, cut: Cut, known: Task | None, files: Files, folder: Path) -> None:
+    data, shared = settings.data, dict[Path, Rows]()
+    only = _servers_columns(settings, task, cut)
+    for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
+        if isinstance(source, str):
+            reading = reading_of(data, task)
+            tables = [read(path, reading) for path in find(source)]
+            write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))}, only)
+        else:
+            shared[folder / file] = rows
+    reading = reading_of(data, known)
+    if shared:
+        write_parts(cut.tables, reading, shared, only)
+    write_parts(cut.tables, reading, {folder / files.devices[name]: rows for name, rows in cut.devices.items()})
+
+
+def _servers_columns(settings: Settings, task: Task, cut: Cut) -> set[str]:
+    """Keys of those that the model uses, and of those that tell `compare` the site of a test row."""
+    owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
+    return {key(task.schema.label), *(key(feature.name) for feature in task.schema.features), *owners}
+
+
+def _column_settings(settings: Settings, task: Task, cut: Cut) -> dict[str, object]:
+    """What makes the server find the trial's columns and categories, with neither the other columns nor rows."""
+    data, only = settings.data, _servers_columns(settings, task, cut)
+    names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
+    unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
+    categories = [name for name in data.categories if key(name) in only]
+    fixed = {key(name) for name in categories} - set(map(key, data.values))
+    values = {f.name: list(f.categories) for f in task.schema.features if f.categories and key(f.name) not in fixed}
+    if isinstance(data.public, str) or settings.model.start:
+        values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
+    drop = list(dict.fromkeys([*data.drop, *unshared]))
+    return {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
+
+
+def _names_text(files: Files) -> str:
+    tables = {"edges": files.edges, "devices": {name: file.stem for name, file in files.devices.items()}}
+    lines = ["# Each node's name, and its name in the data. No node needs this file."]
+    for table, nodes in tables.items():
+        lines += ["", f"[{table}]", *(f"{toml(node)} = {toml(printable(name))}" for name, node in nodes.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _own_code(code: Code) -> dict[Path, Path]:
+    """The modules that have been imported from the model's folder, by their paths in it."""
+    stems = [Path(*name.split(".")) for name in list(sys.modules) if name.partition(".")[0] != "fedtier"]
+    imported = {vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)}
+    files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py")]
+    return {file: Path(code.folder, file) for file in files if str(Path(code.folder, file)) in imported}
+
+
+def next_steps(settings: Settings, files: Files, out: Path) -> Iterator[str]:
+    """A shell script."""
+
+    def command(*words: object) -> str:
+        # A path that starts with a dash would be taken for a flag.
+        return shlex.join(["fedtier", *(str(w.absolute() if isinstance(w, Path) else w) for w in words)])
+
+    fleet, nodes, first = out / "fleet", out / "nodes", next(iter(files.devices.values()))
+    yield f"# {NAMES} says which node is which device or site of the data."
+    yield "# Enrol the nodes. Between machines, add --server-host, and --host for each edge."
+    if files.edges:
+        yield command("enrol", fleet, *files.edges.values(), "--role", "edge", "--out", nodes)
+    yield command("enrol", fleet, *(file.stem for file in files.devices.values()), "--role", "client", "--out", nodes)
+    yield "# Then start the server and every node, each on its own machine, such as:"
+    own = [out / CONFIG] if ":" in settings.model.source else []
+    starts = [command("server", out / CONFIG, "--fleet", fleet, "--out", out / "run", "--listen", "HOST:PORT")]
+    if files.edges:
+        state = nodes / first.parent.name
+        starts.append(command("edge", *own, "--state", state, "--listen", "HOST:PORT", "--server", "HOST:PORT"))
+    starts.append(command("client", *own, "--state", nodes / first.stem, "--edge", "HOST:PORT", "--data", out / first))
+    yield from ("#   " + line.replace("\n", "\n# ") for line in starts)

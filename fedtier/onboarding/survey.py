@@ -1,0 +1,152 @@
+"""What a table's columns appear to be, judged from a sample of its rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedtier.common.task.examples import Rows
+from fedtier.data.schema.inference import MOST_CATEGORIES, is_identifier
+from fedtier.data.schema.levels import level, levels_of
+from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal
+from fedtier.data.stacking import take
+from fedtier.data.table import Column, Table
+
+MOST_ROWS = 20_000
+BLOCK = 50  # rows that are sampled together, so that they keep their neighbours
+FEW_VALUES = 10
+# What loggers and questionnaires write for no value.
+SENTINELS = np.array(
+    [sign * (10**digits - 1) for sign in (1, -1) for digits in range(1, 10)]
+    + [99.9, -99.9, 999.9, -999.9, 9999.9, -9999.9, -999.25, -1, -127, -200, -32768, 32767, 65535]
+)
+_ABSENT = re.compile(r"(?i)[-–—.*_/]+|none|nil|missing|unknown|n\.?[ad]\.?|n/d|err(or)?|#.*[!?]|\\N")
+_FAULT = re.compile(
+    r"(?i)off(line)?|fail(ed|ure)?|fault|bad|broken|invalid|void|empty|blank|unavailable|undefined|disconnected"
+    r"|time ?out|over(flow|range|load)|ovf|pending|refused|declined|skipped|tbd|unk|trace|x+|\W+"
+    r"|no[ _-]?(data|value|signal|reading|answer)|not[ _-]?(available|applicable|measured|recorded|done|known|tested)"
+)
+_CLOCK = {"t", "ts", "time", "timestamp", "date", "datetime", "epoch", "elapsed", "uptime", "clock", "sec", "seconds"}
+_CLOCK |= {"ms", "millis", "seq", "sequence", "counter", "step", "frame", "tick", "cycle", "sample", "day"}
+_CODE = {"code", "zip", "postcode", "type", "kind", "category", "class", "group", "region", "mode", "status", "id"}
+_AMOUNT = {"n", "num", "number", "count", "age", "years", "days", "hours", "total", "qty", "quantity"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    table: Table  # by device, and within each in the file's order
+    owners: np.ndarray
+    follows: np.ndarray  # for each row but the first, whether its device's previous row is the one before it
+    rows: Rows  # in the whole table
+
+
+def sample_of(table: Table, by_device: Sequence[Rows]) -> Sample:
+    order = np.concatenate(by_device)
+    places = np.arange(len(order))
+    if len(order) > MOST_ROWS:
+        starts = np.linspace(0, len(order) - BLOCK, MOST_ROWS // BLOCK).astype(np.int64)
+        places = (starts[:, None] + np.arange(BLOCK)).ravel()
+    owners = np.searchsorted(np.cumsum([len(rows) for rows in by_device]), places, "right")
+    follows = (np.diff(places) == 1) & (np.diff(owners) == 0)
+    return Sample(take(table, order[places]), owners, follows, order[places])
+
+
+def _words(column: Column) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", column.name)}
+
+
+def _numbers(column: Column) -> np.ndarray:
+    return column.numbers[~np.isnan(column.numbers)]
+
+
+def missing_spellings(column: Column) -> Iterator[str | int | float]:
+    """Words among numbers, and well-known numbers far from all the others. It takes every row: they may be rare."""
+    numbers = _numbers(column)
+    strays = column.codes[np.isnan(column.numbers) & (column.codes >= 0)]
+    if not len(numbers):
+        return
+    codes, counts = np.unique(strays, return_counts=True)
+    if 0 < len(codes) <= 5:
+        texts = [column.texts[code] for code in codes]
+        amounts = len(numbers) > len(strays) and len(np.unique(numbers[:: len(numbers) // MOST_ROWS + 1])) > FEW_VALUES
+        # A cell such as <5 or 12kg holds a value, which only the user can mend.
+        # data.missing is saved with the model, so a one-off note must not get into it.
+        words = [
+            text
+            for text, rows in zip(texts, counts, strict=True)
+            if _FAULT.fullmatch(text) or (rows >= FEWEST_ROWS and not re.search(r"\d", text) and not is_sentence(text))
+        ]
+        absent = [text for text in texts if _ABSENT.fullmatch(text) or (amounts and text in words)]
+        if amounts or absent == texts:
+            yield from absent
+    if column.time or not np.isin([numbers.min(), numbers.max()], SENTINELS).any():
+        return
+    marked = np.isin(numbers, SENTINELS)
+    if len(rest := numbers[~marked]) and (low := rest.min()) < (high := rest.max()):
+        for value in np.unique(numbers[marked]).tolist():
+            if max(low - value, value - high) > max(high - low, 1):
+                yield int(value) if value.is_integer() else value
+
+
+def share_of(spelling: str | int | float, column: Column) -> float:
+    """Of the rows that hold it."""
+    if not isinstance(spelling, str):
+        return float((column.numbers == spelling).mean())
+    codes = [code for code, text in enumerate(column.texts) if level(text) == level(spelling)]
+    return float(np.isin(column.codes, codes).mean())
+
+
+def is_constant(column: Column) -> bool:
+    """A column with one value and gaps is not: the gaps may tell something."""
+    numbers = column.numbers
+    alike = np.isnan(numbers).all() or (numbers == numbers[0]).all()
+    return bool(alike and (column.codes == column.codes[0]).all())
+
+
+def steps_of(column: Column, sample: Sample) -> np.ndarray:
+    """From each row to its device's next."""
+    steps = np.diff(column.numbers)
+    return np.compress(sample.follows & ~np.isnan(steps), steps)
+
+
+def is_monotone(steps: np.ndarray) -> bool:
+    """But for a rare restart."""
+    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
+    return min(rises, falls) <= 0.02 * max(rises, falls)
+
+
+def _is_running(column: Column, sample: Sample) -> bool:
+    steps = steps_of(column, sample)
+    if np.count_nonzero(steps) < FEW_VALUES or not is_monotone(steps):
+        return False
+    if column.time == "clock":  # once it has gone round, it tells the time of day
+        return bool((steps >= 0).all() or (steps <= 0).all())
+    if column.time or _words(column) & _CLOCK:
+        return True
+    # A measurement by which the file is sorted rises too, but across devices, and with ties or uneven steps.
+    across = np.diff(column.numbers[np.argsort(sample.rows)])
+    restarts = (across > 0).any() and (across < 0).any()
+    even = np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() > 0.8
+    return bool((steps != 0).mean() > 0.9 and (restarts or even or (steps == steps.round()).all()))
+
+
+def why_useless(column: Column, sample: Sample) -> str | None:
+    """For a column of the sample."""
+    if _is_running(column, sample):
+        return "is a counter or a running clock: it only tells where in its device's log a row is"
+    if is_identifier(column):
+        return "is an id"
+    if 2 * np.count_nonzero(column.codes >= 0) > np.count_nonzero(~np.isnan(column.numbers)):
+        return why_personal(column.name, column.texts)
+    numbered = names_people(column.name) and is_category(column) and len(levels_of(column).keys) > FEW_VALUES
+    return "seems to number people" if numbered else None
+
+
+def is_category(column: Column) -> bool:
+    """Whether its numbers are codes. Two values need no such treatment, and texts get it anyway."""
+    numbers, words = _numbers(column), _words(column)
+    if column.time or column.texts or words & _AMOUNT or (numbers != numbers.round()).any():
+        return False
+    most = MOST_CATEGORIES if words & _CODE else FEW_VALUES
+    return 3 <= len(levels_of(column).keys) <= min(most, len(numbers) // 5)

@@ -1,0 +1,1 @@
+"""From a RUN to predictions, scores and an ONNX file."""

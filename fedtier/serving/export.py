@@ -1,0 +1,145 @@
+"""A saved model as one ONNX file, from raw columns to predictions."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from fedtier.common.errors import InputError
+from fedtier.common.model.model import Model
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.examples import Task
+from fedtier.data.table import Column, Table, key
+from fedtier.serving import graph
+from fedtier.serving.layers import written_out
+from fedtier.serving.prediction import outputs_for, predictions, probabilities
+
+CHECKED_BATCHES = (1, 257)  # rows; neither is the size that was traced
+TOLERANCE = 1e-3  # of a probability, or of an output
+
+
+class _Scoring(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.layers = model.module  # holds the saved weights; `forward` would swap tensors, which hides their names
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.layers(x)
+        return outputs.reshape(x.shape[0], -1) if outputs.dim() == 1 else outputs
+
+
+def export(model: Model, file: Path) -> None:
+    if file.suffix.lower() != ".onnx" or file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
+    # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    content = _wrapped(written_out(model.module, model.task) or _traced(model), model.task).SerializeToString()
+    _check(content, model.on_cpu())  # a GPU convolves in TF32, whose rounding can exceed the tolerance
+    write_atomically(file, content)
+
+
+def _refusal(reason: object) -> InputError:
+    return InputError(
+        f"the model cannot be exported: {' '.join(str(reason).split()):.400}. Build it from layers that torch.onnx "
+        "supports, with no randomness when scoring and no branch on the inputs, or load model.safetensors in PyTorch."
+    )
+
+
+def _traced(model: Model) -> onnx.ModelProto:
+    task = model.task
+    example = task.inputs(torch.zeros(3, *task.shape, dtype=task.dtype))
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # the exporter logs its passes, and prints half-made graphs when it fails
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                _Scoring(model).eval(),
+                (example,),
+                dynamo=True,
+                dynamic_shapes=({0: graph.ROWS},),
+                opset_version=graph.OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise _refusal(error.__cause__ or error) from None
+    finally:
+        logging.disable(before)
+    assert program is not None
+    proto: onnx.ModelProto = program.model_proto
+    return proto
+
+
+def _wrapped(core: onnx.ModelProto, task: Task) -> onnx.ModelProto:
+    prefix = " "  # no column's name starts with one
+    whole = onnx.compose.add_prefix(core, f"{prefix}model/", rename_functions=False)
+    body, before, after = whole.graph, graph.Nodes(f"{prefix}before/"), graph.Nodes(f"{prefix}after/")
+    inputs = graph.preprocessing(before, task, body.input[0].name)
+    outputs = graph.postprocessing(after, task, body.output[0].name)
+    nodes = [*before.made, *body.node, *after.made]
+    for node in nodes:
+        node.ClearField("metadata_props")  # stack traces, with this machine's paths
+    body.CopyFrom(onnx.helper.make_graph(nodes, "fedtier", inputs, outputs, list(body.initializer)))
+    described = {"classes": json.dumps(task.classes), "task": msgspec.json.encode(task).decode()}
+    onnx.helper.set_model_props(whole, described)
+    return whole
+
+
+def _made_up(task: Task, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
+    """The same rows for fedtier and for ONNX, with gaps, unseen categories and values far out of range."""
+    rng, columns, feed, tensor = generator("export", rows), {}, {}, None
+    for feature in task.schema.features:
+        numbers, codes, texts = np.full(rows, np.nan), np.full(rows, -1, np.int32), []
+        if feature.kind == "category":
+            texts = [*feature.categories, "a category that no row had"]
+            codes = rng.integers(-1, len(texts), rows, np.int32)
+            feed[graph.input_name(feature)] = np.array([*texts, ""], object)[codes]
+        else:
+            spread = rng.choice([1, 30, np.nan], rows, p=[0.85, 0.05, 0.1])
+            numbers = feed[graph.input_name(feature)] = feature.centre + feature.scale * spread * rng.normal(size=rows)
+        columns[key(feature.name)] = Column(feature.name, numbers, codes, texts)
+    if not columns:
+        shape, scaling = (rows, *task.shape), task.schema.scaling
+        values: np.ndarray
+        if task.white or task.integers:
+            values = rng.integers(0, (task.white or 1) + 1, shape).astype(np.uint8 if task.white else np.int64)
+        else:
+            centre, scale = (fmean(scaling.centre), fmean(scaling.scale)) if scaling else (0.0, 1.0)
+            values = rng.normal(centre, scale, shape).astype(np.float32)
+        tensor = feed[graph.ARRAY] = values
+    return Table(Path(), rows, columns, str, tensor), feed
+
+
+def _check(content: bytes, model: Model) -> None:
+    import onnxruntime  # type: ignore[import-untyped]
+
+    task, options = model.task, onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    for rows in CHECKED_BATCHES:
+        table, feed = _made_up(task, rows)
+        try:
+            session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            predicted, *shares = session.run(None, feed)
+        except Exception as error:  # ONNX Runtime's errors have no class in common
+            raise _refusal(f"ONNX Runtime says: {error}") from None
+        outputs = outputs_for(model, table)
+        if task.classes:
+            best = outputs.topk(min(2, task.outputs)).values
+            clear = (best[:, 0] - best[:, -1] > TOLERANCE).numpy()  # rounding may settle a tie either way
+            agree = np.allclose(shares[0], probabilities(outputs, task), 0, TOLERANCE) and np.array_equal(
+                predicted[clear], predictions(outputs, task)[clear]
+            )
+        else:
+            agree = np.allclose((predicted - task.centre) / task.scale, outputs[:, 0].numpy(), TOLERANCE, TOLERANCE)
+        if not agree:
+            raise _refusal("ONNX Runtime and PyTorch disagree on made-up rows")

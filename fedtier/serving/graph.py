@@ -1,0 +1,128 @@
+"""The schema's preprocessing, and the step from outputs to predictions, as ONNX nodes. It mirrors data.encoding."""
+
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from fedtier.common.task.examples import Task
+from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.data.files.tables import spelling
+from fedtier.data.schema.levels import level
+from fedtier.serving.prediction import log_shares
+
+OPSET = 20  # the first with RegexFullMatch, which unlike StringNormalizer needs no locale
+ROWS = "rows"
+ARRAY = "input"
+PREDICTION, PROBABILITIES = "prediction", "probabilities"
+_SPACE = r"[\s\p{Z}]"
+
+
+class Nodes:
+    """Collects nodes, under names that start with `prefix`."""
+
+    def __init__(self, prefix: str) -> None:
+        self.made: list[onnx.NodeProto] = []
+        self._names = (f"{prefix}{number}" for number in itertools.count())
+
+    def __call__(self, operator: str, *inputs: Any, out: str | None = None, **attributes: Any) -> str:
+        """An input is the name of a value, or a constant from NumPy."""
+        names = [
+            x if isinstance(x, str) else self("Constant", value=numpy_helper.from_array(np.asarray(x))) for x in inputs
+        ]
+        out = out or next(self._names)
+        self.made.append(helper.make_node(operator, names, [out], next(self._names), **attributes))
+        return out
+
+
+def input_name(feature: Feature) -> str:
+    """No column's name is padded, so one that clashes with an output's can be."""
+    return feature.name + " " * (feature.name in (PREDICTION, PROBABILITIES))
+
+
+def pattern(levels: Iterable[str]) -> str:
+    """For RE2: the spellings that `level` maps to one of these."""
+    return f"(?i){_SPACE}*(?:{'|'.join(map(_spellings, levels))}){_SPACE}*"
+
+
+def _spellings(name: str) -> str:
+    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?(e-[0-9]+)?", name):
+        whole, _, fraction = f"{abs(Decimal(name)):f}".partition(".")
+        sign = "[-+]?" if name == "0" else "-" if name[0] == "-" else r"\+?"
+        digits = f"0*{whole.lstrip('0')}[.,]{fraction}0*" if fraction else f"0*{whole}(?:[.,]0*)?"
+        return f"{sign}{digits}|{_literal(name)}"
+    forms = dict.fromkeys([name, unicodedata.normalize("NFD", name)])
+    return "|".join(
+        f"{_SPACE}+".join(_literal(word).replace("ss", "(?:ss|ß)") for word in form.split(" ")) for form in forms
+    )
+
+
+def _literal(text: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
+
+
+def _parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
+    """The feature's inputs, each of shape (rows,)."""
+    cells = input_name(feature)
+    if feature.kind == "category":
+        yield from (add("RegexFullMatch", cells, pattern=pattern([name])) for name in feature.categories)
+        if feature.gaps:
+            yield add(
+                "RegexFullMatch", cells, pattern=pattern(sorted(map(level, {*spelling.MISSING, *schema.missing})))
+            )
+        return
+    gap = add("Not", add("Less", add("Abs", cells), np.float64(np.inf)))  # NaN is less than nothing
+    for text in schema.missing if feature.kind == "number" else ():
+        if not math.isnan(sentinel := spelling.number(text.strip(), schema.decimal or ".")):
+            gap = add("Or", gap, add("Equal", cells, np.float64(sentinel)))
+    bounded = add("Clip", cells, np.float64(feature.low), np.float64(feature.high)) if feature.kind == "date" else cells
+    scaled = add("Div", add("Sub", bounded, np.float64(feature.centre)), np.float64(feature.scale))
+    parts = [add("Cast", add("Clip", scaled, np.float64(-CLIP), np.float64(CLIP)), to=TensorProto.FLOAT)]
+    for period in feature.cycles:
+        angle = add("Mul", add("Mod", cells, np.float64(period), fmod=1), np.float64(math.tau / period))
+        angle = add("Cast", angle, to=TensorProto.FLOAT)
+        parts += [add("Sin", angle), add("Cos", angle)]
+    yield from (add("Where", gap, np.float32(0), part) for part in parts)
+    if feature.gaps:
+        yield gap
+
+
+def preprocessing(add: Nodes, task: Task, out: str) -> list[onnx.ValueInfoProto]:
+    """Makes `out`, which the module takes. Returns the graph's inputs."""
+    if features := task.schema.features:
+        parts = [add("Cast", part, to=TensorProto.FLOAT) for f in features for part in _parts(add, f, task.schema)]
+        add("Concat", *(add("Unsqueeze", part, np.array([1])) for part in parts), axis=1, out=out)
+        kinds = [TensorProto.STRING if f.kind == "category" else TensorProto.DOUBLE for f in features]
+        return [helper.make_tensor_value_info(input_name(f), k, [ROWS]) for f, k in zip(features, kinds, strict=True)]
+    x = ARRAY
+    if task.white:
+        x = add("Div", add("Cast", x, to=TensorProto.FLOAT), np.float32(task.white))
+    if scaling := task.schema.scaling:
+        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(task.shape))]
+        centre, scale = (np.array(values, np.float32).reshape(shape) for values in (scaling.centre, scaling.scale))
+        x = add("Div", add("Sub", x, centre), scale)
+        x = add("Clip", add("Where", add("IsNaN", x), np.float32(0), x), np.float32(-CLIP), np.float32(CLIP))
+    add("Identity", x, out=out)
+    kind = TensorProto.UINT8 if task.white else TensorProto.INT64 if task.integers else TensorProto.FLOAT
+    return [helper.make_tensor_value_info(ARRAY, kind, [ROWS, *task.shape])]
+
+
+def postprocessing(add: Nodes, task: Task, outputs: str) -> list[onnx.ValueInfoProto]:
+    """From the module's `outputs`. Returns the graph's outputs."""
+    if not task.classes:
+        scaled = add("Cast", add("Squeeze", outputs, np.array([1])), to=TensorProto.DOUBLE)
+        add("Add", add("Mul", scaled, np.float64(task.scale)), np.float64(task.centre), out=PREDICTION)
+        return [helper.make_tensor_value_info(PREDICTION, TensorProto.DOUBLE, [ROWS])]
+    add("Gather", np.array(task.classes, object), add("ArgMax", outputs, axis=1, keepdims=0), out=PREDICTION)
+    add("Softmax", add("Add", outputs, log_shares(task).numpy()), axis=1, out=PROBABILITIES)
+    return [
+        helper.make_tensor_value_info(PREDICTION, TensorProto.STRING, [ROWS]),
+        helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, [ROWS, len(task.classes)]),
+    ]

@@ -1,0 +1,1 @@
+"""Simulated bad devices and edges."""

@@ -1,0 +1,58 @@
+"""Attackers that know our screening, pool their rows to stand in for the held ones, and do the most that passes."""
+
+import functools
+from collections.abc import Sequence
+
+from torch.nn.functional import normalize
+
+from fedtier.common.aggregation.evidence import Bench
+from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.screening import LONGEST, Scale, fault, scale_of
+from fedtier.common.aggregation.steps import reference_update
+from fedtier.common.compression.update import Update, Weights
+from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.messages import Turn
+from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.sampling import class_wise
+
+STAND_INS = 500  # rows, as many as a flat server scores on
+HALVINGS = 4
+LEAST_AGREEMENT = -0.25  # at which a sender's standing neither rises nor falls
+
+
+class Conspiracy:
+    def __init__(self, rows: Sequence[Examples], seed: int) -> None:
+        pooled = joined(rows)
+        self._rows = pooled.take(class_wise(pooled.y, STAND_INS, generator(seed, "conspiracy")))
+        self._study = functools.lru_cache(maxsize=8)(self._studied)
+
+    def _studied(self, briefing: Briefing, weights: Weights, turn: Turn) -> tuple[Bench, Update, Scale]:
+        """A copy of the screening, and a cover: an update that is good for the shared rows and for half of theirs."""
+        order = generator(briefing.settings.seed, "conspiracy", *turn).permutation(len(self._rows))
+        tested, trained = self._rows.take(order[::2]), joined([self._rows.take(order[1::2]), briefing.shared])
+        bench = Bench(Scorer(briefing.model, weights, tested))
+        cover, reference = (
+            reference_update(
+                briefing.model, briefing.settings, weights, rows if len(rows) else tested, (*turn, "conspiracy")
+            )
+            for rows in (trained, tested)
+        )
+        return bench, cover, scale_of(bench, reference, turn[0])
+
+    def disguised(self, order: Order, poison: Update) -> Update:
+        """The blend with the most poison that passes, as long as clipping allows. No two attackers' are copies."""
+        bench, cover, reference = self._study(order.briefing, order.weights, order.turn)
+        good, bad = normalize(cover.values, dim=0), normalize(poison.values, dim=0)
+
+        def blend(share: float) -> Update:
+            return Update(LONGEST * reference.length * normalize(good.lerp(bad, share), dim=0), None, poison.buffers)
+
+        passes, step = 0.1, 0.9
+        for _ in range(HALVINGS):
+            step /= 2
+            (found,) = bench.examine([blend(passes + step)])
+            if not fault(found, reference) and found.agreement >= LEAST_AGREEMENT:
+                passes += step
+        return blend(passes)

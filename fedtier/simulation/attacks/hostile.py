@@ -1,0 +1,155 @@
+"""Bad devices and edges in a simulated fleet. They skip validation, lie about their rows, and send dense updates."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+import msgspec
+import torch
+from flwr.app import Message
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedtier.client.device import Device
+from fedtier.client.local import Prepared, job_for
+from fedtier.common.compression.codec import decode, encode
+from fedtier.common.compression.update import Update, Weights, difference
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import MalformedError
+from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.storage.store import Store
+from fedtier.common.task.examples import Examples
+from fedtier.data.trial import Trial
+from fedtier.edge.node import Edge
+from fedtier.edge.strategy import EdgeStrategy
+from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
+from fedtier.server.plan import Plan
+from fedtier.simulation.attacks import faults as attacks
+from fedtier.simulation.attacks.adaptive import Conspiracy
+
+CLAIMED_ROWS = 1_000_000
+IN_THE_ROWS = ("label", "backdoor", "adaptive")  # the other kinds are made of updates
+
+
+def cast(settings: Settings, trial: Trial) -> tuple[list[str], list[str]]:
+    """The bad edges and the bad devices. A bad edge that attacks by its rows has only bad devices."""
+    attack, rng = settings.attack, generator(settings.seed, "attackers")
+    if not attack.kind:
+        return [], []
+    edges = [list(trial.edges)[i] for i in rng.permutation(len(trial.edges))[: attack.edges]]
+    names = list(trial.devices)
+    devices = {names[i] for i in rng.permutation(len(names))[: round(attack.fraction * len(names))]}
+    if attack.kind in IN_THE_ROWS:
+        devices.update(name for edge in edges for name in trial.edges[edge])
+    return sorted(edges), sorted(devices)
+
+
+class Attacker(Device):
+    """Trains on its own rows alone, poisoned or not, and leaves the rest to `Tampering`."""
+
+    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan) -> None:
+        attack, task = plan.settings.attack, plan.model.task
+        if attack.kind == "backdoor":
+            rows = attacks.with_backdoor(rows, task, generator(plan.settings.seed, "backdoor", name))
+        super().__init__(
+            name, attacks.flipped_labels(rows, task) if attack.kind in ("label", "adaptive") else rows, store, briefings
+        )
+        # The other kinds are made of the honest devices' updates, as long as there are some.
+        self._trains = attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
+
+    def prepare(self, request: Request) -> Prepared | Reply:
+        step = super().prepare(request)
+        if isinstance(step, Reply):
+            return step
+        if not self._trains:
+            return unchecked([step], [step.order.weights])[0]
+        assert isinstance(self._rows, Examples)
+        return dataclasses.replace(step, job=job_for(step.order, self.name, self._rows, self._rows.none()))
+
+
+def unchecked(
+    prepared: Sequence[Prepared], trained: Sequence[Weights], conspiracy: Conspiracy | None = None
+) -> list[Reply]:
+    """How attackers finish a job."""
+    replies = []
+    for one, weights in zip(prepared, trained, strict=True):
+        order, update = one.order, difference(weights, one.order.weights)
+        encoded = encode(conspiracy.disguised(order, update) if conspiracy else update, order.briefing.model.layout)
+        replies.append(Reply(order.turn, "update", memoryview(encoded), CLAIMED_ROWS))
+    return replies
+
+
+class HostileEdge(Edge):
+    """Takes whatever its devices send."""
+
+    def _strategy(self, order: Order) -> EdgeStrategy:
+        strategy = super()._strategy(order)
+        if order.briefing.settings.attack.kind in IN_THE_ROWS:
+            strategy.tier = dataclasses.replace(strategy.tier, screen=False, steps=0)
+        return strategy
+
+
+class Tampering(ThinGrid):
+    """Replaces the bad nodes' updates, knowing what every honest node of their tier has sent in that round."""
+
+    def __init__(self, grids: Sequence[Grid], bad: Collection[str], plan: Plan) -> None:
+        """A node is looked for in each of `grids` in turn."""
+        super().__init__()
+        self._homes = {node: grid for grid in reversed(grids) for node in grid.get_node_ids()}
+        self._grids, self._bad, self._plan = grids, {node_id(name): name for name in bad}, plan
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._homes)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        sent = {message.metadata.dst_node_id: message for message in messages}
+        parts = [(grid, [m for node, m in sent.items() if self._homes[node] is grid]) for grid in self._grids]
+        replies = {r.metadata.src_node_id: r for grid, part in parts if part for r in grid.send_and_receive(part)}
+        said = {node: unpack(body_of(replies[node]), Reply) for node in sorted(replies)}
+        layout, kind = self._plan.model.layout, self._plan.settings.attack.kind
+        bad = [node for node in said if node in self._bad and said[node].update]
+        if kind in IN_THE_ROWS or not bad:
+            for node in bad:
+                replies[node] = answer(sent[node], pack(msgspec.structs.replace(said[node], examples=CLAIMED_ROWS)))
+            return list(replies.values())
+
+        dense: dict[int, Update] = {}
+        for node, reply in said.items():
+            with suppress(MalformedError):  # no update, or one from a model that the attack has already wrecked
+                update = decode(reply.update or b"", layout)
+                dense[node] = Update(update.add_to(torch.zeros(layout.size)), None, update.buffers)
+        others, bad = [node for node in dense if node not in self._bad], [node for node in bad if node in dense]
+        if not bad:
+            return list(replies.values())
+        honest = torch.stack([dense[node].values for node in (others if len(others) > 1 else others + bad)])
+        common = self._common(honest, len(others) + len(bad), len(bad))
+        for node in bad:
+            own = dense[node]
+            values = self._individual(own.values, honest, node, said[node]) if common is None else common
+            forged = memoryview(encode(Update(values, None, own.buffers), layout))
+            replies[node] = answer(
+                sent[node], pack(msgspec.structs.replace(said[node], update=forged, examples=CLAIMED_ROWS))
+            )
+        return list(replies.values())
+
+    def _common(self, honest: Tensor, nodes: int, attackers: int) -> Tensor | None:
+        """The update that all attackers send, for the kinds in which they agree on one."""
+        attack = self._plan.settings.attack
+        if attack.kind == "alie":
+            return attacks.a_little_is_enough(honest, attack.scale or attacks.unnoticed(nodes, attackers))
+        if attack.kind == "ipm":
+            return attacks.inner_product_manipulation(honest, attack.scale or attacks.IPM_SCALE)
+        if attack.kind in ("stall", "nan"):
+            return torch.full_like(honest[0], 0.0 if attack.kind == "stall" else math.nan)
+        return None
+
+    def _individual(self, own: Tensor, honest: Tensor, node: int, reply: Reply) -> Tensor:
+        settings = self._plan.settings
+        if settings.attack.kind == "sign":
+            return attacks.flipped_sign(own, settings.attack.scale or attacks.SIGN_SCALE)
+        rng = generator(settings.seed, "noise", *reply.turn, self._bad[node])
+        return attacks.noise(honest[:8], rng, settings.attack.scale or attacks.NOISE_SCALE)

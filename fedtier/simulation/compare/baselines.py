@@ -1,0 +1,81 @@
+"""The references of a comparison as summaries, and any model's scores site by site."""
+
+import time
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.runtime.seeds import derive
+from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.metrics import Metrics, evaluate
+from fedtier.common.training.baselines import trained_alone
+from fedtier.data.splits.cutting import Site
+from fedtier.report.comparison.summaries import LOCAL, POOLED
+from fedtier.server.folder import LINKS
+from fedtier.server.rounds import Summary
+from fedtier.simulation.run import Simulation
+
+MOST_DEVICES = 20  # that train alone
+MOST_SITES = 50
+
+
+def sample(names: Iterable[str], most: int) -> list[str]:
+    """In their order. The lot goes by the name alone, so every seed has the same ones."""
+    everyone = list(names)
+    drawn = set(sorted(everyone, key=lambda name: derive("compared", name))[:most])
+    return [name for name in everyone if name in drawn]
+
+
+def scored_sites(simulation: Simulation) -> dict[str, Site]:
+    """None where one site is the whole fleet."""
+    sites = simulation.trial.sites
+    whole = any(len(site.devices) == len(simulation.trial.devices) for site in sites.values())
+    return {} if whole else {name: sites[name] for name in sample(sites, MOST_SITES)}
+
+
+def site_score(simulation: Simulation, weights: Weights, site: Site) -> dict[str, Any]:
+    rows = simulation.trial.test.take(site.test)
+    return {"test_rows": len(rows), "metrics": evaluate(simulation.plan.model, weights, rows)}
+
+
+def reference(name: str, simulation: Simulation) -> Summary:
+    trial, began = simulation.trial, time.perf_counter()
+    public = trial.pools.parts
+    if name == LOCAL:
+        found = _each_alone(simulation)
+    else:
+        weights = _trained(simulation, [*public, *trial.devices.values()] if name == POOLED else public, name)
+        sites = {n: site_score(simulation, weights, site) for n, site in scored_sites(simulation).items()}
+        found = {"metrics": evaluate(simulation.plan.model, weights, simulation.trial.test), "sites": sites}
+    return found | {
+        "rounds": 0,
+        "parameters": simulation.plan.model.layout.total,
+        "bytes": dict.fromkeys(LINKS, 0),
+        "seconds": time.perf_counter() - began,
+    }
+
+
+def _trained(simulation: Simulation, parts: Sequence[Examples], name: str) -> Weights:
+    return trained_alone(simulation.plan.model, joined(parts), simulation.plan.settings, name)
+
+
+def _each_alone(simulation: Simulation) -> Summary:
+    """Devices are scored on all the test rows, and sites on their own."""
+    rows, sites = simulation.trial.devices, scored_sites(simulation)
+    sampled, devices, scores = sample(rows, MOST_DEVICES), {}, {}
+    owners = {tuple(site.devices): name for name, site in sites.items()}
+    for members in dict.fromkeys([*((name,) for name in sampled), *owners]):  # a site of one device trains once
+        weights = _trained(simulation, [rows[name] for name in members], members[0])
+        if len(members) == 1 and members[0] in sampled:
+            devices[members[0]] = evaluate(simulation.plan.model, weights, simulation.trial.test)
+        if members in owners:
+            scores[owners[members]] = site_score(simulation, weights, sites[owners[members]])
+    return {"metrics": _mean(list(devices.values())), "devices": devices, "sites": {n: scores[n] for n in sites}}
+
+
+def _mean(scores: Sequence[Metrics]) -> Metrics:
+    return {
+        key: (_mean if isinstance(first, dict) else fmean)([score[key] for score in scores])
+        for key, first in scores[0].items()
+    }

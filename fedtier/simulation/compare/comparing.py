@@ -1,0 +1,145 @@
+"""A comparison from its settings to its folder: every entry on the same split, seed by seed."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from fedtier.common.aggregation.verdicts import edge_labels
+from fedtier.common.config.loading import public_users
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import InputError
+from fedtier.common.storage.files import as_json, names_in, write_atomically
+from fedtier.data.splits.cutting import Site
+from fedtier.data.trial import Trial
+from fedtier.report.comparison.page import comparison_page
+from fedtier.report.comparison.summaries import LOCAL, PUBLIC, Comparison
+from fedtier.report.files import HistoryLines, Numbered
+from fedtier.report.measures import MEASURES, Measure
+from fedtier.server.folder import RunFolder
+from fedtier.server.plan import origin_of
+from fedtier.server.rounds import Summary
+from fedtier.simulation.api import run
+from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
+from fedtier.simulation.compare.entries import OWN, REFERENCES, departures, federated, with_method
+from fedtier.simulation.run import Simulation, default_out, prepare
+
+log = logging.getLogger(__name__)
+SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
+PAGE = "comparison.html"
+
+
+class _Round(Numbered):
+    metrics: Summary
+
+
+def compare(
+    settings: Settings, config: Path | None, names: Sequence[str], seeds: int, out: Path | None, progress: bool = False
+) -> tuple[Comparison, Path]:
+    """Returns the folder too. What it holds already is not trained again."""
+    origin = origin_of(settings, config.parent if config else Path())
+    title = config.stem if config else Path(str(settings.data.source)).name
+    trial = origin.trial(settings)
+    possible = _possible(names, settings, trial)
+    first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
+    out = out or (usual := default_out(first.plan, title)).with_name(f"compare-{usual.name}")
+    subject, notes = OWN if departures(settings) else settings.preset, list(_notes(first, settings, names, possible))
+    summaries, curves = [], dict[str, list[list[float]]]()
+    _check_folder(out)
+    with RunFolder(out / SHARED, first.plan) as shared:
+        measure = MEASURES[shared.details.measure]
+        for seed in range(settings.seed, settings.seed + seeds):
+            seeded = settings.model_copy(update={"seed": seed})
+            trial = trial if seed == settings.seed else origin.trial(seeded)
+            methods = federated(seeded)
+            for name in possible:
+                simulation = prepare(methods.get(name, methods["fedavg"]), trial, origin)
+                if name in REFERENCES:
+                    summary = _remembered(name, simulation, shared)
+                else:
+                    summary = _federated(simulation, folder := out / name / f"seed-{seed}", progress)
+                    curves.setdefault(name, []).append(_curve(folder, summary["rounds"], measure))
+                summaries.append({"name": name, "seed": seed} | summary)
+                score = f"{measure.label} {measure.phrase(measure.of(summary['metrics']))}"
+                log.info("%d/%d: %s, seed %d: %s", len(summaries), seeds * len(possible), name, seed, score)
+        comparison = Comparison(title, summaries, measure, subject, notes, curves)
+        write_atomically(out / "comparison.json", as_json(summaries))
+        write_atomically(out / PAGE, comparison_page(comparison).encode(errors="replace"))  # names can be any bytes
+    return comparison, out
+
+
+def _check_folder(out: Path) -> None:
+    with suppress(OSError):  # it is yet to be made, or `RunFolder` will say what is wrong
+        present = names_in(out)
+        if present and SHARED not in present:
+            raise InputError(f"--out {out} holds files but no comparison to resume. Choose a new or empty folder.")
+
+
+def _curve(run: Path, rounds: int, measure: Measure) -> list[float]:
+    """NaN for the rounds that a damaged history has lost. Opening the RUN has named that damage already."""
+    scores = {}
+    with suppress(InputError):
+        scores = {line.round: line.metrics.get(measure.key) for line in HistoryLines(run, _Round).new()}
+    return [measure.of({measure.key: scores.get(number)}) for number in range(1, rounds + 1)]
+
+
+def _has_public(trial: Trial) -> bool:
+    return all(map(len, trial.pools.parts))
+
+
+def _possible(names: Sequence[str], settings: Settings, trial: Trial) -> list[str]:
+    needy = {PUBLIC, *(name for name, method in federated(settings).items() if public_users(method))}
+    if possible := [name for name in names if _has_public(trial) or name not in needy]:
+        return possible
+    raise InputError(f"--only: {', '.join(names)} cannot run without 4 public rows or more. Raise data.public.")
+
+
+def _remembered(name: str, simulation: Simulation, shared: RunFolder) -> Summary:
+    key = f"{name}/{simulation.plan.settings.seed}"
+    if (saved := shared.store.get(key)) is None:
+        shared.store.put(key, saved := msgspec.json.encode(reference(name, simulation)))
+        shared.store.commit()
+    return msgspec.json.decode(saved, type=Summary)
+
+
+def _federated(simulation: Simulation, out: Path, progress: bool) -> Summary:
+    """The run's summary, with its sites in place of its nodes."""
+    result = run(simulation, out, "", "local", progress, strict=False)
+    weights, nodes = simulation.plan.model.layout.weights(result.state_dict()), result.summary["nodes"]
+    sites = {
+        name: site_score(simulation, weights, site) | {"kept": _kept(name, site, simulation.trial, nodes)}
+        for name, site in scored_sites(simulation).items()
+    }
+    return {key: value for key, value in result.summary.items() if key != "nodes"} | {"sites": sites}
+
+
+def _kept(name: str, site: Site, trial: Trial, nodes: Summary) -> float | None:
+    """The share of its devices' updates that were kept or, if that is less, of its edge's. None if never asked."""
+    shares = []
+    devices = {key: node for key, node in nodes.items() if "devices" not in node}
+    edge = nodes.get(edge_labels(trial.edges, devices)[name], {}) if name in trial.edges else {}
+    for senders in ([devices.get(device, {}) for device in site.devices], [edge]):
+        verdicts = Counter[str]()
+        for sender in senders:
+            verdicts.update(sender.get("verdicts", {}))
+        if verdicts:
+            shares.append(sum(n for said, n in verdicts.items() if said.startswith("kept")) / verdicts.total())
+    return min(shares, default=None)
+
+
+def _notes(first: Simulation, settings: Settings, names: Sequence[str], possible: Sequence[str]) -> Iterator[str]:
+    devices, sites = len(first.trial.devices), len(first.trial.sites)
+    if skipped := [name for name in names if name not in possible]:
+        yield f"Left out, for want of public rows: {', '.join(skipped)}. Set data.public to include them."
+    if keys := departures(settings):
+        yield f"Your {', '.join(keys)} would change what a preset is, so only the entry {OWN} has that."
+    if LOCAL in possible:
+        who = f"{MOST_DEVICES} of the {devices:,} devices, drawn by lot" if devices > MOST_DEVICES else "the devices"
+        yield f"local-only is the mean over {who}. Each trains on its own rows and is scored on all the test rows."
+    if sites > MOST_SITES:
+        yield f"{MOST_SITES} of the {sites:,} sites are scored, drawn by lot."
+    if settings.attack.kind:
+        yield f"The fleet is under the attack {settings.attack.kind}. The references train on honest rows."

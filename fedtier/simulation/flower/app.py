@@ -1,0 +1,79 @@
+"""The Flower app that `flwr run` starts, on the Simulation Engine or on SuperNodes."""
+
+import functools
+import importlib.util
+import shlex
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedtier.common.config.loading import load_settings
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import InputError, RunError
+from fedtier.common.protocol.run_setup import Briefings
+from fedtier.report.live import live_page
+from fedtier.server.folder import RunFolder
+from fedtier.server.plan import origin_of
+from fedtier.server.progress import describe, progress_bar
+from fedtier.server.rounds import untrained
+from fedtier.simulation.flower.nodes import Fleet, NodeGrid, device_app, find_devices
+from fedtier.simulation.flower.offline import offline_ray
+from fedtier.simulation.run import default_out, load, run_over
+
+_SIMULATED = Path(sys.argv[0]).stem == "flwr-simulation"
+# Flower's simulation process imports this module and then starts Ray: there is no other moment.
+_while_flower_runs = ExitStack()
+if _SIMULATED and importlib.util.find_spec("ray"):
+    _while_flower_runs.enter_context(offline_ray())
+
+
+def _arguments(context: Context) -> tuple[Path | None, tuple[str, ...]]:
+    """CONFIG and the overrides, from the run config."""
+    config, overrides = str(context.run_config["config"]), str(context.run_config["set"])
+    try:
+        return Path(config).absolute() if config else None, tuple(shlex.split(overrides))
+    except ValueError as error:
+        raise InputError(f"--run-config set = {overrides!r}: {error}. Write KEY=VALUE, with spaces between.") from None
+
+
+def _settings(config: Path | None, overrides: tuple[str, ...], devices: int) -> Settings:
+    return load_settings(config, [*overrides, f"topology.devices={devices}"])
+
+
+@functools.lru_cache(maxsize=1)
+def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int) -> Fleet:
+    settings = _settings(config, overrides, devices)
+    origin = origin_of(settings, config.parent if config else Path())
+    return Fleet(origin.trial(settings).devices, Briefings(origin.own))
+
+
+client = device_app(lambda context, devices: _fleet(*_arguments(context), devices))
+server = ServerApp()
+
+
+@server.main()
+def main(grid: Grid, context: Context) -> None:
+    config, overrides = _arguments(context)
+    nodes = find_devices(grid, load_settings(config, overrides).topology.devices)
+    settings = _settings(config, overrides, len(nodes))
+    simulation = load(settings, config.parent if config else Path())
+    name = config.stem if config else str(settings.data.source)
+    out = Path(str(context.run_config["out"]) or default_out(simulation.plan, name)).absolute()
+    with (
+        live_page(str(context.run_config.get("live", ""))) as show,
+        RunFolder(out, simulation.plan) as folder,
+        progress_bar(folder, simulation.plan) as watch,
+    ):
+        show(out)
+        summary = run_over(
+            NodeGrid(grid, nodes, simulation.trial.devices, folder.store if _SIMULATED else None),
+            simulation,
+            folder,
+            watch,
+        )
+    print(describe(summary, out))
+    if reason := untrained(summary):
+        raise RunError(f"{reason}. The run is kept in {out}.")

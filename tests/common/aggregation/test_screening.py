@@ -1,0 +1,175 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from fedtier.common.aggregation import scoring
+from fedtier.common.aggregation import screening as rule
+from fedtier.common.aggregation.evidence import Bench, Evidence
+from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.screening import Record, Scale, due, fault, scale_of, screen, standing_after, votes
+from fedtier.common.compression.update import Update, Weights, mean
+from fedtier.common.model.model import Model
+from fedtier.common.task.examples import Examples, Task
+
+NOTHING = torch.zeros(0, dtype=torch.float64)
+BASE = Weights(torch.zeros(4), NOTHING)
+
+
+def evidence(length=1.0, effect=1.0, agreement=0.0, harm=0.0, direction=(1.0,), pull=0.0):
+    return Evidence(length, effect, agreement, harm, nn.functional.normalize(torch.tensor(direction), dim=0), pull)
+
+
+def update(*values):
+    return Update(torch.tensor(values, dtype=torch.float32), None, NOTHING)
+
+
+def screened(updates, reference=(1, 0, 0, 0), record=None):
+    """For w·x from w = 0, where y = x₀ + x₁ + x₂. Those three are ±1 and independent, and x₃ is always 0."""
+    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).repeat(8, 1)
+    rows = Examples(nn.functional.pad(signs, (0, 1)), signs.sum(1))
+    bench = Bench(Scorer(Model(nn.Linear(4, 1, bias=False), Task((4,), ())), BASE, rows))
+    record = record or Record()
+    record.scale = scale_of(bench, update(*reference), 1)
+    return screen(bench, {k: update(*v) for k, v in updates.items()}, record)
+
+
+def step(result):
+    return mean(BASE, list(result.updates.values()), list(result.shares.values())).values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "reason"),
+    [
+        ({}, {"harm": math.nan}, "its loss is not finite"),
+        ({}, {"effect": math.inf}, "its loss is not finite"),
+        ({"harm": rule.MOST_HARM}, {"harm": 1.01 * rule.MOST_HARM}, "it harms the model"),
+        (
+            {"length": 1e-6, "effect": 4.1 * rule.LEAST_EFFECT},
+            {"length": 1e-6, "effect": 3.9 * rule.LEAST_EFFECT},
+            "it changes nothing",
+        ),
+        ({"length": 0.49 / rule.LEAST_YIELD}, {"length": 0.51 / rule.LEAST_YIELD}, "it is noise"),
+        ({"pull": rule.MOST_PULL}, {"pull": 1.01 * rule.MOST_PULL}, "it plants a trigger"),
+        (
+            {"effect": 5.0, "pull": 5 * rule.PULL_PER_EFFECT},
+            {"effect": 5.0, "pull": 5.1 * rule.PULL_PER_EFFECT},
+            "it plants a trigger",
+        ),
+    ],
+)
+def test_each_fault_begins_at_its_threshold(inside, outside, reason):
+    reference = evidence(length=2.0, effect=4.0)
+    assert (fault(evidence(**inside), reference), fault(evidence(**outside), reference)) == ("", reason)
+
+
+@pytest.mark.parametrize(
+    ("before", "found", "after"),
+    [
+        (1.0, {"agreement": 0.5}, 1.5 + rule.DOUBT),
+        (1.0, {"agreement": -0.9 * rule.CHANCE}, 1.0),
+        (1.0, {"agreement": -rule.CHANCE}, 1.0 - rule.CHANCE + rule.DOUBT),
+        (rule.TRUSTED, {"agreement": -0.9 * rule.TRUSTED_CHANCE}, rule.TRUSTED),
+        (rule.TRUSTED, {"agreement": -rule.TRUSTED_CHANCE}, rule.TRUSTED - rule.TRUSTED_CHANCE + rule.DOUBT),
+        (rule.LEAST_STANDING - 1, {"agreement": -0.5}, rule.LEAST_STANDING - 1.5 + rule.DOUBT),
+        (0.0, {"agreement": 1e3}, rule.MOST_EVIDENCE + rule.DOUBT),
+        (0.0, {"agreement": -1e3}, rule.DOUBT - rule.MOST_EVIDENCE),
+        (rule.MOST_STANDING, {"agreement": 1.0}, rule.MOST_STANDING),
+        (-rule.MOST_STANDING, {"agreement": -1.0}, -rule.MOST_STANDING),
+        (1.0, {"agreement": 2.0, "harm": 1e3}, 1.0),
+        (1.0, {"agreement": math.nan}, 1.0),
+    ],
+)
+def test_standing_adds_bounded_evidence_and_harm_earns_none(before, found, after):
+    assert standing_after(before, evidence(**found)) == pytest.approx(after)
+
+
+def test_updates_that_are_alike_share_a_vote_and_copies_share_less():
+    cosine = (rule.ALIKE + rule.COPIED) / 2
+    alike = [(0.0, 1.0, 0.0, 0.0), (0.0, cosine, math.sqrt(1 - cosine**2), 0.0)]
+    directions = [(1.0, 0.0, 0.0, 0.0), *alike, *[(0.0, 0.0, 0.0, 1.0)] * 3]
+    assert votes([evidence(direction=d) for d in directions]) == pytest.approx([1, 1 / 2, 1 / 2, 1 / 9, 1 / 9, 1 / 9])
+
+
+def test_a_lone_honest_update_is_kept_among_any_number_of_bad_ones():
+    bad = {
+        "reversed": ((-2, -2, -2, 0), "it harms the model"),
+        "stalled": ((0, 0, 0, 0), "it changes nothing"),
+        "noisy": ((0.5, 0, 0, 500), "it is noise"),
+        "overflowing": ((3e38, 3e38, 3e38, 0), "its loss is not finite"),
+        "sly": ((-0.01, -0.01, -0.01, 0), "its updates point the wrong way"),
+    }
+    result = screened({"honest": (0, 1, 0, 0)} | {name: values for name, (values, _) in bad.items()}, (0.2, 0, 0, 0))
+    assert result.reasons == {name: reason for name, (_, reason) in bad.items()}
+    assert result.shares == {"honest": 1}
+
+
+def test_a_long_update_is_clipped_by_the_longest_of_the_recent_references():
+    record, updates = Record(), {"long": (0, 1, 0, 0)}
+    assert step(screened(updates, (0.1, 0, 0, 0), record)) == pytest.approx([0, 0.1 * rule.LONGEST, 0, 0])
+    faded = 0.1 * rule.LONGEST * rule.REFERENCE_FADING
+    assert step(screened(updates, (0.001, 0, 0, 0), record)) == pytest.approx([0, faded, 0, 0])
+
+
+def test_a_weak_update_adds_its_part_without_a_whole_vote():
+    weak = rule.FULL_EFFECT / 4
+    assert step(screened({"strong": (1, 0, 0, 0), "weak": (0, weak, 0, 0)})) == pytest.approx([0.8, 0.8 * weak, 0, 0])
+
+
+def test_a_repaired_sender_is_let_back_in_however_long_it_was_broken():
+    record = Record()
+    for _ in range(50):
+        assert screened({"sensor": (-1, -1, -1, 0)}, record=record).reasons
+    needed = math.ceil((rule.MOST_STANDING + rule.LEAST_STANDING) / (rule.MOST_EVIDENCE + rule.DOUBT))
+    reasons = [screened({"sensor": (1, 1, 1, 0)}, record=record).reasons for _ in range(needed)]
+    assert reasons == [{"sensor": "its updates point the wrong way"}] * (needed - 1) + [{}]
+
+
+def test_a_good_record_outweighs_one_unlucky_round_but_excuses_no_harm():
+    record = Record({"unlucky": rule.MOST_STANDING, "turned": rule.MOST_STANDING})
+    result = screened({"unlucky": (-0.05, 0, 0, 0), "turned": (-2, -2, -2, 0)}, record=record)
+    assert result.reasons == {"turned": "it harms the model"}
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 0.0])
+def test_a_useless_reference_in_the_first_round_does_not_erase_an_update_that_is_called_kept(value):
+    result = screened({"honest": (0, 1, 0, 0), "reversed": (-2, -2, -2, 0)}, (value, 0, 0, 0))
+    assert "reversed" in result.reasons
+    assert all(kept.values.any() for kept in result.updates.values())
+
+
+def test_after_a_reference_that_is_not_finite_the_last_length_still_clips():
+    record = Record(length=0.1)
+    assert step(screened({"long": (0, 1, 0, 0)}, (math.nan, 0, 0, 0), record))[1] == pytest.approx(0.1 * rule.LONGEST)
+
+
+def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
+    monkeypatch.setattr(rule, "BLOCK", 16)
+    rng, task = torch.Generator().manual_seed(0), Task((20,), tuple("abcd"))
+    model = Model(nn.Linear(20, 4), task)
+    base = Weights(torch.zeros(84), NOTHING)
+    bench = Bench(Scorer(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4)))
+    values = torch.randn(128, 84, generator=rng)
+    values[:8] = values[0] + 1e-4 * values[:8]
+    shares = votes(bench.examine([Update(row, None, NOTHING) for row in values]))
+    assert shares[8:] == [1] * 120
+    assert sum(shares[:8]) <= 2  # the edge of a block may part them once
+
+
+def test_each_update_costs_one_pass_over_the_held_rows(monkeypatch):
+    passes, outputs = [], scoring.outputs_of_each
+    monkeypatch.setattr(scoring, "outputs_of_each", lambda m, some, x: passes.extend(some) or outputs(m, some, x))
+    screened({str(n): (1, n / 30, 0, 0) for n in range(30)})
+    assert len(passes) == 30 + 2  # and one each for the model as it stands and for the reference
+
+
+def test_a_reference_is_trained_in_every_early_round_then_ever_more_rarely():
+    scale, rounds = Scale(), []
+    for number in range(1, 41):
+        if due(scale, number):
+            scale = Scale(1.0, 1.0, (), number)
+            rounds.append(number)
+            assert not due(scale, number)  # not again in the next edge round
+    assert rounds == [1, 2, 3, 5, 8, 12, 18, 26, 34]
+    assert due(Scale(math.inf, 1.0, (), 40), 40)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from fedtier.common.aggregation.steps import OVERSHOOT, State, extrapolated, with_momentum
+from fedtier.common.compression.update import Update, Weights, mean
+from tests.builders import sends, serve
+
+NOTHING = torch.zeros(0, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("updates", "shares", "most", "expected"),
+    [
+        (torch.eye(4), [1, 1, 1, 1], 9, [0.5] * 4),  # mean square 1, over twice the mean's square of 1/4
+        (torch.eye(4), [1, 1, 1, 1], 1.5, [0.375] * 4),
+        (torch.eye(4), [1, 1, 1, 1], 1, [0.25] * 4),
+        ([[2.0], [-2.0]], [3, 1], 9, [2.0]),  # 4 over twice 1
+        ([[2.0], [4.0]], [1, 1], 9, [3.0]),  # never shortened
+        ([[2.0], [-2.0]], [1, 1], 9, [0.0]),
+    ],
+)
+def test_the_mean_is_lengthened_as_far_as_its_updates_cancel(updates, shares, most, expected):
+    updates = [Update(values, None, NOTHING) for values in torch.as_tensor(updates)]
+    step = mean(Weights(torch.zeros(len(expected)), NOTHING), updates, shares)
+    assert extrapolated(step, updates, shares, most).values.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_momentum_steps_as_pytorchs_sgd_does_and_leaves_buffers_alone(nesterov):
+    theirs = torch.zeros(3)
+    optimiser, state = torch.optim.SGD([theirs], 1, 0.7, nesterov=nesterov), State(Weights(torch.zeros(3), NOTHING))
+    for step in torch.randn(4, 3, generator=torch.Generator().manual_seed(0)):
+        theirs.grad = -step
+        optimiser.step()
+        state = with_momentum(state, Weights(state.weights.parameters + step, step.double()), 0.7, nesterov)
+        torch.testing.assert_close(state.weights.parameters, theirs)
+        assert torch.equal(state.weights.buffers, step.double())
+
+
+@pytest.mark.parametrize(("keep", "excess", "expected"), [("auto", 0.99, 6.5), ("auto", 1.01, 6.0), ("all", 1.01, 6.5)])
+def test_momentum_starts_again_from_rest_when_it_overshoots(keep, excess, expected):
+    # Round 1 has a velocity of 2 and goes to 3. In round 2 the velocity is 1 + 2, or from rest 2: 5 + 1.5, or 5 + 1.
+    ratio = (excess * OVERSHOOT) ** 0.5
+    target = (5 * ratio - 6.5) / (ratio - 1)  # where the loss at 6.5 is excess · OVERSHOOT times that at 5
+    clients = iter([sends(2), sends(5)])
+    settings = {"server.keep": keep, "server.momentum": 0.5, "server.nesterov": True}
+    assert serve([lambda state: next(clients)(state)], settings, target=target, rounds=2)[0] == pytest.approx(expected)

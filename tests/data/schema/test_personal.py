@@ -1,0 +1,144 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedtier.common.config.loading import load_settings
+from fedtier.common.config.settings import FREE_KEYS
+from fedtier.common.model.saved import load_saved
+from fedtier.server.plan import load_plan
+from tests.data.schema.test_inference import features_of
+from tests.data.trials import counted, save, trial_of
+from tests.ward import configure, succeed, train, write
+
+PEOPLE = ["Ada Quill", "Bo O'Neil", "Quill, Cy", "Dee van Dam", "Eli J. Roth", "Fay Ng-Wu"]
+
+
+def categories_of(columns, **data):
+    rows = len(next(iter(columns.values())))
+    return {f.name: f.categories for f in features_of({"a": range(rows)} | columns, **data) if f.name != "a"}
+
+
+def test_a_value_of_fewer_than_five_rows_is_left_out_and_not_quoted(caplog):
+    columns = {"diet": ["soft"] * 20 + ["liquid"] * 3 + [" Liquid"] * 2 + ["secret"] * 4}
+    assert categories_of(columns) == {"diet": ("liquid", "soft")}
+    assert "'diet': 1 of its 3 values are left out" in caplog.text and "secret" not in caplog.text
+    assert categories_of(columns, categories=["Diet"]) == {"diet": ("liquid", "secret", "soft")}
+    assert categories_of(columns, values={"Diet": ["Soft", 3.0]}) == {"diet": ("soft", "3")}
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("c", PEOPLE * 10),
+        ("c", ["김민준", "이서연", "박지호", "최수아", "정하은", "강도윤"] * 10),
+        ("c", ["ada@example.org", "bo@example.org"] * 10),
+        ("c", ["fell out of bed when her son was there", "asked for the priest and for his wife"] * 10),
+        ("c", [f"p{i}" for i in range(20)] * 3 + ["p0"] * 9),
+        ("PatientID", ["p1", "p2"] * 10),
+        ("last_name", ["quill", "roth"] * 10),
+        ("환자 이름", ["가람", "나래"] * 10),
+        ("Nurse's notes", ["fine", "fell"] * 10),
+        ("titre", ["12345"] + [""] * 30),
+    ],
+)
+def test_a_column_of_names_or_notes_is_left_out_unless_it_is_listed(caplog, name, cells):
+    assert categories_of({name: cells}) == {}
+    assert f"column {name!r} is left out" in caplog.text and cells[0].lower() not in caplog.text.lower()
+    assert len(categories_of({name: cells}, categories=[name])[name]) == len(set(cells) - {""})
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("patient_type", ["in", "out"]),
+        ("drug_name", ["aspirin", "heparin"]),
+        ("phone", ["Yes", "No"]),
+        ("wing", ["North Wing", "South Wing", "East Wing"]),
+        ("city", ["New York", "Los Angeles", "San Diego", "Boston", "Austin", "Denver"]),
+        ("answer", ["Agree", "Neither agree nor disagree", "Do not know"]),
+    ],
+)
+def test_ordinary_categories_are_kept(name, values):
+    assert set(categories_of({name: values * 5})[name]) == {value.lower() for value in values}
+
+
+def test_the_range_of_a_column_is_no_rows_own_value():
+    born, phone = features_of({"n": [5550123456, 5559876543], "date of birth": ["1931-02-03", "1999-12-30"]})
+    assert (phone.low, phone.high) == (5550100000, 5559900000)
+    assert (born.low, born.high) == (-1.3e9, 1e9)
+
+
+def test_the_fleet_vouches_for_categories_that_are_scarce_in_80_public_rows():
+    region = np.array([f"r{i % 23}" for i in range(920)], object)
+    region[0:400:4] = "one bed's"
+    columns = counted(920, bed=[0, 1, 2, 3] * 230, region=region, local=[f"l{i % 60 // 2}-{i % 4}" for i in range(920)])
+    _, feature = trial_of(source=save("a.csv", columns), device="bed", public=80).task.schema.features
+    assert feature.name == "region" and sum(value.startswith("r") for value in feature.categories) >= 21
+
+
+def private_table(rows=600):
+    rng = np.random.default_rng(0)
+    region = rng.integers(0, 15, rows)
+    return {
+        "bed": np.arange(rows) % 3,
+        "pulse": rng.normal(70, 10, rows).round(1),
+        "region": [f"region{number}" for number in region],
+        "visitor": rng.choice(PEOPLE, rows),
+        "mood": [f"secret{i}" if i % 4 == 0 else "calm" for i in range(rows)],
+        "zip": [777000 + i if i % 20 == 0 else 10000 + i % 3 for i in range(rows)],
+        "label": np.where(region % 2, "ill", "well"),
+    }
+
+
+def test_no_private_value_reaches_the_model_the_brief_or_the_servers_config(cli):
+    write("a.csv", private_table())
+    config = succeed(cli, "init", "a.csv", "--device", "bed", "--set", "data.public=80").stdout
+    Path("c.toml").write_text(config)
+    succeed(cli, "simulate", "c.toml", "--set", "server.rounds=1", "--out", "run")
+    succeed(cli, "split", "c.toml", "--out", "parts", "--share-rows")
+    plan = load_plan(load_settings(Path("parts/config.toml")), Path("parts"))
+    assert plan.model.task.schema == load_saved(Path("run")).task.schema
+    found = {feature.name: feature.categories for feature in plan.model.task.schema.features}
+    assert (found["mood"], found["zip"], len(found["region"])) == (("calm",), ("10000", "10001", "10002"), 15)
+    files = [Path("c.toml"), Path("parts/config.toml"), *Path("run").iterdir()]
+    told = b"".join([plan.settings.model_dump_json().encode(), *(file.read_bytes() for file in files)]).lower()
+    assert not [word for word in (b"secret", b"quill") if word in told]
+
+
+def test_a_column_that_was_left_out_does_not_reach_the_servers_files(cli):
+    write("a.csv", private_table())
+    train(cli, {"data.source": "a.csv", "data.device": "bed", "data.categories": ["zip"], "data.drop": ["zip", "bed"]})
+    succeed(cli, "split", "trial.toml", "--out", "parts", "--share-rows")
+    for name in ("public", "test"):
+        assert Path(f"parts/{name}.csv").read_text().partition("\n")[0] == "pulse,region,mood,label"
+    succeed(cli, "simulate", "parts/config.toml", "--out", "again")
+    assert load_saved(Path("again")).task.schema == load_saved(Path("run")).task.schema
+
+
+def test_init_does_not_take_a_note_among_numbers_for_a_missing_value(cli):
+    write("a.csv", counted(200, pulse=[*private_table(199)["pulse"], "ask Mrs Quill"]))
+    done = cli("init", "a.csv")
+    assert (done.returncode, done.stdout) == (2, "") and "line 201" in done.stderr
+
+
+def test_a_run_that_takes_over_names_says_so(cli):
+    write("a.csv", private_table() | {"patient": ["ada", "bo"] * 300})
+    train(cli, {"data.source": "a.csv", "data.categories": ["patient"]})
+    said = succeed(cli, "simulate", "trial.toml", "--set", "model.start=run", "--set", "data.categories=[]").stderr
+    assert "column 'patient' seems to name people" in said
+
+
+def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, monkeypatch):
+    write("a.csv", private_table())
+    with monkeypatch.context() as patch:  # release 0.1.0 recorded neither of these settings
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values"})
+        train(cli, {"data.source": "a.csv", "data.redact": False})
+    schema = load_saved(Path("run")).task.schema
+    assert "redact" not in Path("run/run.json").read_text()
+    configure("trial.toml", {"data.source": "a.csv", "server.rounds": 3, "client.steps": 10})
+    said = succeed(cli, "simulate", "trial.toml", "--out", "run").stderr
+    assert "round 3/3" in said and "round 1/" not in said and "column 'visitor' has rare values, names" in said
+    assert load_saved(Path("run")).task.schema == schema and "ada quill" in str(schema)
+    succeed(cli, "simulate", "trial.toml", "--out", "new")
+    assert "ada quill" not in str(load_saved(Path("new")).task.schema)

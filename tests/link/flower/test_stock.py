@@ -1,0 +1,69 @@
+import gc
+import math
+import typing
+
+import pytest
+
+from fedtier.common.config.settings import StockName
+from tests.builders import PLAIN, model_bytes, sends, serve, targets, train_blobs, train_scalar, weight
+
+OPTIONS = {"FedAvgM": {"server_momentum": 0.5}}
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """Flower's Bulyan collects garbage for every update, which is slow with all of PyTorch to look through."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize(
+    ("settings", "end"),
+    [
+        ({"server.strategy": "FedMedian"}, 2),
+        ({"server.strategy": "FedMedian", "topology.edges": 3}, 2),
+        ({"edge.strategy": "FedMedian", "topology.edges": 1}, 2),
+        ({"server.strategy": "FedAvg", "topology.edges": 3}, 11),
+    ],
+)
+def test_a_stock_strategy_takes_the_place_of_the_mean_on_its_tier(tmp_path, settings, end):
+    assert weight(train_scalar(tmp_path, [targets(2), targets(4), targets(60)], settings)) == pytest.approx(end)
+
+
+def test_options_reach_the_strategy():
+    settings = {"server.strategy": "FedTrimmedAvg", "server.options": {"beta": 0.25}}
+    assert serve([sends(w) for w in (-50, 2, 4, 900)], settings)[0] == 3
+
+
+def test_a_malformed_update_never_reaches_the_strategy():
+    assert serve([sends(1), sends(math.nan), sends(3)], {"server.strategy": "FedMedian"})[0] == 2
+
+
+@pytest.mark.parametrize("name", typing.get_args(StockName))
+def test_a_strategy_copes_with_a_first_round_that_had_no_usable_update(name):
+    def late():
+        answers = iter([math.nan, 4.0])
+        return lambda state: sends(next(answers))(state)
+
+    settings = {"server.strategy": name, "server.options": OPTIONS.get(name, {})}
+    assert serve([late() for _ in range(4)], settings, rounds=2)[0] > 0
+
+
+@pytest.mark.parametrize("tier", ["server", "edge"])
+@pytest.mark.parametrize("name", typing.get_args(StockName))
+def test_a_stock_strategy_resumes_bit_for_bit(tmp_path, tier, name):
+    settings = PLAIN | {
+        "topology.edges": 4 if tier == "server" else 1,
+        "edge.rounds": 1 if tier == "server" else 2,
+        "edge.steps": 0,
+        "server.keep": "all",
+        "server.momentum": 0.0,
+        f"{tier}.strategy": name,
+        f"{tier}.options": OPTIONS.get(name, {}),
+    }
+    train_blobs(tmp_path / "whole", settings | {"server.rounds": 3})
+    train_blobs(tmp_path / "parts", settings | {"server.rounds": 2})
+    earlier = model_bytes(tmp_path / "parts")
+    train_blobs(tmp_path / "parts", settings | {"server.rounds": 3})
+    assert earlier != model_bytes(tmp_path / "parts") == model_bytes(tmp_path / "whole")

@@ -1,0 +1,132 @@
+import threading
+import time
+
+import pytest
+
+from fedtier.common.storage.store import MemoryStore
+from fedtier.link.flower.children import Answer
+from fedtier.link.flower.messages import body_of, record
+from fedtier.link.flower.poll import Poll
+from fedtier.link.membership.roster import Muster, Rules
+from tests.deployment.fleet import until
+
+
+class Children:
+    reply_limit = 100
+
+    def request(self, name):
+        return record(b"work")
+
+    def read(self, name, reply):
+        return Answer(verdict=body_of(reply).decode())
+
+
+class Site:
+    """A parent, and children of which those in `says` answer at once."""
+
+    def __init__(self, wires, names):
+        self.wires, self.hub, self.store = wires, wires.hub(), MemoryStore()
+        self.uplinks, self.says, self.when_paused, self.pauses = {}, {}, None, []
+        self.muster = Muster(self.hub, self.store, self._pulse)
+        for name in names:
+            self.join(name)
+        self.admits(*names)
+
+    def join(self, name):
+        self.uplinks[name], self.says[name] = self.wires.child(self.hub, name), b"kept"
+
+    def leave(self, name):
+        self.uplinks.pop(name).__exit__(None)
+        until(lambda: not self.hub.peers[name].line)
+
+    def admits(self, *names):
+        until(lambda: self.muster.wait() or set(names) <= self.muster.roster.keys(), 20)
+
+    def round(self, deadline=None, quorum=0.3, least=10):
+        poll, self._end = Poll(Children(), self.muster.roster), time.monotonic() + 20
+        self.muster.complete(poll, Rules(deadline, quorum, least))
+        return {verdict.node: verdict.verdict for verdict in poll.verdicts([])}
+
+    _end = float("inf")
+
+    def _pulse(self):
+        assert time.monotonic() < self._end, "the round never ends"
+        if self.muster.paused and not self.pauses:
+            self.pauses.append(self.muster.paused)
+            self.when_paused()
+        for name, uplink in self.uplinks.items():
+            if (request := uplink.request) and name in self.says:
+                uplink.reply(request, self.says[name])
+
+
+def test_children_join_late_leave_and_return(wires, logged):
+    site = Site(wires, "a")
+    assert site.round() == {"a": "kept"}
+    site.join("b")
+    site.admits("b")
+    assert site.round() == {"a": "kept", "b": "kept"}
+    site.leave("a")
+    assert site.round(deadline=1.5) == {"a": "missing", "b": "kept"}
+    logged("going on without a")
+    assert site.round() == {"b": "kept"}
+    site.join("a")
+    site.admits("a")
+    assert site.round() == {"a": "kept", "b": "kept"}
+
+
+@pytest.mark.parametrize("deadline", [1.5, None])
+def test_a_slow_child_is_left_out_until_it_has_caught_up(wires, deadline):
+    site = Site(wires, "ab")
+    del site.says["b"]
+    assert site.round(deadline, least=0.3) == {"a": "kept", "b": "missing"}
+    assert site.round(deadline) == {"a": "kept"}
+    site.says["b"] = b"kept"
+    site.admits("b")
+    assert site.round(10) == {"a": "kept", "b": "kept"}
+
+
+def test_a_child_that_is_back_within_the_deadline_is_waited_for(wires):
+    site = Site(wires, "ab")
+    site.leave("b")
+    threading.Timer(0.5, lambda: setattr(site, "uplinks", site.uplinks | {"b": wires.child(site.hub, "b")})).start()
+    assert site.round(deadline=15) == {"a": "kept", "b": "kept"}
+
+
+def test_with_no_deadline_an_absent_child_is_given_up(wires, hurried):
+    site = Site(wires, "ab")
+    site.leave("b")
+    assert site.round(least=1000) == {"a": "kept", "b": "missing"}
+
+
+def test_below_the_quorum_a_round_waits_and_takes_a_newcomer(wires):
+    site = Site(wires, "ab")
+    site.leave("b")
+    site.when_paused = lambda: site.join("c")
+    assert site.round(deadline=1.5, quorum=1) == {"a": "kept", "b": "missing", "c": "kept"}
+    assert site.pauses == ["1 of the 2 answers that the quorum needs; waiting for b"] and not site.muster.paused
+
+
+@pytest.mark.parametrize(("verdict", "pauses"), [(b"abstained", 0), (b"failed", 1)])
+def test_abstaining_counts_towards_the_quorum_and_failing_does_not(wires, verdict, pauses):
+    site = Site(wires, "ab")
+    site.says["b"], site.when_paused = verdict, lambda: site.join("c")
+    site.round(quorum=1)
+    assert len(site.pauses) == pauses
+
+
+def test_a_revoked_child_is_neither_waited_for_nor_needed_for_the_quorum(wires):
+    site = Site(wires, "ab")
+    del site.says["b"]
+    site.when_paused = lambda: None
+    wires.fleet.revoke("b")
+    site.hub.revoke(wires.fleet.revoked())
+    assert site.round(deadline=1000, quorum=1) == {"a": "kept", "b": "missing"}
+    until(lambda: site.muster.wait() or list(site.muster.roster) == ["a"], 20)
+
+
+def test_a_restarted_parent_knows_its_roster_and_their_last_contact(wires):
+    before = time.time()
+    site = Site(wires, "a")
+    muster = Muster(wires.hub(), site.store, lambda: None)
+    (node,) = muster.nodes()
+    assert list(muster.roster) == ["a"] and not node.connected and before < node.last_contact < time.time()
