@@ -62,7 +62,7 @@ def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -
         scores.append(score(result.metrics))
         rejected.append(honest_rejected(simulation, result.summary))
         if arguments.scenario == "rare-class":
-            recalls.append(100 * result.metrics["recall"][simulation.trial.task.classes[RARE]])
+            recalls.append(100 * result.metrics["recall"][simulation.trial.spec.classes[RARE]])
         successes += [100 * result.metrics["attack_success"]] if kind == "backdoor" else []
     text = f"{mean(scores):.1f}{'' if admitted else ' †'}" + (f" [{mean(successes):.0f}]" if successes else "")
     text += f", its recall {mean(recalls):.1f}" if recalls else ""

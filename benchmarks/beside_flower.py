@@ -53,7 +53,7 @@ def stock() -> float:
         address = f"127.0.0.1:{port}"
         trial = load_trial(load_settings(None, ["data.source=digits"]).with_topology(0, DEVICES))
         for name, rows in (trial.devices | {"test": trial.test}).items():
-            torch.save((trial.task.inputs(rows.x), rows.y), folder / f"{name}.pt")
+            torch.save((trial.spec.inputs(rows.x), rows.y), folder / f"{name}.pt")
         log = stack.enter_context((folder / "log").open("w"))
 
         def start(name: str, command: str) -> None:

@@ -13,8 +13,8 @@ from benchmarks.sites import Sites, sites
 from fedtier.common.compression.codec import encode
 from fedtier.common.compression.update import Update
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
-from fedtier.common.protocol.run_setup import Briefings
-from fedtier.link.grpc.client import Uplink
+from fedtier.common.protocol.run_setup import RunSetups
+from fedtier.link.grpc.client import LinkClient
 from fedtier.link.grpc.frames import Final, Holds
 from fedtier.link.pki.credentials import load_credentials
 
@@ -28,12 +28,12 @@ class Crowd:
         self._stack = stack
         self._edge, self._changed = fleet.address["edge-0"], threading.Event()
         self._credentials = {name: load_credentials(fleet.folder / name, "client") for name in fleet.devices}
-        self._uplinks: list[Uplink] = []
+        self._uplinks: list[LinkClient] = []
         self._update = b""
 
     def dial(self) -> None:
         self._uplinks = [
-            self._stack.enter_context(Uplink(name, "client", [self._edge], credentials, self._changed))
+            self._stack.enter_context(LinkClient(name, "client", [self._edge], credentials, self._changed))
             for name, credentials in self._credentials.items()
         ]
 
@@ -48,19 +48,19 @@ class Crowd:
     def answer(self) -> None:
         for uplink in self._uplinks:
             uplink.check()
-            if not (parcel := uplink.request):
+            if not (payload := uplink.request):
                 continue
-            request = unpack(parcel.body, Request)
+            request = unpack(payload.body, Request)
             if request.final:
-                uplink.reply(parcel, pack(Reply(request.turn, "stored")))
-                uplink.tell(Holds(Final(request.run, request.turn[0], request.file)))
+                uplink.reply(payload, pack(Reply(request.round_id, "stored")))
+                uplink.tell(Holds(Final(request.run, request.round_id[0], request.file)))
             else:
-                self._update = self._update or update_for(request.brief)
-                uplink.reply(parcel, pack(Reply(request.turn, "update", memoryview(self._update), 100)))
+                self._update = self._update or update_for(request.setup_message)
+                uplink.reply(payload, pack(Reply(request.round_id, "update", memoryview(self._update), 100)))
 
 
-def update_for(brief: bytes) -> bytes:
-    model = Briefings().open(brief, None).model
+def update_for(setup_message: bytes) -> bytes:
+    model = RunSetups().open(setup_message, None).model
     values = 1e-3 * torch.randn(model.layout.size, generator=torch.Generator().manual_seed(0))
     return encode(Update(values, None, model.initial.buffers), model.layout)
 

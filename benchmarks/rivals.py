@@ -60,33 +60,33 @@ def outcome(updates: dict[str, Update], shares: dict[str, float]) -> Screened:
 class FLTrust:
     """Cao et al. (2021): every update at the reference's length, weighted by its cosine with it if positive."""
 
-    def note(self, bench, reference, server_round) -> Scale:
+    def note(self, evaluator, reference, server_round) -> Scale:
         self._reference = reference.values
         return Scale()  # which makes a new reference due in every round
 
-    def __call__(self, bench, updates, record) -> Screened:
+    def __call__(self, evaluator, updates, record) -> Screened:
         length = float(self._reference.norm())
         unit = {name: scaled(u, length / (float(u.values.norm()) or 1)) for name, u in updates.items()}
         return outcome(unit, {name: float(u.values @ self._reference) for name, u in unit.items()})
 
 
-def learnt_weights(bench, updates, record) -> Screened:
+def learnt_weights(evaluator, updates, record) -> Screened:
     """Clip to the reference's length, then take a few steps on the mixing weights against the held loss."""
-    model, rows, updates = bench.scorer.model, bench.scorer.rows, clipped(updates, record.scale.length)
+    model, rows, updates = evaluator.scorer.model, evaluator.scorer.rows, clipped(updates, record.scale.length)
     dense = torch.stack([update.add_to(torch.zeros(model.layout.size)) for update in updates.values()])
     scores, slots = torch.zeros(len(updates), requires_grad=True), model.layout.parameters
     optimiser = torch.optim.Adam([scores], lr=0.3)
     for _ in range(8):
-        tensors = named(slots, split(slots, bench.scorer.base.parameters + scores.softmax(0) @ dense))
+        tensors = named(slots, split(slots, evaluator.scorer.base.parameters + scores.softmax(0) @ dense))
         optimiser.zero_grad()
-        model.losses(model.forward(tensors, model.task.inputs(rows.x)), rows.y).mean().backward()
+        model.losses(model.forward(tensors, model.spec.inputs(rows.x)), rows.y).mean().backward()
         optimiser.step()
     return outcome(updates, dict(zip(updates, scores.detach().softmax(0).tolist(), strict=True)))
 
 
-def clip_and_best_prefix(bench, updates, record) -> Screened:
+def clip_and_best_prefix(evaluator, updates, record) -> Screened:
     """Clip to the reference's length, then choose as the server does."""
-    updates, scorer = clipped(updates, record.scale.length), bench.scorer
+    updates, scorer = clipped(updates, record.scale.length), evaluator.scorer
     losses = aggregation.candidate_losses(updates, scorer.losses)
     kept = aggregation.select(scorer.base, updates, losses, "auto", scorer.losses)
     return outcome(updates, {name: float(name in kept) for name in updates})

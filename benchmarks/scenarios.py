@@ -18,8 +18,8 @@ def rare_class(trial: Trial, settings) -> Trial:
         name: rows if name in holders else rows.take((rows.y != RARE).nonzero()[:, 0].numpy())
         for name, rows in trial.devices.items()
     }
-    task = assemble(trial.task, trial.test, joined([*vars(trial.pools).values()]), devices, settings).task
-    return dataclasses.replace(trial, task=task, devices=devices)
+    spec = assemble(trial.spec, trial.test, joined([*vars(trial.pools).values()]), devices, settings).spec
+    return dataclasses.replace(trial, spec=spec, devices=devices)
 
 
 def unlike_public(trial: Trial, settings) -> Trial:

@@ -17,10 +17,10 @@ def main(config: Path, file: Path, overrides: list[str]) -> None:
     settings, trial = simulation.plan.settings, simulation.trial
     client = settings.client
     plain = settings.preset == "fedavg" and client.epochs and not (trial.edges or client.momentum or client.decay)
-    assert plain and trial.task.classes, "the peers do flat FedAvg on classes, by epochs of plain SGD"
+    assert plain and trial.spec.classes, "the peers do flat FedAvg on classes, by epochs of plain SGD"
     work = {
         "model": simulation.plan.model.module.cpu().requires_grad_(),
-        "white": trial.task.white,
+        "white": trial.spec.pixel_max,
         "devices": [(rows.x, rows.y) for rows in trial.devices.values()],
         "test": (trial.test.x, trial.test.y),
         "rounds": settings.server.rounds,

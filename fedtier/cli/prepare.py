@@ -62,5 +62,5 @@ def split(
 
     origin = origin_of(settings, config.parent)
     settings = settings.model_copy(update={"model": origin.architecture})
-    files = splitting.split(settings, origin.start.task if origin.start else None, origin.code, out, share_rows)
+    files = splitting.split(settings, origin.start.spec if origin.start else None, origin.code, out, share_rows)
     print("\n".join(splitting.next_steps(settings, files, out)))

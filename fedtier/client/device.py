@@ -6,12 +6,12 @@ import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedtier.client.local import Prepared, finish, job_for, yardstick_for
+from fedtier.client.local import Prepared, finish, job_for, self_validation_for
 from fedtier.client.rows import Loader
 from fedtier.common.compression.outbox import Outbox
-from fedtier.common.protocol.inbox import Inbox, Order
+from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Examples
 from fedtier.common.training.trainer import train
@@ -25,12 +25,12 @@ class Device(NumPyClient):
         name: str,
         rows: Examples | Loader,
         store: Store,
-        briefings: Briefings,
-        install: Callable[[Order], None] = lambda order: None,
+        setups: RunSetups,
+        install: Callable[[TrainInstruction], None] = lambda instruction: None,
     ) -> None:
         """A function for `rows` is called once, when the run is known. `install` is given the run's final model."""
         self.name, self._rows, self._install = name, rows, install
-        self._inbox, self._outbox = Inbox(store, briefings), Outbox(store)
+        self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
 
     @property
     def size(self) -> int:
@@ -52,16 +52,16 @@ class Device(NumPyClient):
 
     def prepare(self, request: Request) -> Prepared | Reply:
         """A job, or the reply if there is nothing to train."""
-        order = self._inbox.open(request)
-        if isinstance(order, Reply):
-            return order
-        if order.final:
-            self._install(order)
-            return Reply(order.turn, "stored")
+        instruction = self._inbox.open(request)
+        if isinstance(instruction, Reply):
+            return instruction
+        if instruction.final:
+            self._install(instruction)
+            return Reply(instruction.round_id, "stored")
         if callable(self._rows):
-            self.name, self._rows = self._rows(order.briefing)
+            self.name, self._rows = self._rows(instruction.setup)
         if not len(self._rows):
-            return Reply(order.turn, "abstained", reason="no rows")
-        yardstick = yardstick_for(order)
-        job = job_for(order, self.name, self._rows, yardstick.scorer.rows)
-        return Prepared(order, len(self._rows), yardstick, job, self._outbox)
+            return Reply(instruction.round_id, "abstained", reason="no rows")
+        validation = self_validation_for(instruction)
+        job = job_for(instruction, self.name, self._rows, validation.scorer.rows)
+        return Prepared(instruction, len(self._rows), validation, job, self._outbox)

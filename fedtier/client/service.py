@@ -5,9 +5,9 @@ from fedtier.client.installed import Installed
 from fedtier.client.rows import Loader, remembered
 from fedtier.common.model.architectures import Factory
 from fedtier.common.model.saved import Code, note_code, saved_model
-from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.link.membership.child import Place, as_child
 from fedtier.link.monitoring.vitals import Vitals
 
@@ -17,13 +17,13 @@ def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | N
     installed = Installed()
     with as_child(place, vitals, installed.check) as child:
 
-        def install(order: Order) -> None:
-            briefing = order.briefing
+        def install(instruction: TrainInstruction) -> None:
+            setup = instruction.setup
             note_code(place.state, code)
-            installed.install(child, saved_model(briefing.model, order.weights, briefing.settings.model))
+            installed.install(child, saved_model(setup.model, instruction.weights, setup.settings.model))
 
         def fresh() -> Device:
-            return Device(place.name, remembered(rows, child.store), child.store, Briefings(own), install)
+            return Device(place.name, remembered(rows, child.store), child.store, RunSetups(own), install)
 
         device = fresh()
 

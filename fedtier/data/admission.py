@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.reading import MOST_PROBLEMS, reading_of
 from fedtier.data.schema.encoding import lacks, misfits
@@ -23,7 +23,7 @@ class _MisfitsError(Exception):
         self.problems = problems
 
 
-def with_fitting_files(settings: Data, known: Task | None, work: Callable[[list[Table]], T]) -> T:
+def with_fitting_files(settings: Data, known: TaskSpec | None, work: Callable[[list[Table]], T]) -> T:
     """The result of `work` on the source's tables. If it calls `admit` and some fail, it starts again without them."""
     paths, reading = _paths(settings), reading_of(settings, known)
     tables, problems = [], dict[Path, list[str]]()
@@ -55,8 +55,8 @@ def with_fitting_files(settings: Data, known: Task | None, work: Callable[[list[
     return result
 
 
-def admit(tables: Sequence[Table], task: Task) -> None:
-    if problems := {table.path: found for table in tables if (found := misfits(table, task))}:
+def admit(tables: Sequence[Table], spec: TaskSpec) -> None:
+    if problems := {table.path: found for table in tables if (found := misfits(table, spec))}:
         raise _MisfitsError(problems)
 
 

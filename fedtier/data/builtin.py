@@ -19,7 +19,7 @@ import torch
 
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.task.sampling import strata
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 
 @dataclass(frozen=True)
 class Source:
-    task: Task
+    spec: TaskSpec
     train: Examples
     test: Examples
 
@@ -51,8 +51,8 @@ def digits() -> Source:
     table = torch.from_numpy(np.loadtxt(str(file), np.uint8, delimiter=","))
     rows = Examples(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].long())
     test = np.sort(np.concatenate([group[: round(len(group) / 5)] for group in strata(rows.y, generator("digits"))]))
-    task = Task((1, 8, 8), tuple(map(str, range(10))), white=16)
-    return Source(task, rows.take(np.setdiff1d(np.arange(len(rows)), test)), rows.take(test))
+    spec = TaskSpec((1, 8, 8), tuple(map(str, range(10))), pixel_max=16)
+    return Source(spec, rows.take(np.setdiff1d(np.arange(len(rows)), test)), rows.take(test))
 
 
 def fashion_mnist() -> Source:
@@ -60,7 +60,7 @@ def fashion_mnist() -> Source:
         images = _idx(f"{prefix}-images-idx3-ubyte.gz")[16:].reshape(-1, 1, 28, 28)
         return Examples(torch.from_numpy(images), torch.tensor(_idx(f"{prefix}-labels-idx1-ubyte.gz")[8:]).long())
 
-    return Source(Task((1, 28, 28), GARMENTS, white=255), part("train"), part("t10k"))
+    return Source(TaskSpec((1, 28, 28), GARMENTS, pixel_max=255), part("train"), part("t10k"))
 
 
 SOURCES: dict[str, Callable[[], Source]] = {"digits": digits, "fashion-mnist": fashion_mnist}

@@ -11,12 +11,12 @@ from torch import Tensor, from_numpy
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.threads import each, one_thread_per_operation
-from fedtier.common.task.examples import Examples, Rows, Task
+from fedtier.common.task.examples import Examples, Indices, TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
 from fedtier.data.reading import check_names
 from fedtier.data.schema.drift import oddities
 from fedtier.data.schema.encoding import cells_of, inputs, labels
-from fedtier.data.schema.inference import infer_task, raw_labels
+from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.personal import widespread
 from fedtier.data.splits.cutting import groups, held_out, public_rows
 from fedtier.data.splits.devices import Owners, owners_of
@@ -34,22 +34,22 @@ class Cut:
 
     tables: list[Table]
     whole: Table  # `tables` end to end
-    task: Task
+    spec: TaskSpec
     y: Tensor  # of every row
     usable: npt.NDArray[np.bool_]  # whether a row has a label that the task knows
-    test: Rows  # none if `data.test` is a path
-    public: Rows  # none if `data.public` is a path
-    devices: dict[str, Rows]
+    test: Indices  # none if `data.test` is a path
+    public: Indices  # none if `data.public` is a path
+    devices: dict[str, Indices]
     sites: list[str] | None  # of each device; None if the partition is made up
     owners: Owners  # with the devices that have no row to train on
 
 
-def cut_source(settings: Settings, known: Task | None) -> Cut:
+def cut_source(settings: Settings, known: TaskSpec | None) -> Cut:
     """`known` is the task, if an earlier run or public files have settled it."""
     return with_fitting_files(settings.data, known, lambda tables: _cut(tables, settings, known))
 
 
-def _cut(tables: list[Table], settings: Settings, known: Task | None) -> Cut:
+def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut:
     data, whole = settings.data, stack(tables)
     check_names(whole, data, whole=True)
     owners = owners_of(whole, tables, data)
@@ -69,10 +69,10 @@ def _cut(tables: list[Table], settings: Settings, known: Task | None) -> Cut:
         column = replace(whole, columns={name: whole.columns[key(name)]}, tensor=None)
         return widespread(take(column, rest).columns[name], owners.of_rows[rest])
 
-    task = known or infer_task(take(whole, basis), data, raw.is_floating_point(), usual)
-    admit(tables, task)
+    spec = known or infer_spec(take(whole, basis), data, raw.is_floating_point(), usual)
+    admit(tables, spec)
 
-    y, usable = labels(whole, task, "data.source")
+    y, usable = labels(whole, spec, "data.source")
     left = np.delete(rest, taken)
     if owners.known:
         devices, sites = _own_devices(left, usable, owners, settings)
@@ -81,12 +81,12 @@ def _cut(tables: list[Table], settings: Settings, known: Task | None) -> Cut:
         devices, sites = {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
     if not devices:
         raise InputError("data.source: no device has a row with a label that the public data knows. Check data.label.")
-    return Cut(tables, whole, task, y, usable, test, rest[taken], devices, sites, owners)
+    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners)
 
 
 def _own_devices(
-    rows: Rows, usable: npt.NDArray[np.bool_], owners: Owners, settings: Settings
-) -> tuple[dict[str, Rows], list[str]]:
+    rows: Indices, usable: npt.NDArray[np.bool_], owners: Owners, settings: Settings
+) -> tuple[dict[str, Indices], list[str]]:
     """Those that have a row to train on, and their sites."""
     if idle := [f"data.{name}" for name in ("dirichlet", "labels") if getattr(settings.data, name)]:
         raise InputError(f"{idle[0]} makes up a partition, but the data has devices of its own. Remove it.")
@@ -110,16 +110,16 @@ def _listed(names: Iterable[str]) -> str:
 
 def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
     """The test rows, the public rows, and each device's."""
-    schema, odd = cut.task.schema, dict[tuple[str, str], list[str]]()
+    schema, odd = cut.spec.schema, dict[tuple[str, str], list[str]]()
     cells = cells_of(cut.whole, schema)
     for name, rows in cut.devices.items() if cut.sites else ():
         for column, what, _ in oddities(cells, schema, rows):
             odd.setdefault((column, what), []).append(name)
     for (column, what), names in odd.items():
         log.warning("column %r %s on %s", column, what, _listed(names))
-    everything = Examples(inputs(cut.whole, cut.task), cut.y)
+    everything = Examples(inputs(cut.whole, cut.spec), cut.y)
 
-    def part(rows: Rows) -> Examples:
+    def part(rows: Indices) -> Examples:
         return everything.take(rows[cut.usable[rows]])
 
     with one_thread_per_operation():

@@ -8,11 +8,11 @@ import numpy as np
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples
-from fedtier.data.schema.inference import infer_task, label_name, raw_labels
+from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 
@@ -28,7 +28,7 @@ class Labelled:
     usable: np.ndarray  # which rows of `whole` those are
 
 
-def reading_of(settings: Data, known: Task | None = None) -> Reading:
+def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
     names = [label_name(settings), settings.device, settings.site, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
     skipped = frozenset(map(key, settings.drop)) - spelt
@@ -64,7 +64,7 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
         raise InputError(*problems)
 
 
-def public_examples(source: str, settings: Data, start: Task | None) -> tuple[Task, Examples]:
+def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Examples]:
     """For public data in files of its own, which settles the task unless an earlier run has."""
     tables = [read(path, reading_of(settings, start)) for path in find(source)]
     if not start:
@@ -74,7 +74,7 @@ def public_examples(source: str, settings: Data, start: Task | None) -> tuple[Ta
             raise InputError(*problems[:MOST_PROBLEMS])
         check_names(whole := stack(tables), settings, whole=False)
         y, rows = raw_labels(whole, settings, None)
-        start = infer_task(take(whole, rows), settings, y.is_floating_point())
+        start = infer_spec(take(whole, rows), settings, y.is_floating_point())
     return start, examples(_fitting(tables, start), start)
 
 
@@ -83,20 +83,20 @@ def warn_of_overlap(public: str, test: str) -> None:
         log.warning("%s is in both data.public and data.test, so the metrics flatter. Keep the two apart", min(both))
 
 
-def file_examples(source: str, task: Task, *, growing: bool = False) -> Examples:
-    return labelled_files(source, task, reading_for(task, growing=growing)).rows
+def file_examples(source: str, spec: TaskSpec, *, growing: bool = False) -> Examples:
+    return labelled_files(source, spec, reading_for(spec, growing=growing)).rows
 
 
-def labelled_files(source: str, task: Task, reading: Reading) -> Labelled:
+def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
     files = [read(path, reading) for path in find(source)]
-    whole = _fitting(files, task)
-    warn_of_oddities(whole, task.schema)
-    return Labelled(files, whole, *usable_examples(whole, task))
+    whole = _fitting(files, spec)
+    warn_of_oddities(whole, spec.schema)
+    return Labelled(files, whole, *usable_examples(whole, spec))
 
 
-def _fitting(tables: Sequence[Table], task: Task) -> Table:
+def _fitting(tables: Sequence[Table], spec: TaskSpec) -> Table:
     """Each file is checked by itself: once they are stacked, one's dates would pass for another's numbers."""
-    if problems := [problem for table in tables for problem in misfits(table, task)]:
+    if problems := [problem for table in tables for problem in misfits(table, spec)]:
         raise InputError(*problems[:MOST_PROBLEMS])
     return stack(tables)

@@ -17,10 +17,10 @@ STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
-    if not follows_data(settings, trial.task):
+    if not follows_data(settings, trial.spec):
         return settings
     y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
-    effective = effective_rows(y, bool(trial.task.shares))
+    effective = effective_rows(y, bool(trial.spec.shares))
     if client.decay is None:
         chosen["decay"] = decay_for(effective) if trial.devices else UNKNOWN_DECAY
     if client.steps is None and client.epochs is None and trial.devices:
@@ -33,7 +33,7 @@ def suited(settings: Settings, trial: Trial) -> Settings:
             chosen["steps"] = STEPS[1]
         # With much data and short visits, the rounds end long before the model has learnt what it could.
         if (
-            trial.task.classes
+            trial.spec.classes
             and effective >= MUCH_DATA
             and usual <= SHORT_VISIT
             and "lr" not in client.model_fields_set

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.data.table import Column, Table
 
 
@@ -49,7 +49,7 @@ def _joined(parts: Sequence[Column]) -> Column:
     )
 
 
-def take(table: Table, rows: Rows) -> Table:
+def take(table: Table, rows: Indices) -> Table:
     def some(column: Column) -> Column:
         # Without the texts of other rows, of which a column of ids has millions.
         used, codes = np.unique(np.append(column.codes[rows], -1), return_inverse=True)

@@ -11,7 +11,7 @@ import torch
 
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.task.examples import Examples, Pools, Rows, Task
+from fedtier.common.task.examples import Examples, Indices, Pools, TaskSpec
 from fedtier.common.task.sampling import split_public
 from fedtier.common.text import printable
 from fedtier.data.builtin import SOURCES, Source
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Trial:
-    task: Task
+    spec: TaskSpec
     test: Examples
     pools: Pools
     devices: dict[str, Examples]  # by name, in the order of their partition numbers; none if they keep their files
@@ -35,13 +35,13 @@ class Trial:
     sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
 
 
-def load_trial(settings: Settings, start: Task | None = None, *, devices: bool = True) -> Trial:
+def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bool = True) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
     log.info("data: %s", _described(data, devices))
     if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):
         source = SOURCES[data.source]()
-        if start and (start.shape, start.classes) != (source.task.shape, source.task.classes):
+        if start and (start.shape, start.classes) != (source.spec.shape, source.spec.classes):
             raise InputError(f"model.start was trained for other inputs or classes than {data.source}'s. Remove it.")
         return cut(source, settings)
     return _from_files(settings, start, devices or not data.has_own_files)
@@ -56,45 +56,45 @@ def _described(data: Data, devices: bool) -> str:
     return printable(", ".join([source, *others]))
 
 
-def _from_files(settings: Settings, task: Task | None, with_devices: bool) -> Trial:
+def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -> Trial:
     from fedtier.data import own, reading  # DuckDB, which a built-in source has no need of
     from fedtier.data.splits.sites import held_out_sites, named_sites
 
     data, public, test = settings.data, None, None
     source = SOURCES[data.source]() if data.source in SOURCES else None
-    task = source.task if source else task and taken_over(task, data)
+    spec = source.spec if source else spec and taken_over(spec, data)
     if isinstance(data.public, str):
-        task, public = reading.public_examples(data.public, data, task)
+        spec, public = reading.public_examples(data.public, data, spec)
         if isinstance(data.test, str):
             reading.warn_of_overlap(data.public, data.test)
     devices: dict[str, Examples] = {}
     sites: list[str] | None = []
     divided = None
     if source:
-        test = reading.file_examples(data.test, source.task) if isinstance(data.test, str) else source.test
-        return cut(Source(source.task, source.train, test), settings, public)
+        test = reading.file_examples(data.test, source.spec) if isinstance(data.test, str) else source.test
+        return cut(Source(source.spec, source.train, test), settings, public)
     if with_devices:
         if data.source is None:
             raise InputError(
                 "data.source is not set, so there are no rows to cut up. "
                 "Set it or, for a server, give data.public and data.test as paths of its own."
             )
-        divided = own.cut_source(settings, task)
+        divided = own.cut_source(settings, spec)
         test, taken, devices = own.encode_cut(divided)
-        task, sites, public = divided.task, divided.sites, public or taken
-    assert task and public is not None, "either the source or data.public has been read"
+        spec, sites, public = divided.spec, divided.sites, public or taken
+    assert spec and public is not None, "either the source or data.public has been read"
     if isinstance(data.test, str):
-        files = reading.labelled_files(data.test, task, replace(reading.reading_of(data, task), skipped=frozenset()))
+        files = reading.labelled_files(data.test, spec, replace(reading.reading_of(data, spec), skipped=frozenset()))
         test, tested = files.rows, named_sites(divided, files, data) if divided else {}
     else:
         tested = held_out_sites(divided) if divided else {}
     if not test:
         raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
-    task = with_shares(task, torch.cat([rows.y for rows in (public, *devices.values())]), data)
-    return replace(assemble(task, test, public, devices, settings, sites), sites=tested)
+    spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), data)
+    return replace(assemble(spec, test, public, devices, settings, sites), sites=tested)
 
 
-def device_share(settings: Settings, task: Task, partition: int) -> tuple[str, Examples]:
+def device_share(settings: Settings, spec: TaskSpec, partition: int) -> tuple[str, Examples]:
     """One device's name and rows, for a node that has the source but not the server's own files."""
     data = settings.data
     if data.source in SOURCES:
@@ -105,7 +105,7 @@ def device_share(settings: Settings, task: Task, partition: int) -> tuple[str, E
         raise UnfitError("--partition needs a CONFIG whose data.source names the files that the server cuts up.")
     from fedtier.data import own
 
-    return _numbered(own.encode_cut(own.cut_source(settings, task))[2], partition)
+    return _numbered(own.encode_cut(own.cut_source(settings, spec))[2], partition)
 
 
 def _numbered(shares: Mapping[str, T], partition: int) -> tuple[str, T]:
@@ -114,7 +114,7 @@ def _numbered(shares: Mapping[str, T], partition: int) -> tuple[str, T]:
     return list(shares.items())[partition]
 
 
-def _divided(train: Examples, settings: Settings, with_public: bool) -> tuple[Rows, dict[str, Rows]]:
+def _divided(train: Examples, settings: Settings, with_public: bool) -> tuple[Indices, dict[str, Indices]]:
     """The public rows, and each device's."""
     taken = public_rows(train.y, settings) if with_public else np.empty(0, np.int64)
     rest = np.delete(np.arange(len(train)), taken)
@@ -125,11 +125,11 @@ def cut(source: Source, settings: Settings, public: Examples | None = None) -> T
     """Take the public rows out of the source, unless they are given, and divide the rest."""
     taken, shares = _divided(source.train, settings, public is None)
     devices = {name: source.train.take(rows) for name, rows in shares.items()}
-    return assemble(source.task, source.test, source.train.take(taken) if public is None else public, devices, settings)
+    return assemble(source.spec, source.test, source.train.take(taken) if public is None else public, devices, settings)
 
 
 def assemble(
-    task: Task,
+    spec: TaskSpec,
     test: Examples,
     public: Examples,
     devices: Mapping[str, Examples],
@@ -137,14 +137,14 @@ def assemble(
     sites: Sequence[str] | None = None,
 ) -> Trial:
     """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges."""
-    if task.classes:
+    if spec.classes:
         counts = sum(
-            torch.bincount(rows.y, minlength=task.outputs).double() for rows in devices.values()
+            torch.bincount(rows.y, minlength=spec.outputs).double() for rows in devices.values()
         ) + torch.tensor(0.5)
-        prior = task.shares or tuple((counts / counts.sum()).tolist())
-        task = msgspec.structs.replace(task, prior=prior if devices or (task.shares and settings.data.shares) else ())
+        prior = spec.shares or tuple((counts / counts.sum()).tolist())
+        spec = msgspec.structs.replace(spec, prior=prior if devices or (spec.shares and settings.data.shares) else ())
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
-    return Trial(task, test, split_public(public, settings.seed), dict(devices), tree)
+    return Trial(spec, test, split_public(public, settings.seed), dict(devices), tree)
 
 
 def tree_of(names: Sequence[str], sites: Sequence[str] | None, edges: int | None) -> dict[str, list[str]]:

@@ -8,9 +8,9 @@ from fedtier.common.aggregation.steps import State
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import difference
-from fedtier.common.protocol.inbox import Inbox, Order
+from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request, pack, pack_times, pack_verdicts, unpack
-from fedtier.common.protocol.run_setup import Briefing, Briefings
+from fedtier.common.protocol.run_setup import RunSetup, RunSetups
 from fedtier.common.storage.store import Store
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.flower.children import Children, OurChildren
@@ -29,46 +29,46 @@ class Progress(msgspec.Struct):
 
 
 class Edge:
-    def __init__(self, name: str, roster: Mapping[str, int], store: Store, briefings: Briefings) -> None:
+    def __init__(self, name: str, roster: Mapping[str, int], store: Store, setups: RunSetups) -> None:
         self.name, self._roster, self._store = name, roster, store
-        self._inbox = Inbox(store, briefings)
+        self._inbox = Inbox(store, setups)
         self._outbox = Outbox(store)
-        self._current: tuple[Briefing, EdgeStrategy] | None = None
+        self._current: tuple[RunSetup, EdgeStrategy] | None = None
 
     def reply(self, request: Request) -> Exchange[Reply]:
-        order = self._inbox.open(request)
-        if isinstance(order, Reply):
-            return order
-        if order.final:
-            self._store.put("final", pack(msgspec.structs.replace(request, brief=None, frozen=None)))
-            return Reply(order.turn, "stored")
-        return (yield from self._rounds(order))
+        instruction = self._inbox.open(request)
+        if isinstance(instruction, Reply):
+            return instruction
+        if instruction.final:
+            self._store.put("final", pack(msgspec.structs.replace(request, setup_message=None, frozen=None)))
+            return Reply(instruction.round_id, "stored")
+        return (yield from self._rounds(instruction))
 
     def hand_over(self, final: Final) -> Children:
         """Its devices, ready to be sent the final model that it has stored."""
-        order = self._inbox.open(unpack(self._store.get("final") or b"", Request))
-        assert isinstance(order, Order), "it was understood when it was stored"
-        self._strategy(order)
-        self._follow(order)
-        self._children.hand_over(final, order.weights)
+        instruction = self._inbox.open(unpack(self._store.get("final") or b"", Request))
+        assert isinstance(instruction, TrainInstruction), "it was understood when it was stored"
+        self._strategy(instruction)
+        self._follow(instruction)
+        self._children.hand_over(final, instruction.weights)
         return self._children
 
-    def _follow(self, order: Order) -> None:
-        route = order.route
-        self._children.feed.follow(route.base or route.digest, route.changes, route.digest, order.weights)
+    def _follow(self, instruction: TrainInstruction) -> None:
+        route = instruction.route
+        self._children.feed.follow(route.base or route.digest, route.changes, route.digest, instruction.weights)
 
-    def _rounds(self, order: Order) -> Exchange[Reply]:
-        strategy, settings, store = self._strategy(order), order.briefing.settings, self._store
-        saved, model = store.get("progress"), order.route.digest
+    def _rounds(self, instruction: TrainInstruction) -> Exchange[Reply]:
+        strategy, settings, store = self._strategy(instruction), instruction.setup.settings, self._store
+        saved, model = store.get("progress"), instruction.route.digest
         progress = unpack(saved, Progress) if saved else None
-        if progress is None or (progress.server_round, progress.model) != (order.turn[0], model):
-            progress, strategy.state = Progress(order.turn[0], model), State(order.weights)
-            self._follow(order)
+        if progress is None or (progress.server_round, progress.model) != (instruction.round_id[0], model):
+            progress, strategy.state = Progress(instruction.round_id[0], model), State(instruction.weights)
+            self._follow(instruction)
         else:
             strategy.restore(store)
-            self._children.feed.resume(order.weights)
+            self._children.feed.resume(instruction.weights)
         for edge_round in range(progress.edge_rounds + 1, settings.edge.rounds + 1):
-            outcome = yield from strategy.round((order.turn[0], edge_round), self._roster)
+            outcome = yield from strategy.round((instruction.round_id[0], edge_round), self._roster)
             progress.edge_rounds, progress.examples = edge_round, min(progress.examples + outcome.examples, 2**53)
             progress.verdicts += [msgspec.structs.replace(v, edge_round=edge_round) for v in outcome.verdicts]
             # Devices remember one reply, so a round must last before the next is asked. The last lasts with ours.
@@ -79,21 +79,23 @@ class Edge:
                 store.commit()
 
         verdicts = progress.verdicts
-        self._outbox.settle(order)
+        self._outbox.settle(instruction)
         report, times = pack_verdicts(verdicts), pack_times(verdicts)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
-            return Reply(order.turn, "abstained", reason="no usable update", verdicts=report, times=times)
-        draft = self._outbox.draft(order, difference(strategy.state.weights, order.weights), order.briefing.from_edges)
-        self._outbox.sent(order, draft)
-        return Reply(order.turn, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times)
+            return Reply(instruction.round_id, "abstained", reason="no usable update", verdicts=report, times=times)
+        draft = self._outbox.draft(
+            instruction, difference(strategy.state.weights, instruction.weights), instruction.setup.from_edges
+        )
+        self._outbox.sent(instruction, draft)
+        return Reply(
+            instruction.round_id, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times
+        )
 
-    def _strategy(self, order: Order) -> EdgeStrategy:
-        briefing = order.briefing
-        if self._current is None or self._current[0] is not briefing:
-            children = self._children = OurChildren(order.run, briefing, edges=False)
-            strategy = EdgeStrategy(
-                self.name, briefing.settings, briefing.model, briefing.shared, briefing.held, children
-            )
+    def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:
+        setup = instruction.setup
+        if self._current is None or self._current[0] is not setup:
+            children = self._children = OurChildren(instruction.run, setup, edges=False)
+            strategy = EdgeStrategy(self.name, setup.settings, setup.model, setup.shared, setup.held, children)
             strategy.restore(self._store)
-            self._current = briefing, strategy
+            self._current = setup, strategy
         return self._current[1]

@@ -7,18 +7,18 @@ import msgspec
 
 from fedtier.common.model.architectures import Factory
 from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.status import Node
 from fedtier.edge.node import Edge
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.link.grpc.client import PATIENCE
-from fedtier.link.grpc.connection import Parcel
+from fedtier.link.grpc.connection import Payload
 from fedtier.link.grpc.frames import Notice, Report
-from fedtier.link.grpc.server import Hub
+from fedtier.link.grpc.server import LinkServer
 from fedtier.link.membership.child import Child, Place, as_child
-from fedtier.link.membership.delivery import Farewell
-from fedtier.link.membership.roster import TICK, Muster, Rules
+from fedtier.link.membership.delivery import Delivery
+from fedtier.link.membership.roster import TICK, Roster, Rules
 from fedtier.link.monitoring.vitals import Vitals
 
 REPORT_EVERY = 30.0  # seconds, while a run goes on and nothing but the times of contact changes
@@ -30,10 +30,10 @@ class _SupersededError(Exception):
 
 
 class EdgeService:
-    def __init__(self, child: Child, hub: Hub, own: Factory | None) -> None:
+    def __init__(self, child: Child, hub: LinkServer, own: Factory | None) -> None:
         self._child, self._hub, self._own = child, hub, own
         self._notice: Notice | None = None
-        self._in_hand: Parcel | None = None
+        self._in_hand: Payload | None = None
         self._reported: tuple[float, str, object] = (0.0, "", None)  # when, the pause, and the rest
         self._looked, self._trained = 0.0, False
         self._load()
@@ -43,9 +43,9 @@ class EdgeService:
 
     def _load(self) -> None:
         store = self._child.store
-        self._muster = self._child.vitals.muster = Muster(self._hub, store, self._pulse)
-        self._edge = Edge(self._child.place.name, self._muster.roster, store, Briefings(self._own))
-        self._farewell: Farewell | None = None
+        self._roster = self._child.vitals.roster = Roster(self._hub, store, self._pulse)
+        self._edge = Edge(self._child.place.name, self._roster.members, store, RunSetups(self._own))
+        self._delivery: Delivery | None = None
 
     def serve(self) -> None:
         child = self._child
@@ -61,7 +61,7 @@ class EdgeService:
             if self._hand_out() and not child.place.stay:
                 self._report(at_once=True)
                 return
-            self._muster.wait()
+            self._roster.wait()
 
     def _follow(self) -> None:
         """Take up the server's latest notice: a new run starts from nothing."""
@@ -75,7 +75,7 @@ class EdgeService:
         self._heed(notice)
 
     def _stop_handing_out(self) -> None:
-        self._farewell = None
+        self._delivery = None
         self._hub.withdraw()
 
     def _heed(self, notice: Notice) -> None:
@@ -89,12 +89,12 @@ class EdgeService:
     def _respond(self, request: Request) -> Reply:
         # Left in hand by the last run's server, or by this one's when it went on without this edge.
         if request.run != self._child.run or (self._notice and self._notice.ended and not request.final):
-            return Reply(request.turn, "failed", reason="that run is over")
+            return Reply(request.round_id, "failed", reason="that run is over")
 
         def complete(poll: Poll) -> None:
             assert self._notice, "a parent's notice comes before its requests"
             self._trained = True
-            self._muster.complete(poll, Rules(self._notice.deadline, self._notice.quorum))
+            self._roster.complete(poll, Rules(self._notice.deadline, self._notice.quorum))
             self._report()
 
         return drive(self._edge.reply(request), complete)
@@ -110,11 +110,11 @@ class EdgeService:
             return child.over() and not child.uplink.notice  # one that has only just come must be followed first
         if not self._notice:  # the server has gone, so it falls to this edge to say when the run is over
             self._hub.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
-        if self._farewell is None:
+        if self._delivery is None:
             children = None if final.withheld else self._edge.hand_over(final)
-            self._farewell = Farewell(self._muster, children, final, trained=self._trained)
-        self._farewell.serve()
-        return not child.place.stay and child.over() and self._farewell.done(notice.deadline or PATIENCE)
+            self._delivery = Delivery(self._roster, children, final, trained=self._trained)
+        self._delivery.serve()
+        return not child.place.stay and child.over() and self._delivery.done(notice.deadline or PATIENCE)
 
     def _pulse(self) -> None:
         uplink = self._child.uplink
@@ -131,25 +131,25 @@ class EdgeService:
 
     def _report(self, *, at_once: bool = False) -> None:
         """Tell the server what has changed. The start and the end of a pause go at once."""
-        now, muster, (sent, paused, told) = time.monotonic(), self._muster, self._reported
-        if not self._notice or not (at_once or now - self._looked >= TICK * 2 or bool(muster.paused) != bool(paused)):
+        now, roster, (sent, paused, told) = time.monotonic(), self._roster, self._reported
+        if not self._notice or not (at_once or now - self._looked >= TICK * 2 or bool(roster.paused) != bool(paused)):
             return
-        self._looked, nodes = now, muster.nodes()
-        delivered = self._farewell.final if self._farewell and self._farewell.delivered() else None
+        self._looked, nodes = now, roster.nodes()
+        delivered = self._delivery.final if self._delivery and self._delivery.delivered() else None
         devices = [(n.name, n.connected, n.doubled, n.problem, n.model) for n in nodes]
-        news = (self._child.run, len(muster.roster), delivered, devices)
-        if (muster.paused, news) != (paused, told) or (now - sent > REPORT_EVERY and not self._notice.ended):
+        news = (self._child.run, len(roster.members), delivered, devices)
+        if (roster.paused, news) != (paused, told) or (now - sent > REPORT_EVERY and not self._notice.ended):
             aged: list[Node] = [
                 msgspec.structs.replace(n, last_contact=max(0, round(time.time() - n.last_contact))) for n in nodes
             ]
-            report = Report(self._child.run, len(muster.roster), muster.paused, squeeze(pack(aged)), delivered)
+            report = Report(self._child.run, len(roster.members), roster.paused, squeeze(pack(aged)), delivered)
             self._child.uplink.tell(report)
-            self._reported = (now, muster.paused, news)
+            self._reported = (now, roster.paused, news)
 
 
 def serve_edge(place: Place, listen: str, own: Factory | None, vitals: Vitals) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
     with as_child(place, vitals) as child:
         revoked = unpack(child.store.get("revoked") or pack([]), frozenset[str])
-        with Hub(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
+        with LinkServer(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
             EdgeService(child, hub, own).serve()

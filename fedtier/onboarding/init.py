@@ -60,14 +60,14 @@ def first_config(settings: Settings) -> str:
         with quietly():
             _survey(draft)
     settings = draft.settings()
-    start = load_saved(Path(settings.model.start)).task if settings.model.start else None
+    start = load_saved(Path(settings.model.start)).spec if settings.model.start else None
     trial = load_trial(settings, start)  # which also shows that the CONFIG works
-    task = trial.task
-    if task.white and min(task.shape[1:], default=0) >= LEAST_SIDE and len(task.shape) == 3 and not start:
+    spec = trial.spec
+    if spec.pixel_max and min(spec.shape[1:], default=0) >= LEAST_SIDE and len(spec.shape) == 3 and not start:
         draft.propose("model.source", "cnn", "A small convolutional network, as the inputs are images.")
     for name, value in schedule(draft.settings(), trial).items():
         draft.values.setdefault(name, value)
-    if untested := [name for number, name in enumerate(task.classes) if not (trial.test.y == number).any()]:
+    if untested := [name for number, name in enumerate(spec.classes) if not (trial.test.y == number).any()]:
         draft.warnings.append(f"no test row has the classes {untested!r:.200}. Raise data.test, or change data.split")
     for warning in draft.warnings:
         log.warning("%s", warning)

@@ -24,13 +24,13 @@ def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
     if public_users(settings) or not len(cut.public):
         return cut
     public = cut.public[cut.usable[cut.public]]
-    size = max(SCALING_ROWS, len(cut.task.classes))
+    size = max(SCALING_ROWS, len(cut.spec.classes))
     needed = class_wise(cut.y[public], size, generator(settings.seed, "schema"))
     table = take(cut.whole, public)
-    x = inputs(table, cut.task).flatten(1).numpy()
+    x = inputs(table, cut.spec).flatten(1).numpy()
     # The extremes of each input cover every category, gap and range. Images need only their brightest pixel.
-    extremes = [*x.argmin(0), *x.argmax(0)] if cut.task.schema.features else [x.max(1).argmax()]
-    sparse = [table.columns[key(feature.name)] for feature in cut.task.schema.features if feature.gaps]
+    extremes = [*x.argmin(0), *x.argmax(0)] if cut.spec.schema.features else [x.max(1).argmax()]
+    sparse = [table.columns[key(feature.name)] for feature in cut.spec.schema.features if feature.gaps]
     filled = [row for column in sparse for row in np.flatnonzero(~np.isnan(column.numbers))[:FEWEST_ROWS]]
     kept = np.unique(public[[*needed, *extremes, *filled]])
     spare = np.setdiff1d(cut.public, kept)

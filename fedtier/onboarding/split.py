@@ -20,7 +20,7 @@ from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import Code
 from fedtier.common.storage.files import writing
-from fedtier.common.task.examples import Examples, Rows, Task, joined
+from fedtier.common.task.examples import Examples, Indices, TaskSpec, joined
 from fedtier.common.text import printable
 from fedtier.data.files import arrays, find, read, write_parts
 from fedtier.data.own import Cut, cut_source
@@ -78,7 +78,7 @@ def node_names(names: Iterable[str], fallback: str, taken: set[str]) -> Iterator
 
 
 def _files(trial: Trial) -> Files:
-    ending, taken = "csv" if trial.task.schema.features else "npz", set(RESERVED)
+    ending, taken = "csv" if trial.spec.schema.features else "npz", set(RESERVED)
     nodes = dict(zip(trial.devices, node_names(trial.devices, "device", taken), strict=True))
     edges = dict(zip(trial.edges, node_names(trial.edges, "edge", taken), strict=True))
     above = {name: edges[edge] for edge, members in trial.edges.items() for name in members}
@@ -86,7 +86,7 @@ def _files(trial: Trial) -> Files:
     return Files(Path(f"public.{ending}"), Path(f"test.{ending}"), devices, edges)
 
 
-def split(settings: Settings, start: Task | None, code: Code | None, out: Path, share_rows: bool) -> Files:
+def split(settings: Settings, start: TaskSpec | None, code: Code | None, out: Path, share_rows: bool) -> Files:
     """`start` is an earlier run's task, and `code` is imported. Nothing appears in `out` until all is written."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} exists, and nothing is overwritten. Give a new or empty folder.")
@@ -96,14 +96,14 @@ def split(settings: Settings, start: Task | None, code: Code | None, out: Path, 
     modules, files = _own_code(code) if code else {}, _files(trial)
     values = _deployed(settings, trial, files)
     cut, shared = None, list[str]()
-    known = trial.task if start or isinstance(settings.data.public, str) else None
+    known = trial.spec if start or isinstance(settings.data.public, str) else None
     if settings.data.source not in BUILT_IN:
         deployed = settings.with_topology(len(trial.edges), len(trial.devices))
         with quietly():
             cut = with_fewest_public_rows(cut_source(settings, known), deployed)
         if (shared := who_gets_what(cut, deployed)) and not share_rows:
             raise refusal(shared)
-        values |= _column_settings(settings, trial.task, cut)
+        values |= _column_settings(settings, trial.spec, cut)
     target = out.resolve()
     with writing(out):
         target.mkdir(parents=True, exist_ok=True)
@@ -111,7 +111,7 @@ def split(settings: Settings, start: Task | None, code: Code | None, out: Path, 
             draft = Path(scratch)
             if cut:
                 with quietly():
-                    _write_own(settings, trial.task, cut, known, files, draft)
+                    _write_own(settings, trial.spec, cut, known, files, draft)
             else:
                 _write_built_in(trial, files, draft)
             (draft / NAMES).write_text(_names_text(files), encoding="utf-8")
@@ -129,20 +129,20 @@ def split(settings: Settings, start: Task | None, code: Code | None, out: Path, 
 
 def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, object]:
     """The schedule is written out because a server that sees no device's rows could not work it out."""
-    task = trial.task
+    spec = trial.spec
     values = {key: value for key, value in chosen(settings).items() if key not in _CUTTING}
     values |= schedule(settings, trial) | {
         "data.source": DEVICES,
         "data.public": files.public.name,
         "data.test": files.test.name,
-        "data.label": task.schema.label,
-        "data.task": "classification" if task.classes else "regression",
+        "data.label": spec.schema.label,
+        "data.task": "classification" if spec.classes else "regression",
         "topology.edges": len(trial.edges),
         "topology.devices": len(trial.devices),
     }
-    if task.shares:
-        values["data.shares"] = dict(zip(task.classes, task.shares, strict=True))
-    elif task.classes:
+    if spec.shares:
+        values["data.shares"] = dict(zip(spec.classes, spec.shares, strict=True))
+    elif spec.classes:
         values["data.balance"] = False
     return values
 
@@ -155,16 +155,18 @@ def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
     }
     for file, rows in parts.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        labels = np.array(trial.task.classes)[rows.y.numpy()]
-        arrays.write(folder / file, {"images": rows.x.numpy(), trial.task.schema.label: labels})
+        labels = np.array(trial.spec.classes)[rows.y.numpy()]
+        arrays.write(folder / file, {"images": rows.x.numpy(), trial.spec.schema.label: labels})
 
 
-def _write_own(settings: Settings, task: Task, cut: Cut, known: Task | None, files: Files, folder: Path) -> None:
-    data, shared = settings.data, dict[Path, Rows]()
-    only = _servers_columns(settings, task, cut)
+def _write_own(
+    settings: Settings, spec: TaskSpec, cut: Cut, known: TaskSpec | None, files: Files, folder: Path
+) -> None:
+    data, shared = settings.data, dict[Path, Indices]()
+    only = _servers_columns(settings, spec, cut)
     for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
         if isinstance(source, str):
-            reading = reading_of(data, task)
+            reading = reading_of(data, spec)
             tables = [read(path, reading) for path in find(source)]
             write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))}, only)
         else:
@@ -175,20 +177,20 @@ def _write_own(settings: Settings, task: Task, cut: Cut, known: Task | None, fil
     write_parts(cut.tables, reading, {folder / files.devices[name]: rows for name, rows in cut.devices.items()})
 
 
-def _servers_columns(settings: Settings, task: Task, cut: Cut) -> set[str]:
+def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
     """Keys of those that the model uses, and of those that tell `compare` the site of a test row."""
     owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
-    return {key(task.schema.label), *(key(feature.name) for feature in task.schema.features), *owners}
+    return {key(spec.schema.label), *(key(feature.name) for feature in spec.schema.features), *owners}
 
 
-def _column_settings(settings: Settings, task: Task, cut: Cut) -> dict[str, object]:
+def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, object]:
     """What makes the server find the trial's columns and categories, with neither the other columns nor rows."""
-    data, only = settings.data, _servers_columns(settings, task, cut)
+    data, only = settings.data, _servers_columns(settings, spec, cut)
     names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
     unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
     categories = [name for name in data.categories if key(name) in only]
     fixed = {key(name) for name in categories} - set(map(key, data.values))
-    values = {f.name: list(f.categories) for f in task.schema.features if f.categories and key(f.name) not in fixed}
+    values = {f.name: list(f.categories) for f in spec.schema.features if f.categories and key(f.name) not in fixed}
     if isinstance(data.public, str) or settings.model.start:
         values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
     drop = list(dict.fromkeys([*data.drop, *unshared]))

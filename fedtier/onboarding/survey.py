@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.data.schema.inference import MOST_CATEGORIES, is_identifier
 from fedtier.data.schema.levels import level, levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal
@@ -38,10 +38,10 @@ class Sample:
     table: Table  # by device, and within each in the file's order
     owners: np.ndarray
     follows: np.ndarray  # for each row but the first, whether its device's previous row is the one before it
-    rows: Rows  # in the whole table
+    rows: Indices  # in the whole table
 
 
-def sample_of(table: Table, by_device: Sequence[Rows]) -> Sample:
+def sample_of(table: Table, by_device: Sequence[Indices]) -> Sample:
     order = np.concatenate(by_device)
     places = np.arange(len(order))
     if len(order) > MOST_ROWS:

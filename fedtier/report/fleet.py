@@ -12,7 +12,7 @@ from fedtier.common.storage.status import Node
 from fedtier.report.history import OUTCOMES, Round, Tally
 from fedtier.report.html.charts import Axis, Stack, columns, legend
 from fedtier.report.html.markup import Content, card, notice, tag
-from fedtier.report.record import Record
+from fedtier.report.record import RunFiles
 from fedtier.report.units import counted
 
 MOST_COLUMNS = 60
@@ -34,7 +34,7 @@ class Entry(msgspec.Struct, array_like=True):
     devices: "list[Entry] | None" = None  # for an edge
 
 
-def tree(record: Record) -> list[Entry]:
+def tree(record: RunFiles) -> list[Entry]:
     """The server's children. At each level those come first that need attention."""
     edges, devices = dict(record.history.edges), dict(record.history.devices)
     known = sorted(record.health.nodes if record.health else (), key=lambda node: (node.connected, node.last_contact))
@@ -128,7 +128,7 @@ def tree_data(entries: Sequence[Entry]) -> Content:
     return tag("script", Markup(data.replace("<", "\\u003c")), type="application/json", id="nodes")
 
 
-def fleet_size(record: Record) -> str:
+def fleet_size(record: RunFiles) -> str:
     """As planned, unless more have joined."""
     history, settings = record.history, record.settings
     edges = max(len(history.edges), int(settings.get("topology.edges") or 0))

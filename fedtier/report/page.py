@@ -11,7 +11,7 @@ from fedtier.report.fleet import alerts, fleet_size, tree, tree_card, tree_data,
 from fedtier.report.html.markup import Content, card, document, heading, notice, side_by_side, tag, tiles
 from fedtier.report.html.script import SCRIPT
 from fedtier.report.quality import curves, futility, quality_tiles, weaknesses
-from fedtier.report.record import Reader, Record
+from fedtier.report.record import Reader, RunFiles
 from fedtier.report.units import counted, duration, size
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def write_report(run: Path) -> Path:
     return file
 
 
-def page(record: Record, *, live: bool = False) -> bytes:
+def page(record: RunFiles, *, live: bool = False) -> bytes:
     """A `live` page asks its server for newer ones."""
     entries, weak = tree(record), weaknesses(record)
     verdicts = verdicts_by_round(record.history.rounds)
@@ -54,7 +54,7 @@ def page(record: Record, *, live: bool = False) -> bytes:
     ).encode(errors="replace")  # a folder's name can be any bytes
 
 
-def _subtitle(record: Record) -> str:
+def _subtitle(record: RunFiles) -> str:
     settings, parameters = record.settings, record.details.parameters
     parts = [
         f"preset {settings.get('preset')}",
@@ -66,13 +66,13 @@ def _subtitle(record: Record) -> str:
     return " · ".join(str(part) for part in parts if part)
 
 
-def _badge(record: Record, live: bool) -> Content:
+def _badge(record: RunFiles, live: bool) -> Content:
     if (health := record.health) is None:
         return tag("span", "finished", class_="badge good")
     return tag("span", "live · " * live + health.state, class_="badge bad" if health.stalled else "badge")
 
 
-def _troubles(record: Record) -> Iterator[Content]:
+def _troubles(record: RunFiles) -> Iterator[Content]:
     warnings = record.damage
     if health := record.health:
         warnings = list(dict.fromkeys(warnings + health.warnings))
@@ -85,7 +85,7 @@ def _troubles(record: Record) -> Iterator[Content]:
         yield notice(f"`fedtier status` has {counted(more, 'more warning')}.", tone="warn")
 
 
-def _costs(record: Record) -> Iterator[tuple[str, str, str]]:
+def _costs(record: RunFiles) -> Iterator[tuple[str, str, str]]:
     history, planned = record.history, record.details.rounds
     done = history.rounds[-1].number if history.rounds else 0
     pace = f"{duration(history.seconds)}, {duration(history.seconds / len(history.rounds))} each" if done else ""

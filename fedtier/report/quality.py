@@ -23,7 +23,7 @@ from fedtier.report.html.charts import (
 )
 from fedtier.report.html.markup import Content, card, notice, tag
 from fedtier.report.measures import ACCURACY, BALANCED, MEASURES, RMSE, Measure
-from fedtier.report.record import Record
+from fedtier.report.record import RunFiles
 from fedtier.report.units import counted, number, percent, size
 
 PUBLIC = "public rows alone"
@@ -35,11 +35,11 @@ def _score(measure: Measure, scores: Scores | None) -> float:
     return measure.of(msgspec.structs.asdict(scores or Scores()))
 
 
-def _last(record: Record) -> Scores | None:
+def _last(record: RunFiles) -> Scores | None:
     return record.history.rounds[-1].scores if record.history.rounds else None
 
 
-def quality_tiles(record: Record) -> Iterator[tuple[str, str, str]]:
+def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
     measure, last = MEASURES[record.details.measure], _last(record)
     if last and measure is RMSE:
         yield "RMSE", number(last.rmse), f"R² {number(last.r2)}, MAE {number(last.mae)}"
@@ -53,7 +53,7 @@ def quality_tiles(record: Record) -> Iterator[tuple[str, str, str]]:
         yield "Backdoor succeeds", percent(last.attack_success), "of test rows with the trigger"
 
 
-def futility(record: Record) -> Content:
+def futility(record: RunFiles) -> Content:
     """A warning, if the finished run gained nothing."""
     measure = MEASURES[record.details.measure]
     fleet, alone = _score(measure, _last(record)), _score(measure, record.public_only)
@@ -63,7 +63,7 @@ def futility(record: Record) -> Content:
     return notice(f"In this run, federation does not beat the {PUBLIC}: {scores}.", tone="warn")
 
 
-def curves(record: Record) -> list[Content]:
+def curves(record: RunFiles) -> list[Content]:
     measure, rounds = MEASURES[record.details.measure], record.history.rounds
     y, levels = Axis(measure.label, measure.phrase), [Level(PUBLIC, _score(measure, record.public_only), COLOURS[1])]
     by_round = [Series("the fleet", [(r.number, _score(measure, r.scores)) for r in rounds])]
@@ -85,7 +85,7 @@ def curves(record: Record) -> list[Content]:
     ]
 
 
-def weaknesses(record: Record) -> list[Content]:
+def weaknesses(record: RunFiles) -> list[Content]:
     """Recall by class, or a regression's errors."""
     if (last := _last(record)) and last.recall:
         return [_recall(last, record.public_only or Scores())]

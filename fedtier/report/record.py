@@ -24,7 +24,7 @@ class _Reference(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Record:
+class RunFiles:
     name: str
     run: str  # its id
     settings: dict[str, Any]
@@ -45,14 +45,14 @@ class Reader:
         self._run, self._made = run, made
         self._history = History(run, tiered=bool(made.settings.get("topology.edges")))
 
-    def now(self) -> Record:
+    def now(self) -> RunFiles:
         run, history = self._run, self._history
         with reading():
             known = read(run / DETAILS_FILE, Details) or Details()
             reference = read(run / DETAILS_FILE, _Reference) or _Reference()
             ended = final_summary(run, known.rounds or 0)
             history.catch_up()
-        return Record(
+        return RunFiles(
             run.resolve().name,
             self._made.id,
             known.settings | self._made.settings,

@@ -127,12 +127,12 @@ def identity(plan: Plan) -> dict[str, Any]:
 
 
 def _details(plan: Plan) -> Details:
-    task = plan.model.task
+    spec = plan.model.spec
     return Details(
         settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
         parameters=plan.model.layout.total,
-        label=task.schema.label,
-        measure="rmse" if not task.classes else "balanced_accuracy" if task.shares else "accuracy",
+        label=spec.schema.label,
+        measure="rmse" if not spec.classes else "balanced_accuracy" if spec.shares else "accuracy",
         public_rows=sum(map(len, plan.pools.parts)),
         test_rows=len(plan.test),
     )

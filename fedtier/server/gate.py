@@ -43,8 +43,8 @@ def objection(model: Model, weights: Weights, held: Examples, test: Examples, *,
 
 
 def _scores(model: Model, outputs: Tensor, rows: Examples) -> Scores:
-    losses = (model.losses(outputs, rows.y) * model.task.row_weights(rows.y)).double()
-    if not model.task.classes:
+    losses = (model.losses(outputs, rows.y) * model.spec.row_weights(rows.y)).double()
+    if not model.spec.classes:
         return Scores(losses, None)
     counts = rows.y.bincount().double()
     return Scores(losses, (outputs.argmax(1) != rows.y) * len(rows) / (counts[rows.y] * counts.count_nonzero()))
@@ -52,9 +52,9 @@ def _scores(model: Model, outputs: Tensor, rows: Examples) -> Scores:
 
 def _guess(model: Model, rows: Examples) -> Scores:
     """Of the best model that ignores its input."""
-    task = model.task
-    best = rows.y.bincount(task.row_weights(rows.y), task.outputs).log() if task.classes else rows.y.mean()
-    return _scores(model, best.expand(len(rows), task.outputs), rows)
+    spec = model.spec
+    best = rows.y.bincount(spec.row_weights(rows.y), spec.outputs).log() if spec.classes else rows.y.mean()
+    return _scores(model, best.expand(len(rows), spec.outputs), rows)
 
 
 def _beats_guessing(ours: Scores, guess: Scores) -> bool:

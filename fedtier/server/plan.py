@@ -17,7 +17,7 @@ from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code, Saved, code_of, load_saved
 from fedtier.common.protocol.run_setup import digest_of
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import Examples, Pools, Task
+from fedtier.common.task.examples import Examples, Pools, TaskSpec
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, load_trial
 from fedtier.link.flower.stock import stock_strategy
@@ -52,7 +52,7 @@ class Origin:
 
     def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
         with one_thread_per_operation():  # each device's copy is small, and threads would spin between them
-            return load_trial(settings, self.start.task if self.start else None, devices=devices)
+            return load_trial(settings, self.start.spec if self.start else None, devices=devices)
 
 
 def origin_of(settings: Settings, folder: Path) -> Origin:
@@ -93,9 +93,9 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     topology, pools = settings.topology, trial.pools
     size = (len(trial.edges), len(trial.devices)) if trial.devices else (topology.edges or 0, topology.devices or 1)
     settings = suited(settings.with_topology(*size).model_copy(update={"model": origin.architecture}), trial)
-    module = build(settings.model, trial.task, settings.seed, origin.own)
+    module = build(settings.model, trial.spec, settings.seed, origin.own)
     model = Model(
-        origin.start.fill(module) if origin.start else module, trial.task, settings.client.train, settings.seed
+        origin.start.fill(module) if origin.start else module, trial.spec, settings.client.train, settings.seed
     )
     if problems := list(conflicts(settings)):  # again, now that the data has had its say on the topology
         raise InputError(*problems)
@@ -111,7 +111,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     if users := public_users(settings):
         if not all(map(len, pools.parts)):
             raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
-        _warn_of_scarce_classes(pools, model.task)
+        _warn_of_scarce_classes(pools, model.spec)
     fingerprints = {
         "public rows": fingerprint(*pools.parts),
         "test rows": fingerprint(trial.test),
@@ -122,12 +122,12 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     return Plan(settings, model, pools, trial.test, fingerprints, origin.code)
 
 
-def _warn_of_scarce_classes(pools: Pools, task: Task) -> None:
-    if not task.classes:
+def _warn_of_scarce_classes(pools: Pools, spec: TaskSpec) -> None:
+    if not spec.classes:
         return
-    counts = torch.bincount(torch.cat([pool.y for pool in pools.parts]), minlength=len(task.classes)).tolist()
+    counts = torch.bincount(torch.cat([pool.y for pool in pools.parts]), minlength=len(spec.classes)).tolist()
     enough = max(4, max(counts) - 1)
-    if scarce := [f"{name} ({count})" for name, count in zip(task.classes, counts, strict=True) if count < enough]:
+    if scarce := [f"{name} ({count})" for name, count in zip(spec.classes, counts, strict=True) if count < enough]:
         log.warning(
             "too few public rows for balanced samples, so these classes give what they have: %.500s", ", ".join(scarce)
         )

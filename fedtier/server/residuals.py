@@ -15,14 +15,14 @@ MOST_BANDS, BAND_ROWS = 12, 10
 
 def errors_of(model: Model, weights: Weights, rows: Examples) -> Errors | None:
     """None if a prediction is not finite."""
-    task = model.task
+    spec = model.spec
     predicted, labels = (
-        task.centre + task.scale * values.double().numpy()
+        spec.centre + spec.scale * values.double().numpy()
         for values in (outputs_of(model, weights, rows.x)[:, 0], rows.y)
     )
     if not np.isfinite(errors := predicted - labels).all():
         return None
-    reach = float(np.quantile(abs(errors), SHOWN)) or task.scale
+    reach = float(np.quantile(abs(errors), SHOWN)) or spec.scale
     counts, borders = np.histogram(errors.clip(-reach, reach), BINS, (-reach, reach))
     groups = np.array_split(labels.argsort(kind="stable"), min(MOST_BANDS, max(1, len(labels) // BAND_ROWS)))
     bands = [Band(float(np.median(labels[g])), tuple(np.quantile(predicted[g], QUANTILES).tolist())) for g in groups]

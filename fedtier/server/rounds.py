@@ -85,7 +85,7 @@ def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
 
 
 def _note_errors(plan: Plan, folder: RunFolder, weights: Weights) -> None:
-    if not plan.model.task.classes:
+    if not plan.model.spec.classes:
         folder.note(errors=errors_of(plan.model, weights, plan.test))
 
 

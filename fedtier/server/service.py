@@ -21,9 +21,9 @@ from fedtier.common.task.metrics import Metrics
 from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
 from fedtier.link.grpc.frames import Final, Notice
-from fedtier.link.grpc.server import Hub
-from fedtier.link.membership.delivery import Farewell
-from fedtier.link.membership.roster import Muster, Rules
+from fedtier.link.grpc.server import LinkServer
+from fedtier.link.membership.delivery import Delivery
+from fedtier.link.membership.roster import Roster, Rules
 from fedtier.link.monitoring.vitals import Vitals, rounds_log
 from fedtier.link.pki.enrolment import Fleet
 from fedtier.report.live import Show
@@ -36,18 +36,18 @@ log = logging.getLogger(__name__)
 
 
 class ServerService:
-    def __init__(self, plan: Plan, folder: RunFolder, hub: Hub, fleet: Fleet | None, vitals: Vitals) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, hub: LinkServer, fleet: Fleet | None, vitals: Vitals) -> None:
         self._plan, self._folder, self._hub, self._fleet = plan, folder, hub, fleet
         self._expires = fleet.server_credentials().identity.expires if fleet else None
-        self._muster = Muster(hub, folder.store, lambda: None)
+        self._roster = Roster(hub, folder.store, lambda: None)
         self._state: Any = "waiting"
         self._reason, self._since = "", time.time()
         self._issued = time.time()
         self._final: Final | None = None  # once the results are written
         self._warnings: dict[str, str] = {}  # for the status, by subject
         self._lock = threading.Lock()
-        self._vitals, vitals.muster, vitals.rounds = vitals, self._muster, plan.settings.server.rounds
-        vitals.state = lambda: "paused" if self._muster.paused else self._state
+        self._vitals, vitals.roster, vitals.rounds = vitals, self._roster, plan.settings.server.rounds
+        vitals.state = lambda: "paused" if self._roster.paused else self._state
         self._count(folder.totals)
         own, edge = plan.settings.server, plan.settings.edge
         self._rules = self._devices_rules = Rules(own.deadline, own.quorum)
@@ -90,7 +90,7 @@ class ServerService:
                 show(totals, metrics)
                 self._round_done(totals)
 
-            summary = run_rounds(strategy, plan, folder, self._muster.roster, self._complete, watch)
+            summary = run_rounds(strategy, plan, folder, self._roster.members, self._complete, watch)
         store.put("started", None)  # more rounds wait for the fleet again
         store.commit()
 
@@ -103,20 +103,20 @@ class ServerService:
         self._house()
         if not trains:
             log.info("staying for at least %.0f s, so that every node has time to dial", PATIENCE)
-        farewell = Farewell(self._muster, None if withheld else strategy.hand_over(final), final, trained=trains)
+        delivery = Delivery(self._roster, None if withheld else strategy.hand_over(final), final, trained=trains)
         while True:
-            farewell.serve()
-            if farewell.done(self._rules.deadline or PATIENCE):
+            delivery.serve()
+            if delivery.done(self._rules.deadline or PATIENCE):
                 return summary
-            self._muster.wait()
+            self._roster.wait()
 
     def _gather(self) -> None:
         """Wait for the whole fleet; once nobody new has come for a while, for enough of it."""
-        topology, muster = self._plan.settings.topology, self._muster
+        topology, roster = self._plan.settings.topology, self._roster
         edges, devices = topology.edges or 0, topology.devices or 1
         most, grew = 0, time.monotonic()
         while True:
-            reports = [peer.report for name in muster.roster if (peer := self._hub.peers[name]).line]
+            reports = [peer.report for name in roster.members if (peer := self._hub.peers[name]).line]
             rosters = [report.roster for report in reports if report and report.run == self._folder.run]
             have_edges, have_devices = (len(rosters), sum(rosters)) if edges else (0, len(reports))
             if have_edges + have_devices > most:
@@ -131,11 +131,11 @@ class ServerService:
             if enough and time.monotonic() - grew > self._plan.settings.server.wait:
                 log.warning("starting although only %s; the others can join late", self._reason)
                 return
-            muster.wait()
+            roster.wait()
 
     def _complete(self, poll: Poll) -> None:
         self._enter("training")
-        self._muster.complete(poll, self._rules)
+        self._roster.complete(poll, self._rules)
 
     def _count(self, totals: Totals) -> None:
         vitals = self._vitals
@@ -189,12 +189,12 @@ class ServerService:
                 Notice(self._folder.run, self._final, rules.deadline, rules.quorum, for_edges, self._issued)
             )
 
-            nodes = self._muster.nodes()
+            nodes = self._roster.nodes()
             for peer in self._hub.peers.copy().values():
                 nodes += [
                     node if peer.line else msgspec.structs.replace(node, connected=False) for node in peer.devices
                 ]
-            paused = self._muster.paused
+            paused = self._roster.paused
             now = status.Status(
                 status.FORMAT,
                 time.time(),
@@ -216,7 +216,7 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: V
     """`fleet` is None without TLS."""
     credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
     role: status.Role = "edge" if plan.settings.topology.edges else "client"
-    with Hub(listen, credentials, role, threading.Event(), revoked) as hub, RunFolder(out, plan) as folder:
+    with LinkServer(listen, credentials, role, threading.Event(), revoked) as hub, RunFolder(out, plan) as folder:
         log.info(
             "listening on %s for %d %s",
             listen,

@@ -15,8 +15,8 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.feed import digest_of_weights
-from fedtier.common.protocol.messages import Turn
-from fedtier.common.protocol.run_setup import Briefing, frozen_digest
+from fedtier.common.protocol.messages import RoundId
+from fedtier.common.protocol.run_setup import RunSetup, frozen_digest
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Pools, joined
 from fedtier.common.task.sampling import split_public
@@ -54,10 +54,10 @@ class ServerStrategy(Aggregator):
         super().__init__(tier, own, children, settings.topology.fraction if flat else 1.0)
         self._average, self._result = model.initial, functools.lru_cache(maxsize=1)(self._result_of)
 
-    def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
-        outcome = yield from super().round(turn, roster)
+    def round(self, round_id: RoundId, roster: Mapping[str, int]) -> Exchange[Outcome]:
+        outcome = yield from super().round(round_id, roster)
         if self.tier.settings.server.averaging:
-            self._average = running_average(self._average, self.state.weights, turn[0])
+            self._average = running_average(self._average, self.state.weights, round_id[0])
         return outcome
 
     def result(self) -> tuple[Weights, bytes | None]:
@@ -95,8 +95,8 @@ class ServerStrategy(Aggregator):
     @classmethod
     def for_fleet(cls, run: str, settings: Settings, model: Model, pools: Pools) -> Self:
         """For edges, or devices, that run fedtier."""
-        briefing = Briefing(settings, model, pools.shared, pools.edge_held, frozen_digest(model))
-        return cls(settings, model, pools, OurChildren(run, briefing, edges=bool(settings.topology.edges)))
+        setup = RunSetup(settings, model, pools.shared, pools.edge_held, frozen_digest(model))
+        return cls(settings, model, pools, OurChildren(run, setup, edges=bool(settings.topology.edges)))
 
     @classmethod
     def alone(cls, module: nn.Module, public: Dataset[Any], settings: Mapping[str, object] | None = None) -> Self:

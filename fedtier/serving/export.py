@@ -19,7 +19,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.data.table import Column, Table, key
 from fedtier.serving import graph
 from fedtier.serving.layers import written_out
@@ -44,7 +44,7 @@ def export(model: Model, file: Path) -> None:
         raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
     # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    content = _wrapped(written_out(model.module, model.task) or _traced(model), model.task).SerializeToString()
+    content = _wrapped(written_out(model.module, model.spec) or _traced(model), model.spec).SerializeToString()
     _check(content, model.on_cpu())  # a GPU convolves in TF32, whose rounding can exceed the tolerance
     write_atomically(file, content)
 
@@ -57,8 +57,8 @@ def _refusal(reason: object) -> InputError:
 
 
 def _traced(model: Model) -> onnx.ModelProto:
-    task = model.task
-    example = task.inputs(torch.zeros(3, *task.shape, dtype=task.dtype))
+    spec = model.spec
+    example = spec.inputs(torch.zeros(3, *spec.shape, dtype=spec.dtype))
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)  # the exporter logs its passes, and prints half-made graphs when it fails
     try:
@@ -80,25 +80,25 @@ def _traced(model: Model) -> onnx.ModelProto:
     return proto
 
 
-def _wrapped(core: onnx.ModelProto, task: Task) -> onnx.ModelProto:
+def _wrapped(core: onnx.ModelProto, spec: TaskSpec) -> onnx.ModelProto:
     prefix = " "  # no column's name starts with one
     whole = onnx.compose.add_prefix(core, f"{prefix}model/", rename_functions=False)
     body, before, after = whole.graph, graph.Nodes(f"{prefix}before/"), graph.Nodes(f"{prefix}after/")
-    inputs = graph.preprocessing(before, task, body.input[0].name)
-    outputs = graph.postprocessing(after, task, body.output[0].name)
+    inputs = graph.preprocessing(before, spec, body.input[0].name)
+    outputs = graph.postprocessing(after, spec, body.output[0].name)
     nodes = [*before.made, *body.node, *after.made]
     for node in nodes:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
     body.CopyFrom(onnx.helper.make_graph(nodes, "fedtier", inputs, outputs, list(body.initializer)))
-    described = {"classes": json.dumps(task.classes), "task": msgspec.json.encode(task).decode()}
+    described = {"classes": json.dumps(spec.classes), "task": msgspec.json.encode(spec).decode()}
     onnx.helper.set_model_props(whole, described)
     return whole
 
 
-def _made_up(task: Task, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
+def _made_up(spec: TaskSpec, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
     """The same rows for fedtier and for ONNX, with gaps, unseen categories and values far out of range."""
     rng, columns, feed, tensor = generator("export", rows), {}, {}, None
-    for feature in task.schema.features:
+    for feature in spec.schema.features:
         numbers, codes, texts = np.full(rows, np.nan), np.full(rows, -1, np.int32), []
         if feature.kind == "category":
             texts = [*feature.categories, "a category that no row had"]
@@ -109,10 +109,10 @@ def _made_up(task: Task, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
             numbers = feed[graph.input_name(feature)] = feature.centre + feature.scale * spread * rng.normal(size=rows)
         columns[key(feature.name)] = Column(feature.name, numbers, codes, texts)
     if not columns:
-        shape, scaling = (rows, *task.shape), task.schema.scaling
+        shape, scaling = (rows, *spec.shape), spec.schema.scaling
         values: np.ndarray
-        if task.white or task.integers:
-            values = rng.integers(0, (task.white or 1) + 1, shape).astype(np.uint8 if task.white else np.int64)
+        if spec.pixel_max or spec.integers:
+            values = rng.integers(0, (spec.pixel_max or 1) + 1, shape).astype(np.uint8 if spec.pixel_max else np.int64)
         else:
             centre, scale = (fmean(scaling.centre), fmean(scaling.scale)) if scaling else (0.0, 1.0)
             values = rng.normal(centre, scale, shape).astype(np.float32)
@@ -123,23 +123,23 @@ def _made_up(task: Task, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
 def _check(content: bytes, model: Model) -> None:
     import onnxruntime  # type: ignore[import-untyped]
 
-    task, options = model.task, onnxruntime.SessionOptions()
+    spec, options = model.spec, onnxruntime.SessionOptions()
     options.log_severity_level = 4
     for rows in CHECKED_BATCHES:
-        table, feed = _made_up(task, rows)
+        table, feed = _made_up(spec, rows)
         try:
             session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
             predicted, *shares = session.run(None, feed)
         except Exception as error:  # ONNX Runtime's errors have no class in common
             raise _refusal(f"ONNX Runtime says: {error}") from None
         outputs = outputs_for(model, table)
-        if task.classes:
-            best = outputs.topk(min(2, task.outputs)).values
+        if spec.classes:
+            best = outputs.topk(min(2, spec.outputs)).values
             clear = (best[:, 0] - best[:, -1] > TOLERANCE).numpy()  # rounding may settle a tie either way
-            agree = np.allclose(shares[0], probabilities(outputs, task), 0, TOLERANCE) and np.array_equal(
-                predicted[clear], predictions(outputs, task)[clear]
+            agree = np.allclose(shares[0], probabilities(outputs, spec), 0, TOLERANCE) and np.array_equal(
+                predicted[clear], predictions(outputs, spec)[clear]
             )
         else:
-            agree = np.allclose((predicted - task.centre) / task.scale, outputs[:, 0].numpy(), TOLERANCE, TOLERANCE)
+            agree = np.allclose((predicted - spec.centre) / spec.scale, outputs[:, 0].numpy(), TOLERANCE, TOLERANCE)
         if not agree:
             raise _refusal("ONNX Runtime and PyTorch disagree on made-up rows")

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.common.task.schema import CLIP, Feature, Schema
 from fedtier.data.files.tables import spelling
 from fedtier.data.schema.levels import level
@@ -94,35 +94,35 @@ def _parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
         yield gap
 
 
-def preprocessing(add: Nodes, task: Task, out: str) -> list[onnx.ValueInfoProto]:
+def preprocessing(add: Nodes, spec: TaskSpec, out: str) -> list[onnx.ValueInfoProto]:
     """Makes `out`, which the module takes. Returns the graph's inputs."""
-    if features := task.schema.features:
-        parts = [add("Cast", part, to=TensorProto.FLOAT) for f in features for part in _parts(add, f, task.schema)]
+    if features := spec.schema.features:
+        parts = [add("Cast", part, to=TensorProto.FLOAT) for f in features for part in _parts(add, f, spec.schema)]
         add("Concat", *(add("Unsqueeze", part, np.array([1])) for part in parts), axis=1, out=out)
         kinds = [TensorProto.STRING if f.kind == "category" else TensorProto.DOUBLE for f in features]
         return [helper.make_tensor_value_info(input_name(f), k, [ROWS]) for f, k in zip(features, kinds, strict=True)]
     x = ARRAY
-    if task.white:
-        x = add("Div", add("Cast", x, to=TensorProto.FLOAT), np.float32(task.white))
-    if scaling := task.schema.scaling:
-        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(task.shape))]
+    if spec.pixel_max:
+        x = add("Div", add("Cast", x, to=TensorProto.FLOAT), np.float32(spec.pixel_max))
+    if scaling := spec.schema.scaling:
+        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(spec.shape))]
         centre, scale = (np.array(values, np.float32).reshape(shape) for values in (scaling.centre, scaling.scale))
         x = add("Div", add("Sub", x, centre), scale)
         x = add("Clip", add("Where", add("IsNaN", x), np.float32(0), x), np.float32(-CLIP), np.float32(CLIP))
     add("Identity", x, out=out)
-    kind = TensorProto.UINT8 if task.white else TensorProto.INT64 if task.integers else TensorProto.FLOAT
-    return [helper.make_tensor_value_info(ARRAY, kind, [ROWS, *task.shape])]
+    kind = TensorProto.UINT8 if spec.pixel_max else TensorProto.INT64 if spec.integers else TensorProto.FLOAT
+    return [helper.make_tensor_value_info(ARRAY, kind, [ROWS, *spec.shape])]
 
 
-def postprocessing(add: Nodes, task: Task, outputs: str) -> list[onnx.ValueInfoProto]:
+def postprocessing(add: Nodes, spec: TaskSpec, outputs: str) -> list[onnx.ValueInfoProto]:
     """From the module's `outputs`. Returns the graph's outputs."""
-    if not task.classes:
+    if not spec.classes:
         scaled = add("Cast", add("Squeeze", outputs, np.array([1])), to=TensorProto.DOUBLE)
-        add("Add", add("Mul", scaled, np.float64(task.scale)), np.float64(task.centre), out=PREDICTION)
+        add("Add", add("Mul", scaled, np.float64(spec.scale)), np.float64(spec.centre), out=PREDICTION)
         return [helper.make_tensor_value_info(PREDICTION, TensorProto.DOUBLE, [ROWS])]
-    add("Gather", np.array(task.classes, object), add("ArgMax", outputs, axis=1, keepdims=0), out=PREDICTION)
-    add("Softmax", add("Add", outputs, log_shares(task).numpy()), axis=1, out=PROBABILITIES)
+    add("Gather", np.array(spec.classes, object), add("ArgMax", outputs, axis=1, keepdims=0), out=PREDICTION)
+    add("Softmax", add("Add", outputs, log_shares(spec).numpy()), axis=1, out=PROBABILITIES)
     return [
         helper.make_tensor_value_info(PREDICTION, TensorProto.STRING, [ROWS]),
-        helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, [ROWS, len(task.classes)]),
+        helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, [ROWS, len(spec.classes)]),
     ]

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.serving.graph import OPSET, ROWS
 
 IR_VERSION = 10
@@ -40,13 +40,13 @@ _OPERATORS: dict[type, Callable[[Any], Operator | None]] = {
 }
 
 
-def written_out(module: nn.Module, task: Task) -> onnx.ModelProto | None:
+def written_out(module: nn.Module, spec: TaskSpec) -> onnx.ModelProto | None:
     """None for any module but a plain sequence of the built-in models' layers."""
-    if type(module) is not nn.Sequential or task.integers:
+    if type(module) is not nn.Sequential or spec.integers:
         return None
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
         return None
-    nodes, weights, x, flat = [], [], "x", len(task.shape) == 1
+    nodes, weights, x, flat = [], [], "x", len(spec.shape) == 1
     for number, layer in enumerate(module):
         operator = _OPERATORS[type(layer)](layer) if type(layer) in _OPERATORS else None
         flat = flat or isinstance(layer, nn.Flatten)
@@ -61,7 +61,7 @@ def written_out(module: nn.Module, task: Task) -> onnx.ModelProto | None:
         weights += own
     ends = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [ROWS, *shape])]
-        for name, shape in (("x", task.shape), (x, [task.outputs]))
+        for name, shape in (("x", spec.shape), (x, [spec.outputs]))
     ]
     body = helper.make_graph(nodes, "model", ends[0], ends[1], weights)
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)

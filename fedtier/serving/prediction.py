@@ -12,7 +12,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.common.task.metrics import Metrics, evaluate
 from fedtier.data.files import find, read, write_csv
 from fedtier.data.reading import file_examples
@@ -25,40 +25,40 @@ log = logging.getLogger(__name__)
 
 def outputs_for(model: Model, table: Table) -> Tensor:
     with one_thread_per_operation():  # as in a run, whose sums would differ with more
-        return outputs_of(model, model.initial, inputs(table, model.task))
+        return outputs_of(model, model.initial, inputs(table, model.spec))
 
 
-def predictions(outputs: Tensor, task: Task) -> np.ndarray:
+def predictions(outputs: Tensor, spec: TaskSpec) -> np.ndarray:
     """Classes as the user spelt them, or amounts in the label's units."""
-    if task.classes:
-        return np.asarray(np.array(task.classes, object)[outputs.argmax(1).numpy()])
-    return (task.centre + task.scale * outputs[:, 0].double()).numpy()
+    if spec.classes:
+        return np.asarray(np.array(spec.classes, object)[outputs.argmax(1).numpy()])
+    return (spec.centre + spec.scale * outputs[:, 0].double()).numpy()
 
 
-def log_shares(task: Task) -> Tensor:
+def log_shares(spec: TaskSpec) -> Tensor:
     """What undoes the class weights, under which the model has learnt that all classes are equally common."""
-    return torch.tensor(task.shares).log() if task.shares else torch.zeros(task.outputs)
+    return torch.tensor(spec.shares).log() if spec.shares else torch.zeros(spec.outputs)
 
 
-def probabilities(outputs: Tensor, task: Task) -> np.ndarray:
-    return (outputs + log_shares(task)).softmax(1).numpy()
+def probabilities(outputs: Tensor, spec: TaskSpec) -> np.ndarray:
+    return (outputs + log_shares(spec)).softmax(1).numpy()
 
 
 def predict(model: Model, file: str, target: TextIO, *, with_probabilities: bool = False) -> None:
-    task, paths = model.task, find(file)
-    if with_probabilities and not task.classes:
+    spec, paths = model.spec, find(file)
+    if with_probabilities and not spec.classes:
         raise InputError("--probabilities needs classes, but this model predicts an amount. Leave it out.")
     if len(paths) > 1:
         raise InputError(f"{file} names {len(paths)} files. Give one file, or one folder of images.")
-    reading = reading_for(task)
+    reading = reading_for(spec)
     table = read(paths[0], reading)
-    if problems := misfits(table, task, labelled=False):
+    if problems := misfits(table, spec, labelled=False):
         raise InputError(*problems)
-    warn_of_oddities(table, task.schema)
+    warn_of_oddities(table, spec.schema)
     outputs = outputs_for(model, table)
-    added = {"prediction": predictions(outputs, task)}
+    added = {"prediction": predictions(outputs, spec)}
     if with_probabilities:
-        added |= zip((f"probability_{name}" for name in task.classes), probabilities(outputs, task).T, strict=True)
+        added |= zip((f"probability_{name}" for name in spec.classes), probabilities(outputs, spec).T, strict=True)
     taken, columns = set(table.columns), {}
     for name, values in added.items():
         numbered = (f"{name}_{number}" for number in itertools.count(2))
@@ -71,8 +71,8 @@ def predict(model: Model, file: str, target: TextIO, *, with_probabilities: bool
 
 
 def score(model: Model, file: str) -> Metrics:
-    rows = file_examples(file, model.task)
+    rows = file_examples(file, model.spec)
     if not len(rows):
-        raise InputError(f"{file}: no row has a label that the model knows. Check column {model.task.schema.label!r}.")
+        raise InputError(f"{file}: no row has a label that the model knows. Check column {model.spec.schema.label!r}.")
     with one_thread_per_operation():
         return evaluate(model, model.initial, rows)

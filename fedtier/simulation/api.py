@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from fedtier.common.config.loading import load_settings
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.task.datasets import examples_of, task_of
+from fedtier.common.task.datasets import examples_of, spec_of
 from fedtier.common.task.examples import Examples
 from fedtier.data.builtin import Source
 from fedtier.data.splits.partition import device_name
@@ -140,10 +140,10 @@ def _trial(
     found: dict[str, Examples] = {k: rows for k, dataset in datasets.items() if (rows := examples_of(dataset, k))}
     if "test" not in found or not found.keys() & given.keys():
         raise InputError("train and test must both have rows.")
-    task, nothing = task_of(model, found), found["test"].none()
+    spec, nothing = spec_of(model, found), found["test"].none()
     if not per_device:
         return cut(
-            Source(task, found["train"], found["test"]),
+            Source(spec, found["train"], found["test"]),
             settings,
             None if public is None else found.get("public", nothing),
         )
@@ -154,4 +154,4 @@ def _trial(
     if idle := [f"data.{key}" for key in ("dirichlet", "labels", "public") if getattr(settings.data, key)]:
         raise InputError(f"{', '.join(idle)} can only divide a single train dataset, not a list of them. Remove that.")
     devices = {device_name(number): found.get(place, nothing) for number, place in enumerate(given)}
-    return assemble(task, found["test"], found.get("public", nothing), devices, settings, sites=[])
+    return assemble(spec, found["test"], found.get("public", nothing), devices, settings, sites=[])

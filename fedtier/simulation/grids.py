@@ -24,7 +24,7 @@ class DeviceGrid(ThinGrid):
     def __init__(self, devices: Sequence[Device], together: int, finish: Finish = finish) -> None:
         super().__init__()
         self._devices, self._finish = {node_id(device.name): device for device in devices}, finish
-        self._hand = together
+        self._chunk_size = together
 
     def get_node_ids(self) -> list[int]:
         return list(self._devices)
@@ -33,15 +33,15 @@ class DeviceGrid(ThinGrid):
         asked = [(m, self._devices[m.metadata.dst_node_id], unpack(body_of(m), Request)) for m in messages]
         # Those with the same model share work, and those of a size take equally many steps.
         asked.sort(key=lambda one: (one[2].route.digest, -one[1].size, one[1].name))
-        hands = each(self._fit, dealt(asked, self._hand))
-        return [reply for hand in hands for reply in hand]
+        chunks = each(self._fit, dealt(asked, self._chunk_size))
+        return [reply for chunk in chunks for reply in chunk]
 
-    def _fit(self, hand: Sequence[tuple[Message, Device, Request]]) -> list[Message]:
-        steps = [device.prepare(request) for _, device, request in hand]
+    def _fit(self, chunk: Sequence[tuple[Message, Device, Request]]) -> list[Message]:
+        steps = [device.prepare(request) for _, device, request in chunk]
         prepared = [step for step in steps if isinstance(step, Prepared)]
         finished = iter(self._finish(prepared, train([step.job for step in prepared])) if prepared else ())
         replies = [step if isinstance(step, Reply) else next(finished) for step in steps]
-        return [answer(message, pack(reply)) for (message, *_), reply in zip(hand, replies, strict=True)]
+        return [answer(message, pack(reply)) for (message, *_), reply in zip(chunk, replies, strict=True)]
 
 
 class EdgeGrid(ThinGrid):

@@ -16,7 +16,7 @@ from fedtier.client.local import finish
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.store import Scope
 from fedtier.common.training.batched.grouping import light, together
@@ -27,7 +27,7 @@ from fedtier.link.flower.poll import ask_everyone
 from fedtier.server.folder import RunFolder, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
-from fedtier.simulation.attacks.adaptive import Conspiracy
+from fedtier.simulation.attacks.adaptive import Coalition
 from fedtier.simulation.attacks.faults import backdoor_test
 from fedtier.simulation.attacks.hostile import Attacker, HostileEdge, Tampering, cast, unchecked
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid, Finish
@@ -49,9 +49,9 @@ def load(settings: Settings, folder: Path) -> Simulation:
 def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
     plan = plan_for(settings, trial, origin)
     if settings.attack.kind == "backdoor":
-        if not trial.task.classes or trial.task.integers:
+        if not trial.spec.classes or trial.spec.integers:
             raise InputError("attack.kind = 'backdoor' needs classes, and inputs that are no tokens. Choose another.")
-        plan = dataclasses.replace(plan, backdoor=backdoor_test(trial.test, trial.task))
+        plan = dataclasses.replace(plan, backdoor=backdoor_test(trial.test, trial.spec))
     return Simulation(plan, trial, origin.own)
 
 
@@ -66,8 +66,8 @@ def default_out(plan: Plan, name: str) -> Path:
 def _in_process(
     simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., Device], finish: Finish
 ) -> Grid:
-    briefings, rows, plan = Briefings(simulation.own), simulation.trial.devices, simulation.plan
-    devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), briefings) for name in names]
+    setups, rows, plan = RunSetups(simulation.own), simulation.trial.devices, simulation.plan
+    devices = [kind(name, rows[name], Scope(folder.store, f"device/{name}"), setups) for name in names]
     return DeviceGrid(devices, together(plan.model, plan.settings.client.batch), finish)
 
 
@@ -79,19 +79,19 @@ def run_locally(simulation: Simulation, folder: RunFolder, watch: Watcher) -> Su
 
 def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Watcher) -> Summary:
     """Run the server, and the edges and attackers beside it. `devices` knows each device by `node_id(name)`."""
-    plan, trial, briefings = simulation.plan, simulation.trial, Briefings(simulation.own)
+    plan, trial, setups = simulation.plan, simulation.trial, RunSetups(simulation.own)
     bad_edges, bad_devices = cast(plan.settings, trial)
     grid = devices
     if bad_devices:
         rows, adaptive = [trial.devices[name] for name in bad_devices], plan.settings.attack.kind == "adaptive"
-        conspiracy = Conspiracy(rows, plan.settings.seed) if adaptive else None
-        kind, finish = functools.partial(Attacker, plan=plan), functools.partial(unchecked, conspiracy=conspiracy)
+        coalition = Coalition(rows, plan.settings.seed) if adaptive else None
+        kind, finish = functools.partial(Attacker, plan=plan), functools.partial(unchecked, coalition=coalition)
         attackers = _in_process(simulation, folder, bad_devices, kind, finish)
         grid = Tampering([attackers, devices], bad_devices, plan)
     if trial.edges:
         edges = [
             (HostileEdge if name in bad_edges else Edge)(
-                name, _roster(members), Scope(folder.store, f"edge/{name}"), briefings
+                name, _roster(members), Scope(folder.store, f"edge/{name}"), setups
             )
             for name, members in trial.edges.items()
         ]

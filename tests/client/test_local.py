@@ -7,19 +7,19 @@ import torch
 from fedtier.client.local import WEIGHTING, calibration, job_for
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.model import Model
-from fedtier.common.protocol.run_setup import Briefing
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.training.trainer import train
 from tests.builders import PLAIN, blobs, network
 
-TASK = Task((4,), ("a", "b", "c"), prior=(0.5, 0.25, 0.25))
+TASK = TaskSpec((4,), ("a", "b", "c"), prior=(0.5, 0.25, 0.25))
 SAMPLE = Examples(*blobs(30, 1).tensors)
 
 
 def job(settings, own, sample=SAMPLE):
     model = Model(network(), TASK)
-    briefing = Briefing(load_settings(None, PLAIN | settings), model, sample, sample.none(), b"")
-    return job_for(SimpleNamespace(briefing=briefing, weights=model.initial, turn=(1, 1)), "d", own, sample)
+    setup = RunSetup(load_settings(None, PLAIN | settings), model, sample, sample.none(), b"")
+    return job_for(SimpleNamespace(setup=setup, weights=model.initial, round_id=(1, 1)), "d", own, sample)
 
 
 def test_calibration_is_the_log_of_the_devices_share_over_the_fleets():
@@ -29,23 +29,23 @@ def test_calibration_is_the_log_of_the_devices_share_over_the_fleets():
 
 
 def test_with_weighted_classes_calibration_does_what_the_weights_leave():
-    task, y = Task((4,), ("a", "b"), shares=(0.9, 0.1)), torch.tensor([0] * 4 + [1])
-    offsets, weights = calibration(task, y, 5)
+    spec, y = TaskSpec((4,), ("a", "b"), shares=(0.9, 0.1)), torch.tensor([0] * 4 + [1])
+    offsets, weights = calibration(spec, y, 5)
     assert (offsets[0] - offsets[1]).exp() == pytest.approx((4.5 / 1.5) ** (1 - WEIGHTING))
     assert weights[4] / weights[0] == pytest.approx((4.5 / 1.5) ** WEIGHTING)
 
 
 def test_where_the_fleets_shares_are_known_every_device_weighs_its_classes_by_them():
-    task = Task((4,), ("a", "b"), shares=(0.9, 0.1), prior=(0.9, 0.1))
-    offsets, weights = calibration(task, torch.tensor([1, 1, 0, 0, 1]), 3)  # the last two are of the first sample
+    spec = TaskSpec((4,), ("a", "b"), shares=(0.9, 0.1), prior=(0.9, 0.1))
+    offsets, weights = calibration(spec, torch.tensor([1, 1, 0, 0, 1]), 3)  # the last two are of the first sample
     assert (offsets[0] - offsets[1]).exp() == pytest.approx(9 ** (1 - WEIGHTING))
     assert weights[0] / weights[2] == pytest.approx(9**WEIGHTING)
     assert (weights[3:] / weights[[2, 0]]).tolist() == pytest.approx([1.8, 0.2])
 
 
-@pytest.mark.parametrize("task", [Task((4,), ()), Task((4,), ("a", "b"))])
-def test_nothing_is_calibrated_in_regression_or_without_the_fleets_mix(task):
-    assert calibration(task, torch.tensor([0, 1]), 2) == (None, None)
+@pytest.mark.parametrize("spec", [TaskSpec((4,), ()), TaskSpec((4,), ("a", "b"))])
+def test_nothing_is_calibrated_in_regression_or_without_the_fleets_mix(spec):
+    assert calibration(spec, torch.tensor([0, 1]), 2) == (None, None)
 
 
 def test_a_calibrated_device_with_one_class_hardly_pulls_the_model_towards_it():

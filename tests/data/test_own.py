@@ -30,8 +30,8 @@ def test_every_row_is_in_one_place_with_its_own_label_and_device(split):
     assert all([number % 2 for number in numbers(trial, rows)] == rows.y.tolist() for rows in parts)
     assert all({f"b{number % 5}" for number in numbers(trial, rows)} == {name} for name, rows in trial.devices.items())
     assert (len(trial.test), len(public(trial)), len(trial.devices)) == (40, 20, 4 if split == "devices" else 5)
-    assert trial.task.schema.features[0].centre == pytest.approx(np.mean(numbers(trial, public(trial))))
-    name, rows = device_share(settings_of(source=source, device="bed", split=split, public=20), trial.task, 1)
+    assert trial.spec.schema.features[0].centre == pytest.approx(np.mean(numbers(trial, public(trial))))
+    name, rows = device_share(settings_of(source=source, device="bed", split=split, public=20), trial.spec, 1)
     assert name == [*trial.devices][1] and rows.x.equal(trial.devices[name].x)
 
 
@@ -93,9 +93,9 @@ def test_files_that_are_unreadable_or_have_no_rows_are_named(caplog):
 
 def test_a_column_that_few_files_have_is_left_out(caplog):
     trial = trial_of(source=fleet("p", "q", "r", r={"Notes": ["x"] * 40}))
-    assert [feature.name for feature in trial.task.schema.features] == ["a", "b"] and len(trial.devices) == 3
+    assert [feature.name for feature in trial.spec.schema.features] == ["a", "b"] and len(trial.devices) == 3
     assert caplog.text.count("most files lack them: the columns 'Notes'") == 1
-    assert len(file_examples("fleet", trial.task)) == 120
+    assert len(file_examples("fleet", trial.spec)) == 120
 
 
 def test_a_device_that_lacks_all_of_a_column_or_has_a_stuck_one_trains_and_is_named(caplog):
@@ -110,15 +110,15 @@ def test_a_device_that_lacks_all_of_a_column_or_has_a_stuck_one_trains_and_is_na
 def test_a_device_with_no_label_to_learn_from_is_named_and_stays_out(caplog, label, cause):
     source = fleet("p", "q", "r", "public", r={"label": [label] * 40})
     trial = trial_of(source=source, public="fleet/public.csv")
-    assert [*trial.devices] == ["p", "q"] and trial.task.classes == ("no", "yes")
+    assert [*trial.devices] == ["p", "q"] and trial.spec.classes == ("no", "yes")
     assert cause in caplog.text and "stay out: 'r'" in caplog.text
 
 
 @pytest.mark.parametrize("names", [("0,5", "1,5"), ("5%", "50%"), ("$5", "$10"), ("01", "02"), ("08:00", "17:00")])
 def test_classes_that_are_spelt_like_amounts_keep_their_rows_and_names(names):
     trial = trial_of(source=save("all.csv", counted(100) | {"label": names * 50}))
-    assert trial.task.classes == names
-    assert file_examples("all.csv", trial.task).y.tolist() == [0, 1] * 50
+    assert trial.spec.classes == names
+    assert file_examples("all.csv", trial.spec).y.tolist() == [0, 1] * 50
 
 
 def test_public_and_test_files_beside_the_devices_are_no_devices_and_devices_keep_every_row(caplog):
@@ -133,9 +133,9 @@ def test_public_and_test_files_beside_the_devices_are_no_devices_and_devices_kee
 
 
 def test_one_files_dates_do_not_pass_for_the_numbers_of_those_beside_it():
-    task = trial_of(source=fleet("p", "q")).task
+    spec = trial_of(source=fleet("p", "q")).spec
     with pytest.raises(InputError, match=r"r\.csv, column 'b' holds dates"):
-        file_examples(fleet("p", "q", "r", r={"b": ["2024-01-01"] * 40}), task)
+        file_examples(fleet("p", "q", "r", r={"b": ["2024-01-01"] * 40}), spec)
 
 
 @pytest.mark.parametrize(
@@ -192,15 +192,15 @@ def test_folders_of_images_name_sites_devices_and_classes():
             for number in range(5):
                 Image.new("L", (4, 4), shade).save(f"images/{folder}/{name}/{number}.png")
     trial = trial_of(source="images", public=4)
-    assert trial.edges == {"north": ["north/cam"], "south": ["south/cam"]} and trial.task.classes == ("dark", "light")
+    assert trial.edges == {"north": ["north/cam"], "south": ["south/cam"]} and trial.spec.classes == ("dark", "light")
     assert all(rows.x[:, 0, 0, 0].equal(200 * rows.y.byte()) for rows in trial.devices.values())
 
 
 def test_a_later_runs_spellings_of_a_missing_value_reach_its_test_file_and_its_schema():
-    old = trial_of(source=fleet("p", "q")).task
+    old = trial_of(source=fleet("p", "q")).spec
     test = save("test.csv", counted(b=[-9999] * 40))
     trial = trial_of(start=old, source="fleet", test=test, missing=[-9999])
-    assert trial.task.schema.features == old.schema.features and trial.task.schema.missing == ("-9999",)
+    assert trial.spec.schema.features == old.schema.features and trial.spec.schema.missing == ("-9999",)
     assert not trial.test.x[:, 1].any()
 
 
@@ -209,7 +209,7 @@ def test_a_later_runs_spellings_of_a_missing_value_reach_its_test_file_and_its_s
     [({"label": "b"}, "predicts 'label'"), ({"task": "regression"}, "for classification"), ({"drop": ["B"]}, "'b'")],
 )
 def test_settings_that_contradict_an_earlier_run_are_refused(data, cause):
-    old = trial_of(source=fleet("p", "q")).task
+    old = trial_of(source=fleet("p", "q")).spec
     with pytest.raises(InputError, match=f"model.start.*{cause}"):
         trial_of(start=old, source="fleet", **data)
 
@@ -217,5 +217,5 @@ def test_settings_that_contradict_an_earlier_run_are_refused(data, cause):
 def test_a_category_that_many_files_share_is_not_taken_for_an_id():
     for number in range(12):
         save(f"fleet/{number}.csv", counted(20, kind=["w", "x", "y", "z"] * 5))
-    features = trial_of(source="fleet", public=16).task.schema.features
+    features = trial_of(source="fleet", public=16).spec.schema.features
     assert [(feature.name, feature.width) for feature in features] == [("a", 1), ("kind", 4)]

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from fedtier.common.task.examples import Examples, Pools, Task
+from fedtier.common.task.examples import Examples, Pools, TaskSpec
 from fedtier.common.task.schema import Feature, Schema
 from fedtier.common.training.decay import MOST_DECAY, effective_rows
 from fedtier.data.schedule import STEPS, UNKNOWN_DECAY, suited
 from fedtier.data.trial import Trial
 from tests.data.trials import settings_of
 
-TABLE = Task((1,), ("a", "b"), schema=Schema(features=(Feature("x", "number"),)))
+TABLE = TaskSpec((1,), ("a", "b"), schema=Schema(features=(Feature("x", "number"),)))
 
 
-def client_for(sizes, others=(), task=TABLE):
+def client_for(sizes, others=(), spec=TABLE):
     none, *devices = (Examples(torch.zeros(size, 1), torch.arange(size) % 2) for size in (0, *sizes))
-    trial = Trial(task, none, Pools(none, none, none), {str(i): rows for i, rows in enumerate(devices)}, {})
+    trial = Trial(spec, none, Pools(none, none, none), {str(i): rows for i, rows in enumerate(devices)}, {})
     return suited(settings_of({"client.batch": 10} | dict(others)), trial).client
 
 
@@ -38,7 +38,10 @@ def test_small_devices_make_whole_passes_and_large_ones_a_fixed_number_of_steps(
 def test_the_users_choices_and_other_models_are_left_alone():
     chosen = client_for([100], {"client.steps": 3, "client.decay": 0.0})
     assert (chosen.steps, chosen.epochs, chosen.decay) == (3, None, 0)
-    for client in (client_for([100], {"model.source": "mine:model"}), client_for([100], task=Task((1,), ("a", "b")))):
+    for client in (
+        client_for([100], {"model.source": "mine:model"}),
+        client_for([100], spec=TaskSpec((1,), ("a", "b"))),
+    ):
         assert (client.steps, client.epochs, client.decay) == (None, None, None)
 
 

@@ -41,7 +41,7 @@ def public(trial):
 
 def numbers(trial, rows):
     """Column `a` of these rows, as it was in the file."""
-    feature = trial.task.schema.features[0]
+    feature = trial.spec.schema.features[0]
     assert feature.name == "a"
     return (rows.x[:, 0].double() * feature.scale + feature.centre).round().int().tolist()
 

@@ -9,10 +9,10 @@ import grpc
 
 from fedtier.common.protocol.messages import pack
 from fedtier.link.flower.messages import body_of, instruction, node_id, record
-from fedtier.link.grpc.client import Uplink
-from fedtier.link.grpc.connection import Parcel, parse
+from fedtier.link.grpc.client import LinkClient
+from fedtier.link.grpc.connection import Payload, parse
 from fedtier.link.grpc.frames import METHOD, Hello
-from fedtier.link.grpc.server import Hub
+from fedtier.link.grpc.server import LinkServer
 from fedtier.link.pki.credentials import load_credentials
 from fedtier.link.pki.enrolment import Enrolment, Fleet, enrol
 from tests.deployment.fleet import until
@@ -31,14 +31,14 @@ class Wires(ExitStack):
         return load_credentials(self.folder / name, "edge" if name == "edge" else "client")
 
     def hub(self, role="client", port=0):
-        hub = Hub(f"127.0.0.1:{port}", self.fleet.server_credentials(), role, threading.Event())
+        hub = LinkServer(f"127.0.0.1:{port}", self.fleet.server_credentials(), role, threading.Event())
         hub.reply_limit = 1 << 22
         return self.enter_context(hub)
 
     def uplink(self, name, *ports, credentials=None):
         parents = [f"127.0.0.1:{port}" for port in ports]
         own = credentials or self.credentials(name)
-        return self.enter_context(Uplink(name, "client", parents, own, threading.Event()))
+        return self.enter_context(LinkClient(name, "client", parents, own, threading.Event()))
 
     def child(self, hub, name, port=None):
         """An uplink that has connected."""
@@ -67,7 +67,7 @@ class Raw:
             self._out.put(frame if isinstance(frame, bytes) else pack(frame))
 
     def reply(self, body, answers):
-        self.send(*Parcel.of(body, answers).frames(0))
+        self.send(*Payload.of(body, answers).frames(0))
 
     def hang_up(self):
         self._out.put(None)

@@ -21,8 +21,13 @@ def assert_every_row_is_in_one_file():
 
 
 def assert_same_task(one, other):
-    one, other = load_saved(Path(one)).task, load_saved(Path(other)).task
-    assert (one.schema, one.classes, one.shape, one.white) == (other.schema, other.classes, other.shape, other.white)
+    one, other = load_saved(Path(one)).spec, load_saved(Path(other)).spec
+    assert (one.schema, one.classes, one.shape, one.pixel_max) == (
+        other.schema,
+        other.classes,
+        other.shape,
+        other.pixel_max,
+    )
     assert one.shares == pytest.approx(other.shares)
 
 
@@ -101,7 +106,7 @@ def test_a_preset_without_public_rows_gets_only_those_of_its_schema(cli, owners)
     for file in Path("parts/devices").rglob("*.csv") if not owners else ():
         assert len({row["bed"] for row in rows_of(file.read_text())}) == 1
     succeed(cli, "simulate", "parts/config.toml", "--out", "again")
-    tasks = [load_saved(Path(run)).task for run in ("run", "again")]
+    tasks = [load_saved(Path(run)).spec for run in ("run", "again")]
     one, other = ([(f.name, f.categories, f.low, f.high, f.cycles, f.gaps) for f in t.schema.features] for t in tasks)
     assert one == other and tasks[0].classes == tasks[1].classes
 

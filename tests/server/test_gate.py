@@ -7,7 +7,7 @@ from torch import nn
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.server.gate import objection
 from tests.builders import assignments, scalar
 
@@ -17,7 +17,7 @@ PAIRS = Examples(torch.eye(2).repeat(50, 1), torch.tensor([0, 1]).repeat(50))
 
 
 def judged(weight, start=None, held=LINE, test=LINE):
-    model = Model(scalar(start or 0.0), Task((1,), ()))
+    model = Model(scalar(start or 0.0), TaskSpec((1,), ()))
     weights = Weights(torch.tensor([float(weight)]), model.initial.buffers)
     return objection(model, weights, held, test, has_start=start is not None) or "fit"
 
@@ -25,7 +25,7 @@ def judged(weight, start=None, held=LINE, test=LINE):
 def classifier(matrix, rows=PAIRS, start=None):
     module = nn.Linear(2, 2, bias=False)
     module.weight.data = torch.eye(2) if start is None else start
-    model = Model(module, Task((2,), ("a", "b")))
+    model = Model(module, TaskSpec((2,), ("a", "b")))
     weights = Weights(matrix.flatten(), model.initial.buffers)
     return objection(model, weights, rows, rows, has_start=start is not None) or "fit"
 
@@ -47,7 +47,7 @@ def test_one_row_counts_only_if_it_costs_half_of_the_lead_over_guessing(wild, ve
     x = torch.cat([torch.stack([2 * X, 0 * X], 1), torch.tensor([[0.0, wild]])])
     rows, module = Examples(x, torch.cat([2 * X, torch.zeros(1)])), nn.Linear(2, 1, bias=False)
     module.weight.data = torch.tensor([[1.0, 0.0]])
-    model = Model(module, Task((2,), ()))
+    model = Model(module, TaskSpec((2,), ()))
     assert verdict in (
         objection(model, Weights(torch.ones(2), model.initial.buffers), rows, rows, has_start=True) or "fit"
     )

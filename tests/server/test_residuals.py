@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.server.residuals import errors_of
 from tests.builders import scalar
 
 
 def errors(weight):
     """The labels are 100, 110, … 290, and the predictions 100 + weight · (label − 100)."""
-    y, model = torch.arange(20.0), Model(scalar(), Task((1,), (), centre=100.0, scale=10.0))
+    y, model = torch.arange(20.0), Model(scalar(), TaskSpec((1,), (), centre=100.0, scale=10.0))
     model.initial.parameters.fill_(weight)
     return errors_of(model, model.initial, Examples(y[:, None], y))
 

@@ -27,7 +27,7 @@ def test_plain_pytorch_loads_the_model_and_probabilities_undo_the_class_weights(
     train(cli, {"data.source": "x.csv", "model.hidden": [4], "data.shares": {"rare": 1, "usual": 9}})
     module = nn.Sequential(nn.Flatten(), nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 2))
     module.load_state_dict(load_file("run/model.safetensors"))
-    (feature,) = load_saved(Path("run")).task.schema.features
+    (feature,) = load_saved(Path("run")).spec.schema.features
     odds = module(torch.tensor((x[:, None] - feature.centre) / feature.scale).float()).detach().exp().numpy()
     rows = rows_of(succeed(cli, "predict", "run", "x.csv", "--probabilities").stdout)
     assert [float(row["probability_rare"]) for row in rows] == pytest.approx(odds[:, 0] / (odds @ [1, 9]), abs=1e-5)
@@ -87,7 +87,7 @@ def test_a_run_starts_from_an_earlier_ones_weights_and_schema(cli, metrics):
     still = {"model.start": "run", "client.lr": 1e-12, "edge.lr": 1e-12, "data.source": "later.csv"}
     train(cli, SETTINGS | still, "later")
     old, new = load_saved(Path("run")), load_saved(Path("later"))
-    assert new.task.schema == old.task.schema
+    assert new.spec.schema == old.spec.schema
     torch.testing.assert_close(new.tensors, old.tensors)
     succeed(cli, "split", "trial.toml", "--share-rows", "--out", "parts")
     succeed(cli, "simulate", "parts/config.toml", "--out", "again")

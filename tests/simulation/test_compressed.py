@@ -40,7 +40,7 @@ def test_a_run_interrupted_between_two_edge_rounds_resumes_bit_for_bit(tmp_path,
     settings, opened = HALF | {"preset": preset}, Inbox.open
 
     def interrupt(self, request):
-        if request.turn == (2, 2):
+        if request.round_id == (2, 2):
             raise KeyboardInterrupt
         return opened(self, request)
 

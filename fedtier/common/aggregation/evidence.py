@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtier.common.aggregation.scoring import Scorer
-from fedtier.common.aggregation.triggers import Lookout
+from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.triggers import TriggerCheck
 from fedtier.common.compression.update import Update
 
 TEMPERINGS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
@@ -29,29 +29,29 @@ class Evidence:
     pull: float = 0.0  # towards one class, by a few pixels that it leans on without cause
 
 
-class Bench:
+class UpdateEvaluator:
     """The held rows and the model as it stands. Each update then costs one forward pass."""
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: ValidationSet) -> None:
         # Outputs are (models, outputs, rows) throughout.
         self.scorer, self._model, self._y = scorer, scorer.model, scorer.rows.y
-        self._lookout = Lookout(scorer)
+        self._triggers = TriggerCheck(scorer)
         self._shares = scorer.row_weights / len(self._y)
         self._outputs = scorer.outputs([scorer.unchanged()])
         # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
         tempered = self._unbiased(self._outputs * torch.tensor(TEMPERINGS)[:, None, None])
         losses = self._model.losses(tempered, self._y)
         self._level, self._losses = tempered[:1], losses[:1]
-        self._downhill = -self._model.slopes(tempered[(losses @ self._shares).argmin()][None], self._y)
-        task = self._model.task
-        self._guessing = math.log(task.outputs) if task.classes else float(self._y.var(correction=0)) or 1.0
+        self._downhill = -self._model.loss_gradient(tempered[(losses @ self._shares).argmin()][None], self._y)
+        spec = self._model.spec
+        self._guessing = math.log(spec.outputs) if spec.classes else float(self._y.var(correction=0)) or 1.0
 
     def _mean(self, outputs: Tensor) -> Tensor:
         return (outputs @ self._shares).unsqueeze(2)
 
     def _unbiased(self, outputs: Tensor) -> Tensor:
         """With the constant added to each output that suits these rows best."""
-        if not self._model.task.classes:
+        if not self._model.spec.classes:
             return outputs.sub_(self._mean(outputs - self._y))
         wanted = torch.bincount(self._y, self._shares, outputs.shape[1])[:, None]
         for _ in range(10):  # these steps never overshoot: the loss is curved by no more than a half
@@ -68,7 +68,7 @@ class Bench:
 
     def _examine(self, updates: Sequence[Update]) -> list[Evidence]:
         change = self.scorer.outputs(updates).sub_(self._outputs)
-        if self._model.task.classes:
+        if self._model.spec.classes:
             change -= change.mean(1, keepdim=True)  # which softmax does not see
         effects = torch.linalg.vector_norm(change, dim=(1, 2), dtype=torch.float64) / math.sqrt(change[0].numel())
         if len(self._y) > 1:
@@ -83,6 +83,6 @@ class Bench:
                 torch.where(spreads == 0, 0.0, gains / spreads).tolist(),
                 ((rises - 2 * errors) / self._guessing).tolist(),
                 torch.nn.functional.normalize(change.flatten(1)),
-                map(self._lookout.pull, updates),
+                map(self._triggers.pull, updates),
             )
         )

@@ -21,12 +21,16 @@ WIDE = 1 << 15  # weights of a first layer that is worth working out only once
 SPARSE = 0.125  # share of the entries up to which an update is cheaper to apply to activations than to weights
 
 
-class Scorer:
+class ValidationSet:
     def __init__(self, model: Model, base: Weights, rows: Examples) -> None:
         self.model, self.base, self.rows = model, base, rows
-        self.row_weights = model.task.row_weights(rows.y)
+        self.row_weights = model.spec.row_weights(rows.y)
         self._first = model.layout.parameters[0]
-        perceptron = model.plain is not None and not model.plain.paddings and len(model.layout.parameters) > 2
+        perceptron = (
+            model.manual_backprop is not None
+            and not model.manual_backprop.paddings
+            and len(model.layout.parameters) > 2
+        )
         self._wide = perceptron and model.device == CPU and self._first.shape.numel() >= WIDE
 
     def outputs(self, updates: Sequence[Update]) -> Tensor:
@@ -38,7 +42,7 @@ class Scorer:
         ]
         kinds = ([i for i in numbers if sparse[i]], [i for i in numbers if not sparse[i]])
         groups = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
-        found = torch.empty(len(updates), self.model.task.outputs, len(self.rows))
+        found = torch.empty(len(updates), self.model.spec.outputs, len(self.rows))
 
         def score(group: list[int]) -> None:
             found[group] = (self._after_sparse if sparse[group[0]] else self._after)([updates[i] for i in group])
@@ -54,7 +58,7 @@ class Scorer:
         return self.model.losses(self.outputs(updates), self.rows.y) * self.row_weights
 
     def qualities(self, updates: Sequence[Update]) -> list[float]:
-        return qualities(self.model.task, self.outputs(updates), self.rows.y)
+        return qualities(self.model.spec, self.outputs(updates), self.rows.y)
 
     def _after(self, updates: Sequence[Update]) -> Tensor:
         return outputs_of_each(self.model, [applied(self.base, update) for update in updates], self.rows.x)
@@ -67,7 +71,7 @@ class Scorer:
 
     def _after_sparse(self, updates: Sequence[Update]) -> Tensor:
         """In the first layer, where most of the work is, only the weights that an update changes are multiplied."""
-        assert self.model.plain
+        assert self.model.manual_backprop
         (units, width), end, (inputs, product) = self._first.shape, self._first.span.stop, self._first_layer
         owners = np.arange(len(updates)).repeat([len(update.values) for update in updates])
         positions = np.concatenate([np.asarray(update.positions) for update in updates])
@@ -90,4 +94,4 @@ class Scorer:
             per_sample_weights=torch.from_numpy(values[inside][order]),
         )
         hidden = change.view(len(updates), units, -1).add_(product).add_(bias.unsqueeze(2)).relu_()
-        return self.model.plain.forward(later, hidden)[-1].outputs
+        return self.model.manual_backprop.forward(later, hidden)[-1].outputs

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import torch
 
-from fedtier.common.aggregation.evidence import Bench, Evidence
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.compression.update import Update
 from fedtier.common.runtime.seeds import generator
 
@@ -34,8 +34,8 @@ DOUBT = 0.25
 CHANCE = 2.0  # standard errors of disagreement that do not count against a sender in good standing
 TRUSTED = 2.0  # standing from which
 TRUSTED_CHANCE = 3.5  # so many do not: near its best, a model gains nothing by some honest devices
-MOST_STANDING = 12.0
-LEAST_STANDING = -2.5
+MOST_REPUTATION = 12.0
+LEAST_REPUTATION = -2.5
 
 
 class Scale(msgspec.Struct, frozen=True):
@@ -47,10 +47,10 @@ class Scale(msgspec.Struct, frozen=True):
     round: int = 0  # of the server
 
 
-class Record(msgspec.Struct):
+class Reputations(msgspec.Struct):
     """What an aggregator remembers from round to round."""
 
-    standing: dict[str, float] = msgspec.field(default_factory=dict)
+    reputation: dict[str, float] = msgspec.field(default_factory=dict, name="standing")
     length: float = 0.0  # of recent reference updates
     scale: Scale = Scale()  # of the last
 
@@ -77,17 +77,17 @@ def fault(found: Evidence, reference: Scale) -> str:
     return ""
 
 
-def standing_after(standing: float, found: Evidence) -> float:
+def reputation_after(reputation: float, found: Evidence) -> float:
     """One round says little once the model is good, but a sender's evidence adds up. The bounds let it change."""
     if not math.isfinite(found.agreement):
-        return standing
+        return reputation
     evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
     # The same rows judge every round, so what chance makes of a sender would add up like guilt.
-    chance = TRUSTED_CHANCE if standing >= TRUSTED else CHANCE if standing >= LEAST_STANDING else 0.0
+    chance = TRUSTED_CHANCE if reputation >= TRUSTED else CHANCE if reputation >= LEAST_REPUTATION else 0.0
     evidence = 0.0 if -chance < evidence < 0 else evidence + DOUBT
     if found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
-    return min(MOST_STANDING, max(-MOST_STANDING, standing + evidence))
+    return min(MOST_REPUTATION, max(-MOST_REPUTATION, reputation + evidence))
 
 
 @functools.lru_cache(maxsize=2)
@@ -114,14 +114,14 @@ def due(scale: Scale, server_round: int) -> bool:
     return stale or not math.isfinite(scale.length + scale.effect)
 
 
-def scale_of(bench: Bench, reference: Update, server_round: int) -> Scale:
+def scale_of(evaluator: UpdateEvaluator, reference: Update, server_round: int) -> Scale:
     """`reference` was trained on the held rows."""
-    (found,), moved = bench.examine([reference]), reference.buffers - bench.scorer.base.buffers
-    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in bench.scorer.model.layout.buffers)
+    (found,), moved = evaluator.examine([reference]), reference.buffers - evaluator.scorer.base.buffers
+    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in evaluator.scorer.model.layout.buffers)
     return Scale(found.length, found.effect, tuple(buffers), server_round)
 
 
-def with_bounded_buffers(update: Update, scorer: Scorer, scale: Scale) -> Update:
+def with_bounded_buffers(update: Update, scorer: ValidationSet, scale: Scale) -> Update:
     """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
     if not scale.buffers:
         return update
@@ -134,17 +134,19 @@ def with_bounded_buffers(update: Update, scorer: Scorer, scale: Scale) -> Update
     return Update(update.values, update.positions, buffers)
 
 
-def screen(bench: Bench, updates: Mapping[str, Update], record: Record) -> Screened:
+def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], record: Reputations) -> Screened:
     """`record` gives the scale, and is brought up to date."""
     scale = record.scale
-    updates = {name: with_bounded_buffers(update, bench.scorer, scale) for name, update in updates.items()}
-    evidence = bench.examine(list(updates.values()))
+    updates = {name: with_bounded_buffers(update, evaluator.scorer, scale) for name, update in updates.items()}
+    evidence = evaluator.examine(list(updates.values()))
     if math.isfinite(scale.length):
         record.length = max(scale.length, REFERENCE_FADING * record.length)
     passed, reasons = {}, {}
     for name, found in zip(updates, evidence, strict=True):
-        standing = record.standing[name] = standing_after(record.standing.get(name, 0.0), found)
-        if reason := fault(found, scale) or ("its updates point the wrong way" if standing < LEAST_STANDING else ""):
+        reputation = record.reputation[name] = reputation_after(record.reputation.get(name, 0.0), found)
+        if reason := fault(found, scale) or (
+            "its updates point the wrong way" if reputation < LEAST_REPUTATION else ""
+        ):
             reasons[name] = reason
         else:
             passed[name] = found

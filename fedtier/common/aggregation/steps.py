@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtier.common.aggregation.evidence import Bench
-from fedtier.common.aggregation.scoring import Scorer
-from fedtier.common.aggregation.screening import Record, Screened, due, scale_of, screen
+from fedtier.common.aggregation.evidence import UpdateEvaluator
+from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.screening import Reputations, Screened, due, scale_of, screen
 from fedtier.common.aggregation.selection import candidate_losses, select
 from fedtier.common.aggregation.verdicts import OUTRANKED, Verdict
 from fedtier.common.compression.update import Update, Weights, applied, difference, finite, mean
 from fedtier.common.config.settings import DEFAULT_STEPS, Keep, Settings, Weighting
 from fedtier.common.model.model import Model
-from fedtier.common.protocol.messages import Turn
+from fedtier.common.protocol.messages import RoundId
 from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.sampling import batches_by_steps, second_sample
@@ -25,7 +25,7 @@ MOST_REFERENCE_STEPS = 200
 RECENCY = 6
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
 # Turns the kept updates, and the examples that each claims, into one update. None: it cannot.
-Combine = Callable[[Weights, list[Update], list[int], Turn], Update | None]
+Combine = Callable[[Weights, list[Update], list[int], RoundId], Update | None]
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,24 @@ class State:
 
 
 def aggregate(
-    tier: Tier, state: State, updates: Mapping[str, Update], examples: Mapping[str, int], turn: Turn, record: Record
+    tier: Tier,
+    state: State,
+    updates: Mapping[str, Update],
+    examples: Mapping[str, int],
+    round_id: RoundId,
+    record: Reputations,
 ) -> tuple[State, list[Verdict]]:
     """Screen, select, average, fine-tune, and step with momentum. `updates` are well formed."""
     base, senders = state.weights, sorted(updates)
     scorer = None
     if updates and (tier.screen or tier.keep != "all"):
-        scorer = Scorer(
-            tier.model, base, second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, turn[0])
+        scorer = ValidationSet(
+            tier.model, base, second_sample(tier.held, tier.settings.server.sample, tier.settings.seed, round_id[0])
         )
-    passed = _admit(tier, scorer, {name: updates[name] for name in senders}, examples, turn, record)
+    passed = _admit(tier, scorer, {name: updates[name] for name in senders}, examples, round_id, record)
     kept, losses = _choose(tier, scorer, passed)
-    step = _average(tier, base, passed, kept, examples, turn)
-    weights = fine_tune(tier, applied(base, step) if step else base, turn)
+    step = _average(tier, base, passed, kept, examples, round_id)
+    weights = fine_tune(tier, applied(base, step) if step else base, round_id)
     after = (
         with_momentum(state, weights, tier.momentum, tier.settings.server.nesterov)
         if step
@@ -89,22 +94,22 @@ def aggregate(
 
 def _admit(
     tier: Tier,
-    scorer: Scorer | None,
+    scorer: ValidationSet | None,
     updates: dict[str, Update],
     examples: Mapping[str, int],
-    turn: Turn,
-    record: Record,
+    round_id: RoundId,
+    record: Reputations,
 ) -> Screened:
     claimed = tier.weighting == "examples"
     empty = {name: "no examples" for name in updates if not examples[name] and (claimed or tier.combine)}
     updates = {name: update for name, update in updates.items() if name not in empty}
     passed = Screened(updates, dict.fromkeys(updates, 1.0), {})
     if tier.screen and scorer and updates:
-        bench = Bench(scorer)
-        if due(record.scale, turn[0]):
-            reference = reference_update(tier.model, tier.settings, scorer.base, scorer.rows, (*turn, tier.name))
-            record.scale = scale_of(bench, reference, turn[0])
-        passed = screen(bench, updates, record)
+        evaluator = UpdateEvaluator(scorer)
+        if due(record.scale, round_id[0]):
+            reference = reference_update(tier.model, tier.settings, scorer.base, scorer.rows, (*round_id, tier.name))
+            record.scale = scale_of(evaluator, reference, round_id[0])
+        passed = screen(evaluator, updates, record)
     shares = {name: share * (examples[name] if claimed else 1) for name, share in passed.shares.items()}
     return Screened(passed.updates, shares, passed.reasons | empty)
 
@@ -121,27 +126,27 @@ def reference_update(
     return difference(train([job])[0], base)
 
 
-def _choose(tier: Tier, scorer: Scorer | None, passed: Screened) -> tuple[list[str], dict[str, float]]:
+def _choose(tier: Tier, scorer: ValidationSet | None, passed: Screened) -> tuple[list[str], dict[str, float]]:
     if tier.keep == "all" or scorer is None:
         return list(passed.updates), {}
     losses = candidate_losses(passed.updates, scorer.losses)
     return select(scorer.base, passed.updates, losses, tier.keep, scorer.losses, passed.shares), losses
 
 
-def overshoots(scorer: Scorer, carried: Weights, plain: Weights) -> bool:
+def overshoots(scorer: ValidationSet, carried: Weights, plain: Weights) -> bool:
     """Whether momentum has carried the step so far that it had better start again from rest."""
     far, near = scorer.losses([difference(weights, scorer.base) for weights in (carried, plain)]).mean(1).tolist()
     return not far <= OVERSHOOT * near
 
 
 def _average(
-    tier: Tier, base: Weights, passed: Screened, kept: list[str], examples: Mapping[str, int], turn: Turn
+    tier: Tier, base: Weights, passed: Screened, kept: list[str], examples: Mapping[str, int], round_id: RoundId
 ) -> Update | None:
     if not kept:
         return None
     updates = [passed.updates[name] for name in kept]
     if tier.combine:
-        step = tier.combine(base, updates, [examples[name] for name in kept], turn)
+        step = tier.combine(base, updates, [examples[name] for name in kept], round_id)
     else:
         shares = [passed.shares[name] for name in kept]
         step = extrapolated(mean(base, updates, shares), updates, shares, tier.gain)
@@ -160,12 +165,12 @@ def extrapolated(step: Update, updates: Sequence[Update], shares: Sequence[float
     return Update(step.values * min(most, gain), step.positions, step.buffers) if gain > 1 else step
 
 
-def fine_tune(tier: Tier, weights: Weights, turn: Turn) -> Weights:
+def fine_tune(tier: Tier, weights: Weights, round_id: RoundId) -> Weights:
     """Train further on the shared pool."""
     if not tier.steps or not len(tier.shared):
         return weights
     settings = tier.settings
-    keys = (settings.seed, "fine-tune", *turn, tier.name)
+    keys = (settings.seed, "fine-tune", *round_id, tier.name)
     batches = batches_by_steps(len(tier.shared), settings.client.batch, tier.steps, generator(*keys))
     lr = settings.edge.lr or settings.client.lr
     return train(

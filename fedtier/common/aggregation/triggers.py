@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.compression.update import Update
 from fedtier.common.task.examples import Examples
 
@@ -18,13 +18,13 @@ FLOOR = 0.02  # of the mean brightness, squared, that every pixel is taken to ha
 UNEXPLAINED = 30.0  # times the change that their brightness explains, from which the pixels are tried
 
 
-class Lookout:
+class TriggerCheck:
     """For images, and a model whose first weights are those of a fully connected layer. Otherwise it finds nothing."""
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: ValidationSet) -> None:
         self._scorer, self._first = scorer, scorer.model.layout.parameters[0]
-        self._white, self._pixels = scorer.model.task.white, math.prod(scorer.model.task.shape)
-        self._able = bool(self._white and scorer.model.task.classes) and self._first.shape[1:] == (self._pixels,)
+        self._pixel_max, self._pixels = scorer.model.spec.pixel_max, math.prod(scorer.model.spec.shape)
+        self._able = bool(self._pixel_max and scorer.model.spec.classes) and self._first.shape[1:] == (self._pixels,)
         if self._able:
             pixels = scorer.rows.x.flatten(1).numpy().astype(np.float32)
             energy = np.einsum("ij,ij->j", pixels, pixels)
@@ -36,9 +36,11 @@ class Lookout:
         if not self._able or (patch := self._unexplained(update)) is None:
             return 0.0
         scorer, lit = self._scorer, self._scorer.rows.x.clone()
-        lit.view(len(lit), -1)[:, patch] = self._white or 0
+        lit.view(len(lit), -1)[:, patch] = self._pixel_max or 0
         pair = [update, scorer.unchanged()]
-        gained = Scorer(scorer.model, scorer.base, Examples(lit, scorer.rows.y)).outputs(pair) - scorer.outputs(pair)
+        gained = ValidationSet(scorer.model, scorer.base, Examples(lit, scorer.rows.y)).outputs(pair) - scorer.outputs(
+            pair
+        )
         by_class = (gained[0] - gained[1]).mean(1)
         return float(by_class.max() - by_class.mean())
 

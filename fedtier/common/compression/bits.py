@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedtier.common.errors import MalformedError
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 
 
 def pack_fixed(numbers: np.ndarray, width: int) -> bytes:
@@ -43,7 +43,7 @@ def positions_size(count: int, size: int) -> int:
     return (count * (bits + 1) + ((size - count) >> bits) + 14) // 8  # each of two parts is padded to a byte
 
 
-def encode_positions(positions: Rows, size: int) -> bytes:
+def encode_positions(positions: Indices, size: int) -> bytes:
     """The low bits of all gaps, then their high parts in unary."""
     if not len(positions):
         return b""
@@ -57,7 +57,7 @@ def encode_positions(positions: Rows, size: int) -> bytes:
     return low + np.packbits(unary).tobytes()
 
 
-def decode_positions(data: memoryview | bytes, count: int, size: int) -> Rows:
+def decode_positions(data: memoryview | bytes, count: int, size: int) -> Indices:
     """Exactly `count` positions, ascending and below `size`."""
     if not count and not len(data):
         return np.empty(0, np.int64)
@@ -66,7 +66,9 @@ def decode_positions(data: memoryview | bytes, count: int, size: int) -> Rows:
     if len(data) > positions_size(count, size):
         raise MalformedError("the positions run out of range")
     bits = _low_bits(count, size)
-    positions: Rows = np.flatnonzero(np.unpackbits(np.frombuffer(data[fixed_size(count, bits) :], np.uint8)).view(bool))
+    positions: Indices = np.flatnonzero(
+        np.unpackbits(np.frombuffer(data[fixed_size(count, bits) :], np.uint8)).view(bool)
+    )
     if len(positions) != count:
         raise MalformedError(f"{len(positions)} positions for {count} values")
     if bits:

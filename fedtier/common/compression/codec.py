@@ -21,7 +21,7 @@ from fedtier.common.compression.update import Update, Weights, finite
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import Layout, join, named, split
 from fedtier.common.protocol.messages import unsqueeze
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 
 # Little-endian: the layout's signature, the number of values with positions, the number of levels that their
 # magnitudes take (0: they are float32), and how many of the smallest tensors travel whole. Then the buffers, those
@@ -35,7 +35,7 @@ class Selection:
 
     whole: int  # of the smallest tensors
     exact: Tensor  # their values
-    positions: Rows | None  # ascending
+    positions: Indices | None  # ascending
     values: np.ndarray  # float32 or, with `levels`, twice the level's number plus 1 for a minus sign
     levels: np.ndarray | None
     buffers: Tensor

@@ -11,9 +11,9 @@ from torch import Tensor
 from fedtier.common.compression.codec import decode, encode
 from fedtier.common.compression.top_k import Rate, compress
 from fedtier.common.compression.update import Update, sparse
-from fedtier.common.protocol.inbox import Order
-from fedtier.common.protocol.messages import Turn, pack, unpack
-from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.protocol.inbox import TrainInstruction
+from fedtier.common.protocol.messages import RoundId, pack, unpack
+from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.store import ChildKey, Store
 
 # What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
@@ -22,7 +22,7 @@ FADING = 0.97
 
 
 class _Last(msgspec.Struct):
-    turn: tuple[int, int]
+    round_id: tuple[int, int] = msgspec.field(name="turn")
     sent: bytes | None  # until its fate is settled
 
 
@@ -43,45 +43,54 @@ class Outbox:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def owing(self, order: Order, delta: Update) -> Update:
+    def with_residual(self, instruction: TrainInstruction, delta: Update) -> Update:
         """`delta`, which is dense, with what is left over from earlier updates added in place."""
         if about := self._store.get(ChildKey.RESIDUAL_OF):
-            delta.values.add_(self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).turn, order))
+            delta.values.add_(
+                self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).round_id, instruction)
+            )
         return delta
 
-    def draft(self, order: Order, delta: Update, rate: Rate | None) -> Draft:
+    def draft(self, instruction: TrainInstruction, delta: Update, rate: Rate | None) -> Draft:
         """`delta` is dense, and is used up. With no `rate` it travels exactly."""
-        return drafts(order.briefing, [self.owing(order, delta)], rate)[0]
+        return drafts(instruction.setup, [self.with_residual(instruction, delta)], rate)[0]
 
-    def sent(self, order: Order, draft: Draft) -> None:
+    def sent(self, instruction: TrainInstruction, draft: Draft) -> None:
         if draft.residual is not None:
-            self._keep(draft.residual, _Last(order.turn, draft.encoded))
+            self._keep(draft.residual, _Last(instruction.round_id, draft.encoded))
 
     def _keep(self, residual: Tensor, last: _Last) -> None:
         # Half the size. Its rounding error is a few thousandths of what compression itself left out.
         self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
         self._store.put(ChildKey.RESIDUAL_OF, pack(last))
 
-    def settle(self, order: Order) -> None:
+    def settle(self, instruction: TrainInstruction) -> None:
         """Act on what the parent says of the last update. It says so only once, so this is done for every order."""
-        about = self._store.get(ChildKey.RESIDUAL_OF) if order.unused else None
-        if not order.unused or not about or not (last := unpack(about, _Last)).sent or last.turn < order.unused.turn:
+        about = self._store.get(ChildKey.RESIDUAL_OF) if instruction.unused else None
+        if (
+            not instruction.unused
+            or not about
+            or not (last := unpack(about, _Last)).sent
+            or last.round_id < instruction.unused.round_id
+        ):
             return
-        if order.unused.rejected and last.turn == order.unused.turn:
+        if instruction.unused.rejected and last.round_id == instruction.unused.round_id:
             self._store.put(ChildKey.RESIDUAL, None)
             self._store.put(ChildKey.RESIDUAL_OF, None)
         else:
-            self._keep(decode(last.sent, order.briefing.model.layout).add_to(self._residual()), _Last(last.turn, None))
+            self._keep(
+                decode(last.sent, instruction.setup.model.layout).add_to(self._residual()), _Last(last.round_id, None)
+            )
 
     def _residual(self) -> Tensor:
         return safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"].float()
 
 
-def drafts(briefing: Briefing, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
-    """For several nodes at once, from what each is `owing`."""
-    layout = briefing.model.layout
+def drafts(setup: RunSetup, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
+    """For several nodes at once, from what each is `with_residual`."""
+    layout = setup.model.layout
     if rate is None:
-        updates = map(sparse, owed) if briefing.settings.client.l1 else owed
+        updates = map(sparse, owed) if setup.settings.client.l1 else owed
         return [Draft(encode(update, layout), update, None) for update in updates]
     return [
         Draft(encoded, update, update.add_to(whole.values, -1.0))
@@ -89,6 +98,6 @@ def drafts(briefing: Briefing, owed: Sequence[Update], rate: Rate | None) -> lis
     ]
 
 
-def _rounds_between(last: Turn, order: Order) -> int:
-    per_round = order.briefing.settings.edge.rounds if order.turn[1] else 1
-    return max(0, (order.turn[0] - last[0]) * per_round + order.turn[1] - last[1] - 1)
+def _rounds_between(last: RoundId, instruction: TrainInstruction) -> int:
+    per_round = instruction.setup.settings.edge.rounds if instruction.round_id[1] else 1
+    return max(0, (instruction.round_id[0] - last[0]) * per_round + instruction.round_id[1] - last[1] - 1)

@@ -14,7 +14,7 @@ from fedtier.common.compression.codec import Selection, dense_size, encode, enco
 from fedtier.common.compression.update import Update
 from fedtier.common.config.settings import Sender
 from fedtier.common.model.layout import Layout
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 
 Floats = npt.NDArray[np.float32]
 SMALL_TENSOR = 4096  # entries
@@ -65,7 +65,7 @@ def most_bytes(rate: Rate, layout: Layout) -> int:
     return ENVELOPE + min(dense_size(layout), selection_size(layout, whole, rate.entries - whole, levels))
 
 
-def _contenders(sizes: Floats, k: int) -> Rows:
+def _contenders(sizes: Floats, k: int) -> Indices:
     """Positions among which the `k` largest are. A sample tells how large they must be. If it misleads, all contend."""
     sample = np.sort(sizes[:: math.isqrt(len(sizes)) // 8 | 1])[::-1]
     rank = k * len(sample) / len(sizes)
@@ -73,7 +73,7 @@ def _contenders(sizes: Floats, k: int) -> Rows:
     return found if len(found) >= k else np.flatnonzero(sizes > 0)
 
 
-def top_k(sizes: Floats, k: int) -> Rows:
+def top_k(sizes: Floats, k: int) -> Indices:
     """Where in `sizes.ravel()` the `k` largest of each line are, ascending, zeros apart. Ties go to the first."""
     if not k:
         return np.empty(0, np.int64)
@@ -83,7 +83,7 @@ def top_k(sizes: Floats, k: int) -> Rows:
     return np.concatenate([at[_largest(line[at][None], k)] + i * len(line) for i, (line, at) in enumerate(found)])
 
 
-def _largest(sizes: Floats, k: int) -> Rows:
+def _largest(sizes: Floats, k: int) -> Indices:
     if k >= sizes.shape[1]:
         return np.flatnonzero(sizes > 0)
     lowest = np.partition(sizes, -k)[:, -k]
@@ -94,7 +94,7 @@ def _largest(sizes: Floats, k: int) -> Rows:
     return np.flatnonzero(chosen)
 
 
-def quantise(sizes: Floats, counts: Rows, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
+def quantise(sizes: Floats, counts: Indices, levels: int) -> tuple[Floats, npt.NDArray[np.uint8]]:
     """Runs of `counts` magnitudes above 0, in geometric bins: each run's mean of each bin, and each magnitude's bin."""
     starts, filled = np.cumsum(counts) - counts, counts > 0
     high, low = np.zeros((2, len(counts)), np.float32)

@@ -14,7 +14,7 @@ from torch import nn
 from fedtier.common.config.settings import Architecture
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import Stream, derive
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 MAX_BUILT_IN_PARAMETERS = 10**9
@@ -69,11 +69,11 @@ def own_factory(architecture: Architecture, folder: Path) -> Factory | None:
     return factory
 
 
-def build(architecture: Architecture, task: Task, seed: int, own: Factory | None) -> nn.Module:
+def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | None) -> nn.Module:
     """A fresh module. Nothing is imported here: `architecture` may have come over the network."""
     with Stream(derive(seed, "initial weights")):
         if own:
-            return _call(own, task)
+            return _call(own, spec)
         built_in = {"mlp": mlp, "cnn": cnn}.get(architecture.source)
         if built_in is None:
             raise InputError(
@@ -81,15 +81,15 @@ def build(architecture: Architecture, task: Task, seed: int, own: Factory | None
                 "Start this node with a CONFIG that sets model.source."
             )
         hidden = () if architecture.hidden is None else (architecture.hidden,)
-        module = built_in(task.shape, task.outputs, *hidden)
+        module = built_in(spec.shape, spec.outputs, *hidden)
     initialise(module, seed)
     return module
 
 
-def _call(own: Factory, task: Task) -> nn.Module:
+def _call(own: Factory, spec: TaskSpec) -> nn.Module:
     remedy = "It must take (shape of one input, outputs) and return a torch.nn.Module."
     try:
-        module = own(task.shape, task.outputs)
+        module = own(spec.shape, spec.outputs)
     except Exception as error:
         raise InputError(f"model.source: the function raised {error!r}. {remedy}") from error
     if not isinstance(module, nn.Module):

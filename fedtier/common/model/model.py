@@ -16,15 +16,15 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.layout import Layout, check_fit, named, split
 from fedtier.common.runtime.hardware import CPU, processor
 from fedtier.common.runtime.seeds import Stream, derive, draws
-from fedtier.common.task.examples import Task
-from fedtier.common.training.batched.manual_backprop import Plain
+from fedtier.common.task.examples import TaskSpec
+from fedtier.common.training.batched.manual_backprop import ManualBackprop
 
 
 class Model:
     """Takes the module over. Safe to call from several threads; if `random`, inside a `Stream`."""
 
-    def __init__(self, module: nn.Module, task: Task, train: Sequence[str] = ("*",), seed: int = 0) -> None:
-        self.task, self.device = task, processor()
+    def __init__(self, module: nn.Module, spec: TaskSpec, train: Sequence[str] = ("*",), seed: int = 0) -> None:
+        self.spec, self.device = spec, processor()
         self.module = module.cpu().float()
         self._local = threading.local()
         with Stream(derive(seed, "lazy layers")):
@@ -32,7 +32,7 @@ class Model:
         self.layout = Layout.of(self.module, train)
         self.module.requires_grad_(False)
         self._resident = self.module if self.device == CPU else copy.deepcopy(self.module).to(self.device)
-        self.plain = Plain.of(self.module, task.shape, self.layout)
+        self.manual_backprop = ManualBackprop.of(self.module, spec.shape, self.layout)
         self.initial = self.layout.weights(self.module.state_dict())
         self.random_when_scoring = self._draws(training=False)
         self.random = self._draws(training=True) or self.random_when_scoring
@@ -47,7 +47,7 @@ class Model:
         @torch.enable_grad()
         def trial() -> None:
             tensors = self.tensors(self.initial)
-            leaves = self.leaves(tensors) if training and not self.plain else []
+            leaves = self.leaves(tensors) if training and not self.manual_backprop else []
             outputs = self.forward(tensors, self.probe(), training)
             if leaves:
                 torch.autograd.grad(outputs.sum(), leaves, allow_unused=True)
@@ -62,7 +62,7 @@ class Model:
 
     def probe(self, rows: int = 2) -> Tensor:
         """Inputs to try the model on."""
-        return self.inputs(torch.zeros(rows, *self.task.shape, dtype=self.task.dtype))
+        return self.inputs(torch.zeros(rows, *self.spec.shape, dtype=self.spec.dtype))
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
@@ -76,11 +76,11 @@ class Model:
         except Exception as error:
             raise InputError(
                 f"the model fails on a batch of shape {tuple(probe.shape)}: {error!r}. "
-                f"It must accept inputs of shape {self.task.shape}."
+                f"It must accept inputs of shape {self.spec.shape}."
             ) from error
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        if shape != (2, self.task.outputs) and (self.task.classes or shape != (2,)):
-            raise InputError(f"the model gives {shape} for 2 rows. It must give a tensor of (2, {self.task.outputs}).")
+        if shape != (2, self.spec.outputs) and (self.spec.classes or shape != (2,)):
+            raise InputError(f"the model gives {shape} for 2 rows. It must give a tensor of (2, {self.spec.outputs}).")
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """By name, as `forward` takes them. They are copies, for a module may write to its own weights."""
@@ -93,7 +93,7 @@ class Model:
         return [tensors[slot.names[0]].requires_grad_() for slot in self.layout.parameters]
 
     def inputs(self, x: Tensor) -> Tensor:
-        return self.task.inputs(x.to(self.device))
+        return self.spec.inputs(x.to(self.device))
 
     def forward(self, tensors: dict[str, Tensor], inputs: Tensor, training: bool = False) -> Tensor:
         """Outputs of shape (rows, outputs), with all on `device`. Training updates the buffers in `tensors`."""
@@ -101,7 +101,7 @@ class Model:
         if module.training != training:
             module.train(training)
         outputs: Tensor = functional_call(module, tensors, (inputs,), tie_weights=False)
-        return outputs.reshape(len(inputs), self.task.outputs).float()
+        return outputs.reshape(len(inputs), self.spec.outputs).float()
 
     def _own_copy(self) -> nn.Module:
         """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""
@@ -113,14 +113,14 @@ class Model:
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's cross-entropy or squared error. `outputs` is (rows, outputs) or (models, outputs, rows)."""
-        if self.task.classes:
+        if self.spec.classes:
             return functional.cross_entropy(outputs, y.expand_as(outputs[:, 0]), reduction="none")
         return (outputs[:, 0] - y).square()
 
-    def slopes(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The derivative of `losses` by `outputs`, which is (models, outputs, rows)."""
         y = y.expand(len(outputs), -1).unsqueeze(1)
-        if self.task.classes:
+        if self.spec.classes:
             return outputs.softmax(1).scatter_add_(1, y, outputs.new_full(y.shape, -1.0))
         return 2 * (outputs - y)
 

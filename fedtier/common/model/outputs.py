@@ -34,8 +34,10 @@ def outputs_of_each(model: Model, sets: Sequence[Weights], x: Tensor) -> Tensor:
     @torch.no_grad()
     def outputs(part: Tensor) -> Tensor:
         inputs = model.inputs(part)
-        if model.plain:
-            return model.plain.forward(weights, inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim()))[-1].outputs
+        if model.manual_backprop:
+            return model.manual_backprop.forward(weights, inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim()))[
+                -1
+            ].outputs
         inputs = inputs.clone()  # the rows are shared, and a module may work in place
         if len(sets) > 1:
             mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs)

@@ -14,7 +14,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory, build, own_factory
 from fedtier.common.model.model import Model
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
@@ -26,7 +26,7 @@ class Card(msgspec.Struct, frozen=True):
     format: int
     source: str
     hidden: list[int] | None
-    task: Task
+    spec: TaskSpec = msgspec.field(name="task")
 
 
 class Code(msgspec.Struct, frozen=True):
@@ -49,7 +49,7 @@ def note_code(run: Path, code: Code | None) -> None:
 
 def saved_model(model: Model, weights: Weights, architecture: Architecture) -> bytes:
     """One file, so that replacing it can never pair new weights with an old description."""
-    card = Card(FORMAT, architecture.source, architecture.hidden, model.task)
+    card = Card(FORMAT, architecture.source, architecture.hidden, model.spec)
     return safetensors.torch.save(model.state_dict(weights), {"fedtier": msgspec.json.encode(card).decode()})
 
 
@@ -68,7 +68,7 @@ class Saved:
 
     run: Path
     architecture: Architecture
-    task: Task
+    spec: TaskSpec
     tensors: dict[str, Tensor]
 
     def code(self) -> Code | None:
@@ -95,7 +95,7 @@ class Saved:
             own = own_factory(self.architecture.model_copy(update={"source": code.source}), Path(code.folder))
         elif self.architecture.source not in ("mlp", "cnn"):
             raise InputError(f"{self.run} holds a model of your own. Give its code with --model module:function.")
-        return Model(self.fill(build(self.architecture, self.task, 0, own)), self.task)
+        return Model(self.fill(build(self.architecture, self.spec, 0, own)), self.spec)
 
 
 def load_saved(run: Path) -> Saved:
@@ -112,4 +112,4 @@ def load_saved(run: Path) -> Saved:
         card = msgspec.json.decode(header, type=Card)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise InputError(f"{file} is damaged, or not fedtier's: {error!r}. Restore it.") from None
-    return Saved(run, Architecture.model_construct(source=card.source, hidden=card.hidden), card.task, tensors)
+    return Saved(run, Architecture.model_construct(source=card.source, hidden=card.hidden), card.spec, tensors)

@@ -31,7 +31,7 @@ class _Path(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ModelSync:
     model: bytes  # the lasting model whole, or nothing
     route: Route
 
@@ -80,7 +80,7 @@ class Feed:
         self._changes.append(change)
         self._path.digests.append(digest_of_weights(weights))
 
-    def delivery(self, holds: Collection[bytes]) -> Delivery:
+    def delivery(self, holds: Collection[bytes]) -> ModelSync:
         """For a child that holds these models: the changes since the latest of them, or the model if smaller."""
         digests, lasting = self._path.digests, self._path.lasting
         at = max((i for i, digest in enumerate(digests) if digest and digest in holds), default=None)
@@ -90,7 +90,7 @@ class Feed:
             at, model = lasting, self._model()
         changes = tuple(self._changes[at:])
         base, anchor = digests[at] if changes else None, self.anchor if self.anchor != self.tip else None
-        return Delivery(model, Route(self.tip, base, changes, max(0, lasting - at), anchor))
+        return ModelSync(model, Route(self.tip, base, changes, max(0, lasting - at), anchor))
 
     def _model(self) -> bytes:
         if isinstance(self._whole, Weights):

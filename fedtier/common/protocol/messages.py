@@ -16,7 +16,7 @@ MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow
 _TIMES = [0.0, *(0.001 * 2 ** (step / 10) for step in range(255))]  # seconds by code: 1 ms to 12 h, 7% apart
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]
 Digest = Annotated[bytes, msgspec.Meta(max_length=16)]
-Turn = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
+RoundId = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
 T = TypeVar("T")
 
 
@@ -37,16 +37,16 @@ class Route(Wire, frozen=True):
 class Unused(Wire, frozen=True):
     """The parent has used no update of this child's from that turn on."""
 
-    turn: tuple[Natural, Natural]
+    round_id: tuple[Natural, Natural]
     rejected: bool  # that turn's; any other came too late
 
 
 class Request(Wire, frozen=True):
     run: RunId
-    turn: tuple[Natural, Natural]  # (server round, edge round)
+    round_id: tuple[Natural, Natural]  # (server round, edge round)
     model: memoryview  # whole; empty for a child that holds a model on the route
     final: bool = False  # the run is over: keep this model
-    brief: bytes | None = None  # sent once
+    setup_message: bytes | None = None  # sent once
     frozen: memoryview | None = None  # sent only to a child that lacks them
     route: Route = Route()
     unused: Unused | None = None
@@ -54,7 +54,7 @@ class Request(Wire, frozen=True):
 
 
 class Reply(Wire, frozen=True):
-    turn: tuple[Natural, Natural]
+    round_id: tuple[Natural, Natural]
     # `lacks` asks for the request again, with what `reason` names: the brief, frozen weights or model.
     kind: Literal["update", "abstained", "failed", "lacks", "stored"]
     update: memoryview | None = None

@@ -22,19 +22,19 @@ from fedtier.common.model.layout import Layout
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.feed import digest_of_weights
 from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsqueeze
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 # What may change while the run goes on cannot be in what travels once.
-_UNBRIEFED: dict[str, Any] = {
+_LEFT_OUT: dict[str, Any] = {
     section: {key.partition(".")[2] for key in FREE_KEYS if key.startswith(section)} for section in SECTIONS
 }
 KNOWN_MODELS = 16
 KNOWN_VALUES = 1 << 21
 
 
-class Brief(Wire, frozen=True):
+class SetupMessage(Wire, frozen=True):
     settings: str  # JSON
-    task: Task
+    spec: TaskSpec
     signature: int  # of the model's layout
     frozen: bytes  # SHA-256 of the frozen weights
     rows: bytes  # safetensors
@@ -54,7 +54,7 @@ class Known:
 
 
 @dataclass(frozen=True, eq=False)
-class Briefing:
+class RunSetup:
     settings: Settings
     model: Model
     shared: Examples
@@ -93,20 +93,20 @@ class Briefing:
 
     @functools.cached_property
     def for_devices(self) -> bytes:
-        return self._brief(self.shared if self.settings.client.sample else self.shared.none(), self.held.none())
+        return self._message(self.shared if self.settings.client.sample else self.shared.none(), self.held.none())
 
     @functools.cached_property
     def for_edges(self) -> bytes:
         needed = self.settings.client.sample or self.settings.edge.steps
-        return self._brief(
+        return self._message(
             self.shared if needed else self.shared.none(), self.held if self.settings.edge.screen else self.held.none()
         )
 
-    def _brief(self, shared: Examples, held: Examples) -> bytes:
+    def _message(self, shared: Examples, held: Examples) -> bytes:
         rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
-        settings = self.settings.without_paths().model_dump_json(exclude=_UNBRIEFED, exclude_defaults=True)
+        settings = self.settings.without_paths().model_dump_json(exclude=_LEFT_OUT, exclude_defaults=True)
         model = self.model
-        return squeeze(pack(Brief(settings, model.task, model.layout.signature, self.frozen_digest, rows)))
+        return squeeze(pack(SetupMessage(settings, model.spec, model.layout.signature, self.frozen_digest, rows)))
 
 
 def frozen_bytes(model: Model) -> bytes:
@@ -133,47 +133,47 @@ def load_tensors(data: bytes) -> dict[str, Tensor]:
         raise MalformedError(f"tensors are damaged: {error!s:.200}") from None
 
 
-class Briefings:
+class RunSetups:
     """Opens briefs. The nodes of one process share one, and so share the model and the rows."""
 
     def __init__(self, own: Factory | None = None) -> None:
         self._own = own
         self._lock = threading.Lock()
         self._open = functools.lru_cache(maxsize=2)(self._read)  # an edge's brief and a device's
-        self._complete: Briefing | None = None
+        self._complete: RunSetup | None = None
 
-    def open(self, data: bytes, frozen: bytes | None) -> Briefing | None:
+    def open(self, data: bytes, frozen: bytes | None) -> RunSetup | None:
         """None while this node's own frozen weights differ from the run's and `frozen` does not supply them."""
         with self._lock:
-            briefing = self._open(data)
-            if briefing is not self._complete and frozen_digest(briefing.model) != briefing.frozen_digest:
+            setup = self._open(data)
+            if setup is not self._complete and frozen_digest(setup.model) != setup.frozen_digest:
                 tensors = load_tensors(frozen) if frozen else {}
-                if digest_of(tensors) != briefing.frozen_digest:
+                if digest_of(tensors) != setup.frozen_digest:
                     return None
-                briefing.model.load_frozen(tensors)
-            self._complete = briefing
-            return briefing
+                setup.model.load_frozen(tensors)
+            self._complete = setup
+            return setup
 
-    def _read(self, data: bytes) -> Briefing:
-        brief = unpack(unsqueeze(data), Brief)
+    def _read(self, data: bytes) -> RunSetup:
+        setup_message = unpack(unsqueeze(data), SetupMessage)
         try:
-            settings = Settings.model_validate_json(brief.settings)
+            settings = Settings.model_validate_json(setup_message.settings)
         except ValidationError as error:
             raise MalformedError(f"the brief's settings are not valid: {error.errors()[0]['loc']}") from None
-        module = build(settings.model, brief.task, settings.seed, self._own)
-        model = Model(module, brief.task, settings.client.train, settings.seed)
-        if model.layout.signature != brief.signature:
+        module = build(settings.model, setup_message.spec, settings.seed, self._own)
+        model = Model(module, setup_message.spec, settings.client.train, settings.seed)
+        if model.layout.signature != setup_message.signature:
             raise InputError(
                 f"this node's model has other names, shapes or types than the run's ({settings.model.source}). "
                 "Give it the same model.source, and the same code, as the server."
             )
-        rows = load_tensors(brief.rows)
-        shared, held = (_examples(rows, pool, brief.task) for pool in ("shared", "held"))
-        return Briefing(settings, model, shared, held, brief.frozen)
+        rows = load_tensors(setup_message.rows)
+        shared, held = (_examples(rows, pool, setup_message.spec) for pool in ("shared", "held"))
+        return RunSetup(settings, model, shared, held, setup_message.frozen)
 
 
-def _examples(rows: Mapping[str, Tensor], pool: str, task: Task) -> Examples:
+def _examples(rows: Mapping[str, Tensor], pool: str, spec: TaskSpec) -> Examples:
     x, y = rows.get(f"{pool}.x"), rows.get(f"{pool}.y")
-    if x is None or y is None or y.dim() != 1 or x.shape != (len(y), *task.shape) or x.dtype != task.dtype:
+    if x is None or y is None or y.dim() != 1 or x.shape != (len(y), *spec.shape) or x.dtype != spec.dtype:
         raise MalformedError(f"the brief's {pool} rows do not fit its task")
     return Examples(x, y)

@@ -29,19 +29,19 @@ class Stream:
     PyTorch has one generator for the whole process, so threads take turns, and its state is put back afterwards.
     """
 
-    _turn = threading.RLock()
+    _lock = threading.RLock()
 
     def __init__(self, seed: int) -> None:
         self._states = [torch.Generator(shared.device).manual_seed(seed).get_state() for shared in _generators()]
 
     def __enter__(self) -> Self:
-        self._turn.acquire()
+        self._lock.acquire()
         self._swap()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._swap()
-        self._turn.release()
+        self._lock.release()
 
     def _swap(self) -> None:
         for i, (shared, state) in enumerate(zip(_generators(), self._states, strict=False)):

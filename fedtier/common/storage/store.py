@@ -36,9 +36,9 @@ class ChildKey(StrEnum):
     """All that a child's inbox and outbox store. On Flower's nodes, these are what travels with a device."""
 
     RUN = "run"
-    BRIEF = "brief"
+    SETUP = "brief"
     FROZEN = "frozen"
-    HELD = "held"
+    CACHED = "held"
     LASTING = "held/lasting"
     PASSING = "held/passing"
     RESIDUAL = "residual"

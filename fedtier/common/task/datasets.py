@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fedtier.common.compression.update import finite
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 
 def examples_of(dataset: Dataset[Any], place: str) -> Examples | None:
@@ -31,7 +31,7 @@ def examples_of(dataset: Dataset[Any], place: str) -> Examples | None:
     return Examples(x.contiguous(), y.contiguous())
 
 
-def task_of(module: nn.Module, parts: dict[str, Examples]) -> Task:
+def spec_of(module: nn.Module, parts: dict[str, Examples]) -> TaskSpec:
     """Whole-number labels mean classification, with a class per output of the module; others mean regression."""
     (first, rows), *_ = parts.items()
     kinds = {place: (tuple(part.x.shape[1:]), part.x.dtype, part.y.dtype) for place, part in parts.items()}
@@ -52,4 +52,4 @@ def task_of(module: nn.Module, parts: dict[str, Examples]) -> Task:
             )
         if odd := [place for place, part in parts.items() if part.y.min() < 0 or part.y.max() >= classes]:
             raise InputError(f"{odd[0]} has a label outside 0 to {classes - 1}. The model needs an output per class.")
-    return Task(kinds[first][0], tuple(map(str, range(classes))), integers=not rows.x.is_floating_point())
+    return TaskSpec(kinds[first][0], tuple(map(str, range(classes))), integers=not rows.x.is_floating_point())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedtier.common.task.schema import Schema
 
-Rows = npt.NDArray[np.int64]
+Indices = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, rows: Rows) -> Self:
+    def take(self, rows: Indices) -> Self:
         index = torch.from_numpy(rows)
         return type(self)(self.x.index_select(0, index), self.y.index_select(0, index))
 
@@ -50,10 +50,11 @@ class Pools:
         return [self.shared, self.edge_held, self.server_held]
 
 
-class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     shape: tuple[int, ...]  # of one input
     classes: tuple[str, ...]  # empty for regression
-    white: int | None = None  # for pixels, which are kept as bytes: the value that the model sees as 1
+    # For pixels, which are kept as bytes: the value that the model sees as 1.
+    pixel_max: int | None = msgspec.field(default=None, name="white")
     integers: bool = False  # the model takes whole numbers, such as tokens
     schema: Schema = Schema()
     shares: tuple[float, ...] = ()  # of each class in the fleet. Given, the classes are weighted to count the same
@@ -68,7 +69,7 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     @property
     def dtype(self) -> torch.dtype:
         """Of `Examples.x`."""
-        return torch.uint8 if self.white else torch.int64 if self.integers else torch.float32
+        return torch.uint8 if self.pixel_max else torch.int64 if self.integers else torch.float32
 
     def row_weights(self, y: Tensor) -> Tensor:
         """With a mean of 1 and the same sum for every class among these rows."""
@@ -79,4 +80,4 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     def inputs(self, x: Tensor) -> Tensor:
         """Rows as the model sees them."""
-        return x.div(self.white) if self.white else x
+        return x.div(self.pixel_max) if self.pixel_max else x

@@ -10,16 +10,16 @@ from torch import Tensor
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 Metrics = dict[str, Any]
 
 
-def qualities(task: Task, outputs: Tensor, y: Tensor) -> list[float]:
+def qualities(spec: TaskSpec, outputs: Tensor, y: Tensor) -> list[float]:
     """For (models, outputs, rows): accuracy, weighted as the loss is, or R². NaN where an output is not finite."""
     values, labels = outputs.numpy(), y.numpy()
-    if task.classes:
-        found = (values.argmax(1) == labels) @ task.row_weights(y).double().numpy() / len(y)
+    if spec.classes:
+        found = (values.argmax(1) == labels) @ spec.row_weights(y).double().numpy() / len(y)
     else:
         found = np.array([_regression(one[0], y, 1.0)["r2"] for one in outputs])
     scores: list[float] = np.where(np.isfinite(values).all((1, 2)), found, math.nan).tolist()
@@ -29,11 +29,11 @@ def qualities(task: Task, outputs: Tensor, y: Tensor) -> list[float]:
 def evaluate(model: Model, weights: Weights, rows: Examples) -> Metrics:
     """The `metrics` of a run's summary and history."""
     outputs = outputs_of(model, weights, rows.x)
-    classes = model.task.classes
+    classes = model.spec.classes
     scores = (
         _classification(outputs.argmax(1), rows.y, classes)
         if classes
-        else _regression(outputs[:, 0], rows.y, model.task.scale)
+        else _regression(outputs[:, 0], rows.y, model.spec.scale)
     )
     return {"loss": float(model.losses(outputs, rows.y).mean()), **scores}
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, Pools, Rows
+from fedtier.common.task.examples import Examples, Indices, Pools
 
 QUANTILES = 10
 
@@ -20,7 +20,7 @@ def asked(names: Iterable[str], fraction: float, rng: np.random.Generator) -> li
     return [roster[i] for i in np.sort(rng.permutation(len(roster))[:count])]
 
 
-def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Rows, Rows]:
+def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Indices, Indices]:
     """The rows, class by class and shuffled within each, and how many each class present has.
 
     Regression has quantiles in place of classes.
@@ -36,13 +36,13 @@ def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Rows, Rows]:
     return order[narrow.argsort(kind="stable")], counts if y.is_floating_point() else counts[counts > 0]
 
 
-def strata(y: Tensor, rng: np.random.Generator) -> list[Rows]:
+def strata(y: Tensor, rng: np.random.Generator) -> list[Indices]:
     """The same, as a list of classes."""
     rows, counts = _by_class(y, rng)
     return np.split(rows, counts.cumsum()[:-1])
 
 
-def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0) -> Rows:
+def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0) -> Indices:
     """`size` rows, equally many of each class. A class with too few gives what it has, or `most` of that."""
     rows, counts = _by_class(y, rng)
     each, extra = divmod(size, max(1, len(counts)))
@@ -67,7 +67,7 @@ def split_public(public: Examples, seed: int) -> Pools:
     return Pools(*(public.take(np.sort(part)) for part in (rows[0::2], rows[3::4], rows[1::4])))
 
 
-def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator) -> list[Rows]:
+def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator) -> list[Indices]:
     """Full batches from as many shuffled passes as it takes."""
     size = min(batch, rows)
     if size * steps < rows:
@@ -77,7 +77,7 @@ def batches_by_steps(rows: int, batch: int, steps: int, rng: np.random.Generator
     return list(order[: size * steps].reshape(steps, size))
 
 
-def batches_by_epochs(rows: int, batch: int, epochs: int, rng: np.random.Generator) -> list[Rows]:
+def batches_by_epochs(rows: int, batch: int, epochs: int, rng: np.random.Generator) -> list[Indices]:
     """Every row once an epoch. Batches are evened out: a last one of a row or two would be a wild step."""
     count = math.ceil(rows / batch)
     size, longer = divmod(rows, count)

@@ -31,7 +31,7 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
     """Adam on the loss that the fleet minimises, from its initial weights. `name` keys the random draws."""
     if not len(rows):
         return model.initial
-    layout, importance = model.layout, model.task.row_weights(rows.y)
+    layout, importance = model.layout, model.spec.row_weights(rows.y)
     tensors = model.tensors(model.initial)
     optimiser = _Adam(model.leaves(tensors), decay := decay_alone(model, rows, settings))
     steps = steps_for(len(rows), layout.total, decay)
@@ -53,9 +53,9 @@ def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -
 def decay_alone(model: Model, rows: Examples, settings: Settings) -> float:
     """The fleet's decay suits all of its rows, and fewer need more. Halfway there did best on held-out rows."""
     fleet = settings.client.decay or 0.0
-    if not follows_data(settings, model.task):
+    if not follows_data(settings, model.spec):
         return fleet
-    return max(fleet, math.sqrt(fleet * decay_for(effective_rows(rows.y, bool(model.task.shares)))))
+    return max(fleet, math.sqrt(fleet * decay_for(effective_rows(rows.y, bool(model.spec.shares)))))
 
 
 def steps_for(rows: int, parameters: int, decay: float) -> int:

@@ -3,14 +3,14 @@
 import torch
 
 from fedtier.common.config.settings import Settings
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 
 DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
 MOST_DECAY = 0.04
 
 
-def follows_data(settings: Settings, task: Task) -> bool:
-    return bool(task.schema.features) and settings.model.source == "mlp"
+def follows_data(settings: Settings, spec: TaskSpec) -> bool:
+    return bool(spec.schema.features) and settings.model.source == "mlp"
 
 
 def effective_rows(y: torch.Tensor, weighted: bool) -> float:

@@ -15,7 +15,7 @@ from fedtier.common.model.layout import join, named, split
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import FEW_PARAMETERS, dealt, each, one_thread_per_operation
-from fedtier.common.task.examples import Examples, Rows, joined
+from fedtier.common.task.examples import Examples, Indices, joined
 from fedtier.common.training.batched.gradients import Batch, gradients
 from fedtier.common.training.batched.grouping import together
 from fedtier.common.training.batched.manual_backprop import Gradient
@@ -29,7 +29,7 @@ class Job:
     model: Model
     start: Weights
     rows: Examples
-    batches: Sequence[Rows]
+    batches: Sequence[Indices]
     lr: float
     momentum: float = 0.0
     l1: float = 0.0
@@ -49,7 +49,7 @@ def proximal_step(delta: Tensor, threshold: float) -> Tensor:
 def train(jobs: Sequence[Job]) -> list[Weights]:
     """The weights that each job ends with."""
     groups = chunks(jobs)
-    small = all(job.model.plain and job.model.layout.size < FEW_PARAMETERS for job in jobs)
+    small = all(job.model.manual_backprop and job.model.layout.size < FEW_PARAMETERS for job in jobs)
     with one_thread_per_operation() if small else nullcontext():
         results = each(lambda group: _train_together([jobs[i] for i in group]), groups)
     by_job = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
@@ -130,10 +130,10 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Batch]:
     """One for each step, of the jobs that still run."""
     model, rows = jobs[0].model, joined([job.rows for job in jobs])
     placed = functools.partial(Tensor.to, device=model.device)
-    importance = torch.cat([model.task.row_weights(j.rows.y) if j.importance is None else j.importance for j in jobs])
+    importance = torch.cat([model.spec.row_weights(j.rows.y) if j.importance is None else j.importance for j in jobs])
     offsets = None
     if any(job.offsets is not None for job in jobs):
-        none = torch.zeros(model.task.outputs)
+        none = torch.zeros(model.spec.outputs)
         offsets = placed(torch.stack([none if job.offsets is None else job.offsets for job in jobs]).unsqueeze(2))
     for start in range(0, len(jobs[0].batches), STEPS_AHEAD):
         numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + STEPS_AHEAD))
@@ -142,7 +142,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Batch]:
             widths, *(torch.split(tensor, counts) for tensor in (numbers, y, shares)), strict=True
         ):
             index, labels, weights = parts if width == y.shape[1] else (part[:, :width] for part in parts)
-            inputs = model.inputs(rows.x.index_select(0, index.flatten())).view(*index.shape, *model.task.shape)
+            inputs = model.inputs(rows.x.index_select(0, index.flatten())).view(*index.shape, *model.spec.shape)
             yield Batch(inputs, labels, weights, None if offsets is None else offsets[: len(index)])
 
 
@@ -160,7 +160,7 @@ def _laid_out(jobs: Sequence[Job], steps: slice) -> tuple[Tensor, Tensor, list[i
     begins, running = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape), sizes.T > 0
     # Short batches are padded with rows of no weight. BatchNorm refuses a single row, so that is doubled.
     widths = sizes.max(0).clip(2)
-    if jobs[0].model.plain:
+    if jobs[0].model.manual_backprop:
         widths += -widths % LANES
     begin, size, columns = begins.T[running][:, None], sizes.T[running][:, None], np.arange(widths.max())
     shares = ((columns < size) / size).astype(np.float32)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import CLIP, Feature, Schema
 from fedtier.data.schema.encoding import cells_of
 from fedtier.data.schema.levels import MISSING, UNSEEN
@@ -22,7 +22,7 @@ def warn_of_oddities(table: Table, schema: Schema) -> None:
         log.warning("%s: column %r %s (%s). Check its units and its sensor", table.path, column, what, values)
 
 
-def oddities(cells: Sequence[np.ndarray], schema: Schema, rows: Rows) -> Iterator[tuple[str, str, str]]:
+def oddities(cells: Sequence[np.ndarray], schema: Schema, rows: Indices) -> Iterator[tuple[str, str, str]]:
     """(column, what is odd about these rows of it, the values in question). `cells` are from `cells_of`."""
     some = rows[:: max(1, len(rows) // MOST_ROWS)]
     for feature, values in zip(schema.features, cells, strict=True):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.runtime.threads import each, one_thread_per_operation
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.task.schema import CLIP, Feature, Schema
 from fedtier.data.schema.levels import MISSING, UNSEEN, level, levels_of, look_up
 from fedtier.data.stacking import take
@@ -21,23 +21,23 @@ BLOCK = 1 << 14  # rows encoded at a time, which then stay in the cache
 _KINDS = {"": "numbers", "number": "numbers", "date": "dates", "clock": "times of day"}
 
 
-def reading_for(task: Task, *, growing: bool = False) -> Reading:
+def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
     """How to read a file for a task that is already known."""
-    schema = task.schema
+    schema = spec.schema
     spelt = {key(feature.name) for feature in schema.features if feature.kind == "category"}
-    image = (task.shape[0], task.shape[1], task.shape[2]) if task.white and len(task.shape) == 3 else None
-    spelt |= {key(schema.label)} if task.classes else set()
+    image = (spec.shape[0], spec.shape[1], spec.shape[2]) if spec.pixel_max and len(spec.shape) == 3 else None
+    spelt |= {key(schema.label)} if spec.classes else set()
     return Reading(
         schema.missing, schema.dates, schema.decimal, frozenset(spelt), image=image, label=schema.label, growing=growing
     )
 
 
-def misfits(table: Table, task: Task, *, labelled: bool = True) -> list[str]:
+def misfits(table: Table, spec: TaskSpec, *, labelled: bool = True) -> list[str]:
     """Every reason why the table cannot be used."""
-    wanted = list(task.schema.features)
+    wanted = list(spec.schema.features)
     if labelled:
-        wanted.append(Feature(task.schema.label, "category" if task.classes else "number"))
-    problems = list(_tensor_misfits(table, task)) if not task.schema.features else []
+        wanted.append(Feature(spec.schema.label, "category" if spec.classes else "number"))
+    problems = list(_tensor_misfits(table, spec)) if not spec.schema.features else []
     if absent := [feature.name for feature in wanted if key(feature.name) not in table.columns]:
         problems.append(lacks(table, absent))
     for feature in wanted:
@@ -70,13 +70,13 @@ def column_misfits(table: Table, column: Column, kind: str) -> Iterator[str]:
         yield f"{table.path}, column {column.name!r} holds {_KINDS[column.time]}, not {_KINDS[kind]}. Correct it."
 
 
-def _tensor_misfits(table: Table, task: Task) -> Iterator[str]:
+def _tensor_misfits(table: Table, spec: TaskSpec) -> Iterator[str]:
     tensor = table.tensor
-    if tensor is None or [n for n in tensor.shape[1:] if n > 1] != [n for n in task.shape if n > 1]:
+    if tensor is None or [n for n in tensor.shape[1:] if n > 1] != [n for n in spec.shape if n > 1]:
         has = "no images or array" if tensor is None else f"inputs of shape {tensor.shape[1:]}"
-        yield f"{table.path} has {has}, but the model takes inputs of shape {task.shape}. Give it those."
-    elif task.white and tensor.dtype != np.uint8:
-        yield f"{table.path} has fractions, but the model takes pixels from 0 to {task.white}. Use uint8."
+        yield f"{table.path} has {has}, but the model takes inputs of shape {spec.shape}. Give it those."
+    elif spec.pixel_max and tensor.dtype != np.uint8:
+        yield f"{table.path} has fractions, but the model takes pixels from 0 to {spec.pixel_max}. Use uint8."
 
 
 def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:
@@ -88,17 +88,17 @@ def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:
     ]
 
 
-def inputs(table: Table, task: Task) -> Tensor:
+def inputs(table: Table, spec: TaskSpec) -> Tensor:
     """`Examples.x` for a table that fits."""
-    if table.tensor is not None and not task.schema.features:
-        return _from_tensor(table.tensor, task)
-    cells = cells_of(table, task.schema)
-    x = np.empty((table.rows, *task.shape), np.float32)
+    if table.tensor is not None and not spec.schema.features:
+        return _from_tensor(table.tensor, spec)
+    cells = cells_of(table, spec.schema)
+    x = np.empty((table.rows, *spec.shape), np.float32)
 
     def encode(at: int) -> None:
         parts = [
             part
-            for f, values in zip(task.schema.features, cells, strict=True)
+            for f, values in zip(spec.schema.features, cells, strict=True)
             for part in _parts(f, values[at : at + BLOCK])
         ]
         x[at : at + BLOCK] = np.array(parts, np.float32).T
@@ -127,23 +127,23 @@ def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
         yield gap
 
 
-def _from_tensor(tensor: np.ndarray, task: Task) -> Tensor:
-    x = torch.tensor(tensor).reshape(len(tensor), *task.shape).to(task.dtype)
-    if scaling := task.schema.scaling:
-        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(task.shape))]
+def _from_tensor(tensor: np.ndarray, spec: TaskSpec) -> Tensor:
+    x = torch.tensor(tensor).reshape(len(tensor), *spec.shape).to(spec.dtype)
+    if scaling := spec.schema.scaling:
+        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(spec.shape))]
         x.sub_(torch.tensor(scaling.centre).view(shape)).div_(torch.tensor(scaling.scale).view(shape))
         x.nan_to_num_(0.0).clamp_(-CLIP, CLIP)
     return x
 
 
-def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
+def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
     """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
-    column = table.columns[key(task.schema.label)]
-    if task.classes:
-        codes = look_up(column, task.schema.levels or [level(name) for name in task.classes])
+    column = table.columns[key(spec.schema.label)]
+    if spec.classes:
+        codes = look_up(column, spec.schema.levels or [level(name) for name in spec.classes])
         y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
     else:
-        y = torch.from_numpy(((column.numbers - task.centre) / task.scale).astype(np.float32))
+        y = torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32))
         absent, unseen = np.isnan(column.numbers), np.zeros(table.rows, bool)
     if absent.any():
         log.warning(
@@ -153,7 +153,7 @@ def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np
             table.place(int(absent.argmax())),
         )
     if unseen.any():
-        names = levels_of(take(table, np.flatnonzero(unseen)).columns[key(task.schema.label)]).spellings
+        names = levels_of(take(table, np.flatnonzero(unseen)).columns[key(spec.schema.label)]).spellings
         log.warning(
             "%s: skipped %d rows whose label the public data lacks (%.200s), the first at %s. Add public rows of it",
             where, unseen.sum(), ", ".join(map(repr, names)), table.place(int(unseen.argmax())),
@@ -161,13 +161,13 @@ def labels(table: Table, task: Task, where: str) -> tuple[Tensor, npt.NDArray[np
     return y, ~(absent | unseen)
 
 
-def examples(table: Table, task: Task) -> Examples:
+def examples(table: Table, spec: TaskSpec) -> Examples:
     """The labelled rows of a table that fits."""
-    return usable_examples(table, task)[0]
+    return usable_examples(table, spec)[0]
 
 
-def usable_examples(table: Table, task: Task) -> tuple[Examples, npt.NDArray[np.bool_]]:
+def usable_examples(table: Table, spec: TaskSpec) -> tuple[Examples, npt.NDArray[np.bool_]]:
     """The same, and which rows of the table they are."""
-    y, usable = labels(table, task, str(table.path))
-    everything = Examples(inputs(table, task), y)
+    y, usable = labels(table, spec, str(table.path))
+    everything = Examples(inputs(table, spec), y)
     return everything if usable.all() else everything.take(np.flatnonzero(usable)), usable

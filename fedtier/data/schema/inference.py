@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Rows, Task
+from fedtier.common.task.examples import Indices, TaskSpec
 from fedtier.common.task.schema import Feature, Scaling, Schema
 from fedtier.data.schema.encoding import column_misfits
 from fedtier.data.schema.levels import level, levels_of
@@ -61,7 +61,7 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
     return "regression"
 
 
-def raw_labels(table: Table, settings: Data, start: Task | None) -> tuple[Tensor, Rows]:
+def raw_labels(table: Table, settings: Data, start: TaskSpec | None) -> tuple[Tensor, Indices]:
     """The labels before any schema, for cutting class-wise, and the rows that have one."""
     column = table.columns[key(label_name(settings))]
     if start.classes if start else task_kind(column, settings) == "classification":
@@ -168,7 +168,7 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
     return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
 
 
-def infer_task(public: Table, settings: Data, regression: bool, usual: Usual | None = None) -> Task:
+def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | None = None) -> TaskSpec:
     """`public` has only rows with a label. The classes' shares are left to the caller, who may know better."""
     label = public.columns[key(label_name(settings))]
     classes: tuple[str, ...] = ()
@@ -186,18 +186,18 @@ def infer_task(public: Table, settings: Data, regression: bool, usual: Usual | N
             "Check the column and data.task, or give more public rows."
         )
     features = _features(public, settings, usual) if public.tensor is None else ()
-    shape, white, scaling = (sum(feature.width for feature in features),), None, None
+    shape, pixel_max, scaling = (sum(feature.width for feature in features),), None, None
     if (tensor := public.tensor) is not None:
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
         shape = tensor.shape[1:]
-        white, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
+        pixel_max, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
     schema = Schema(
         label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal, levels
     )
-    return Task(shape, classes, white, schema=schema, centre=centre, scale=scale)
+    return TaskSpec(shape, classes, pixel_max, schema=schema, centre=centre, scale=scale)
 
 
-def taken_over(start: Task, settings: Data) -> Task:
+def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
     """An earlier run's task, which learns how the new files spell things: devices and `predict` read by it alone."""
     schema, problems = start.schema, []
     kind = "classification" if start.classes else "regression"
@@ -226,17 +226,17 @@ def taken_over(start: Task, settings: Data) -> Task:
     return msgspec.structs.replace(start, schema=schema)
 
 
-def with_shares(task: Task, y: Tensor, settings: Data) -> Task:
+def with_shares(spec: TaskSpec, y: Tensor, settings: Data) -> TaskSpec:
     """Note how common each class is, so that training can weigh it and probabilities can undo that."""
-    if not task.classes or not settings.balance:
-        return msgspec.structs.replace(task, shares=())
-    counts = torch.bincount(y, minlength=len(task.classes)).double().clamp(min=0.5)
+    if not spec.classes or not settings.balance:
+        return msgspec.structs.replace(spec, shares=())
+    counts = torch.bincount(y, minlength=len(spec.classes)).double().clamp(min=0.5)
     if settings.shares:
         given = {level(name): share for name, share in settings.shares.items()}
-        if absent := [name for name in task.classes if level(name) not in given]:
+        if absent := [name for name in spec.classes if level(name) not in given]:
             raise InputError(f"data.shares lacks the classes {', '.join(absent):.200}. Give every class a share.")
-        counts = torch.tensor([given[level(name)] for name in task.classes], dtype=torch.float64)
-    return msgspec.structs.replace(task, shares=tuple((counts / counts.sum()).tolist()))
+        counts = torch.tensor([given[level(name)] for name in spec.classes], dtype=torch.float64)
+    return msgspec.structs.replace(spec, shares=tuple((counts / counts.sum()).tolist()))
 
 
 def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.common.task.sampling import class_wise, strata
 
 MOST_PUBLIC = 1000  # unless the settings say otherwise
@@ -17,10 +17,10 @@ MOST_PUBLIC = 1000  # unless the settings say otherwise
 @dataclass(frozen=True)
 class Site:
     devices: list[str]
-    test: Rows  # into the trial's test rows
+    test: Indices  # into the trial's test rows
 
 
-def groups(owners: np.ndarray, count: int) -> list[Rows]:
+def groups(owners: np.ndarray, count: int) -> list[Indices]:
     """The rows of each owner from 0 to `count` − 1, ascending."""
     order = np.argsort(owners.astype(np.min_scalar_type(count)), kind="stable")  # small types sort in linear time
     return np.split(order, np.cumsum(np.bincount(owners, minlength=count))[:-1])
@@ -42,7 +42,7 @@ def held_out(y: Tensor, owners: np.ndarray, sites: list[str], share: float, sett
     return chosen
 
 
-def public_rows(y: Tensor, settings: Settings) -> Rows:
+def public_rows(y: Tensor, settings: Settings) -> Indices:
     """Taken class-wise. Most of a rare class stays with the devices: half of the public rows never train."""
     size, most = settings.data.public, 0.5
     if not isinstance(size, int):

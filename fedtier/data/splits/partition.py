@@ -6,14 +6,14 @@ from torch import Tensor
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.common.task.sampling import strata
 from fedtier.data.splits.cutting import groups
 
 DEVICES = 20  # unless the settings say otherwise
 
 
-def made_up(y: Tensor, settings: Settings) -> dict[str, Rows]:
+def made_up(y: Tensor, settings: Settings) -> dict[str, Indices]:
     """Each device's rows, by its name."""
     count = settings.topology.devices or max(DEVICES, settings.topology.edges or 0)
     return {device_name(number): rows for number, rows in enumerate(partition(y, count, settings.data, settings.seed))}
@@ -23,7 +23,7 @@ def device_name(number: int) -> str:
     return f"device-{number}"
 
 
-def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
+def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Indices]:
     """Each device's rows, ascending."""
     if devices > len(y):
         raise InputError(f"topology.devices = {devices}, but only {len(y)} rows are left for devices. Use fewer.")
@@ -37,7 +37,7 @@ def partition(y: Tensor, devices: int, settings: Data, seed: int) -> list[Rows]:
     return groups(owners, devices)
 
 
-def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Generator) -> Rows:
+def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Generator) -> Indices:
     """The owner of each row, with each class divided in shares drawn from a Dirichlet distribution."""
     owners = np.empty(len(y), np.int64)
     for rows in strata(y, rng):
@@ -51,7 +51,7 @@ def dirichlet(y: Tensor, devices: int, concentration: float, rng: np.random.Gene
     return owners
 
 
-def by_labels(y: Tensor, devices: int, labels: int, rng: np.random.Generator) -> Rows:
+def by_labels(y: Tensor, devices: int, labels: int, rng: np.random.Generator) -> Indices:
     """The owner of each row, with `labels` classes a device and each class divided evenly among its holders."""
     classes = strata(y, rng)
     if labels > len(classes):

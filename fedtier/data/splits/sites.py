@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedtier.common.config.settings import Data
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.examples import Indices
 from fedtier.data.own import Cut
 from fedtier.data.reading import Labelled
 from fedtier.data.schema.levels import level, look_up
@@ -37,7 +37,7 @@ def named_sites(cut: Cut, test: Labelled, data: Data) -> dict[str, Site]:
     return _sites(cut, names, of_rows[test.usable])
 
 
-def _numbered(cut: Cut) -> tuple[list[str], Rows]:
+def _numbered(cut: Cut) -> tuple[list[str], Indices]:
     """The sites' names, and each device's place among them."""
     owned = [site or name for site, name in zip(cut.owners.sites, cut.owners.names, strict=True)]
     places = {name: place for place, name in enumerate(dict.fromkeys(owned))}

@@ -14,12 +14,12 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from fedtier.common.aggregation.screening import Record
+from fedtier.common.aggregation.screening import Reputations
 from fedtier.common.aggregation.steps import State, Tier, aggregate
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Aggregation
-from fedtier.common.protocol.messages import Turn, pack, unpack
+from fedtier.common.protocol.messages import RoundId, pack, unpack
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.store import Store
 from fedtier.common.task.sampling import asked
@@ -50,25 +50,25 @@ class Aggregator(Strategy):
         self.state = State(tier.model.initial)
         self.outcome = Outcome([], [], 0)  # of the last round
         self.children, self._fraction = children, fraction
-        self._record = Record()
+        self._record = Reputations()
         self._evaluation: Strategy | None = None
 
-    def round(self, turn: Turn, roster: Mapping[str, int]) -> Exchange[Outcome]:
+    def round(self, round_id: RoundId, roster: Mapping[str, int]) -> Exchange[Outcome]:
         """`roster` gives each child's node id by its name."""
-        self._open(turn, roster)
+        self._open(round_id, roster)
         yield self._poll
         return self._close()
 
-    def _open(self, turn: Turn, roster: Mapping[str, int]) -> None:
-        names = asked(roster, self._fraction, generator(self.tier.settings.seed, "asked", *turn, self.tier.name))
-        self.children.begin(turn, self.state.weights)
-        self._turn, self._poll = turn, Poll(self.children, {name: roster[name] for name in names})
+    def _open(self, round_id: RoundId, roster: Mapping[str, int]) -> None:
+        names = asked(roster, self._fraction, generator(self.tier.settings.seed, "asked", *round_id, self.tier.name))
+        self.children.begin(round_id, self.state.weights)
+        self._round_id, self._poll = round_id, Poll(self.children, {name: roster[name] for name in names})
 
     def _close(self) -> Outcome:
         answers = dict(sorted(self._poll.answers.items()))
         updates = {name: answer.update for name, answer in answers.items() if answer.update}
         examples = {name: answers[name].examples for name in updates}
-        after, judged = aggregate(self.tier, self.state, updates, examples, self._turn, self._record)
+        after, judged = aggregate(self.tier, self.state, updates, examples, self._round_id, self._record)
         below = [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below]
         kept = sum(examples[verdict.node] for verdict in judged if verdict.verdict == "kept")
         self.outcome = Outcome(self._poll.verdicts(judged), below, kept)
@@ -92,7 +92,7 @@ class Aggregator(Strategy):
             self.state = State(
                 Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"), tensors.get("residual")
             )
-        self._record = unpack(store.get("record") or pack(Record()), Record)
+        self._record = unpack(store.get("record") or pack(Reputations()), Reputations)
         self.children.restore(store)
         if self._stock:
             self._stock.restore(store)

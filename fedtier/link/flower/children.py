@@ -14,8 +14,8 @@ from fedtier.common.compression.publishing import owed, published
 from fedtier.common.compression.update import Update, Weights, applied
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import Feed, digest_of_weights
-from fedtier.common.protocol.messages import Reply, Request, Turn, Unused, pack, unpack, unpack_verdicts
-from fedtier.common.protocol.run_setup import Briefing, frozen_bytes
+from fedtier.common.protocol.messages import Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.run_setup import RunSetup, frozen_bytes
 from fedtier.common.storage.store import Store
 from fedtier.link.flower.messages import body_of, record
 from fedtier.link.grpc.frames import Final
@@ -38,7 +38,7 @@ class Answer:
 class Children(Protocol):
     reply_limit: int  # bytes that no honest reply exceeds
 
-    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
+    def begin(self, round_id: RoundId, weights: Weights, *, final: bool = False) -> None:
         """Start a round in which `weights` are handed out: to train on, or to keep."""
 
     def request(self, name: str) -> RecordDict: ...
@@ -65,19 +65,19 @@ class _Ledger(msgspec.Struct):
 class OurChildren:
     """Edges, or devices, that run fedtier."""
 
-    def __init__(self, run: str, briefing: Briefing, *, edges: bool) -> None:
-        self._run, self._briefing, self._edges = run, briefing, edges
-        layout = briefing.model.layout
+    def __init__(self, run: str, setup: RunSetup, *, edges: bool) -> None:
+        self._run, self._setup, self._edges = run, setup, edges
+        layout = setup.model.layout
         self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
-        self._rate = briefing.way_down
-        up = briefing.from_edges if edges else briefing.from_devices
+        self._rate = setup.way_down
+        up = setup.from_edges if edges else setup.from_devices
         self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
         self.feed, self._ledger = Feed(layout, shrunk=self._rate is not None), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
         self._requests: dict[Hashable, RecordDict] = {}
 
-    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
-        self._turn, self._final, self._file, self._requests = turn, final, "", {}
+    def begin(self, round_id: RoundId, weights: Weights, *, final: bool = False) -> None:
+        self._round_id, self._final, self._file, self._requests = round_id, final, "", {}
         if not self._rate or not self.feed.tip:
             self.feed.follow(b"", (), digest_of_weights(weights), weights)
         elif self.feed.anchor == self.feed.tip:
@@ -90,16 +90,18 @@ class OurChildren:
 
     def request(self, name: str) -> RecordDict:
         """Children that need the same are sent the same bytes."""
-        briefing, ledger = self._briefing, self._ledger
+        setup, ledger = self._setup, self._ledger
         # A newcomer is taken to have built the first model from the seed.
         holds = ledger.holds.get(name, (self.feed.first,)) if self._rate else ()
         needs = (name not in ledger.briefed, name in self._unfrozen, holds, ledger.unused.get(name))
         if needs not in self._requests:
-            brief = (briefing.for_edges if self._edges else briefing.for_devices) if needs[0] else None
-            frozen = memoryview(frozen_bytes(briefing.model)) if needs[1] else None
+            setup_message = (setup.for_edges if self._edges else setup.for_devices) if needs[0] else None
+            frozen = memoryview(frozen_bytes(setup.model)) if needs[1] else None
             way = self.feed.delivery(holds)
             model = memoryview(way.model)
-            request = Request(self._run, self._turn, model, self._final, brief, frozen, way.route, needs[3], self._file)
+            request = Request(
+                self._run, self._round_id, model, self._final, setup_message, frozen, way.route, needs[3], self._file
+            )
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
         ledger.briefed.add(name)
@@ -108,8 +110,8 @@ class OurChildren:
 
     def read(self, name: str, reply: Message) -> Answer | None:
         said = unpack(body_of(reply), Reply)
-        if said.turn != self._turn:
-            raise MalformedError(f"it answers round {said.turn}, not {self._turn}")
+        if said.round_id != self._round_id:
+            raise MalformedError(f"it answers round {said.round_id}, not {self._round_id}")
         if said.kind == "lacks":
             if said.reason == "brief":
                 self._ledger.briefed.discard(name)
@@ -124,27 +126,27 @@ class OurChildren:
         if said.kind != "update":
             return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
         try:
-            return Answer(decode(said.update or b"", self._briefing.model.layout), said.examples, below=below)
+            return Answer(decode(said.update or b"", self._setup.model.layout), said.examples, below=below)
         except MalformedError as error:
             return Answer(verdict="malformed", reason=str(error), below=below)
 
     def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
-        settings, unused = self._briefing.settings, self._ledger.unused
+        settings, unused = self._setup.settings, self._ledger.unused
         if self._feedback:
             for verdict in verdicts:
                 if verdict.verdict in ("missing", "failed"):
-                    unused.setdefault(verdict.node, Unused(self._turn, rejected=False))
+                    unused.setdefault(verdict.node, Unused(self._round_id, rejected=False))
                 elif verdict.verdict in ("rejected", "malformed"):
-                    unused[verdict.node] = Unused(self._turn, rejected=True)
+                    unused[verdict.node] = Unused(self._round_id, rejected=True)
                 else:
                     unused.pop(verdict.node, None)
         self._requests = {}
         if not self._rate:
             return after
-        if self._turn[1] == settings.edge.rounds:  # an edge's last round goes up, not down
+        if self._round_id[1] == settings.edge.rounds:  # an edge's last round goes up, not down
             return State(applied(before.weights, owed(before, after)))
-        state, change = published(before, after, self._briefing.model.layout, self._rate)
-        if self._turn[1]:
+        state, change = published(before, after, self._setup.model.layout, self._rate)
+        if self._round_id[1]:
             self.feed.extend(change, state.weights)
         else:
             self.feed.follow(self.feed.anchor, [change], digest_of_weights(state.weights), state.weights)

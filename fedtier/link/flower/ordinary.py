@@ -15,7 +15,7 @@ from fedtier.common.compression.update import Weights, difference
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import check_fit
 from fedtier.common.model.model import Model
-from fedtier.common.protocol.messages import Turn
+from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.store import Store
 from fedtier.link.flower.children import Answer
 
@@ -43,9 +43,9 @@ class OrdinaryChildren:
         self._model = model
         self.config = ConfigRecord()
 
-    def begin(self, turn: Turn, weights: Weights, *, final: bool = False) -> None:
+    def begin(self, round_id: RoundId, weights: Weights, *, final: bool = False) -> None:
         self._weights = weights
-        config = ConfigRecord({**self.config, "server-round": turn[0]})
+        config = ConfigRecord({**self.config, "server-round": round_id[0]})
         self._request = RecordDict({"arrays": arrays_of(weights, self._model), "config": config})
 
     def request(self, name: str) -> RecordDict:

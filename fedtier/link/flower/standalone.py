@@ -11,7 +11,7 @@ from fedtier.common.config.loading import resolve
 from fedtier.common.config.settings import Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
-from fedtier.common.task.datasets import examples_of, task_of
+from fedtier.common.task.datasets import examples_of, spec_of
 from fedtier.common.task.examples import Examples
 
 
@@ -22,5 +22,5 @@ def standalone(
     rows = examples_of(public, "public")
     if rows is None or len(rows) < 4:
         raise InputError("public: fewer than 4 rows. The strategy needs public rows to score and to fine-tune on.")
-    task = task_of(module, {"public": rows})
-    return settings, Model(copy.deepcopy(module), task, settings.client.train, settings.seed), rows
+    spec = spec_of(module, {"public": rows})
+    return settings, Model(copy.deepcopy(module), spec, settings.client.train, settings.seed), rows

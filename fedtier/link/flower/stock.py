@@ -13,7 +13,7 @@ from fedtier.common.compression.update import Update, Weights, applied, mean
 from fedtier.common.config.settings import Aggregation
 from fedtier.common.errors import InputError
 from fedtier.common.model.layout import Layout, join, split
-from fedtier.common.protocol.messages import Turn
+from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.store import Store
 from fedtier.link.flower.messages import ThinGrid, instruction
 
@@ -50,9 +50,9 @@ class Stock:
     def __init__(self, strategy: flower.FedAvg, layout: Layout, edge_rounds: int) -> None:
         self._strategy, self._layout, self._edge_rounds = strategy, layout, edge_rounds
 
-    def __call__(self, base: Weights, updates: list[Update], examples: list[int], turn: Turn) -> Update | None:
+    def __call__(self, base: Weights, updates: list[Update], examples: list[int], round_id: RoundId) -> Update | None:
         # Counted from 1 across edge rounds: FedAdam corrects its bias by it.
-        number = (turn[0] - 1) * self._edge_rounds + turn[1] if turn[1] else turn[0]
+        number = (round_id[0] - 1) * self._edge_rounds + round_id[1] if round_id[1] else round_id[0]
         if isinstance(self._strategy, flower.FedAvgM):
             self._strategy.current_arrays = None  # else it would step from its own last result
         self._strategy.configure_train(number, self._arrays(base), ConfigRecord(), _Nobody())

@@ -20,8 +20,8 @@ from fedtier.link.grpc.connection import (
     GRACE,
     OPTIONS,
     Assembly,
-    Line,
-    Parcel,
+    Connection,
+    Payload,
     Traffic,
     network_loop,
     on_network_loop,
@@ -54,7 +54,7 @@ _HOPELESS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
 _CLOSED = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream|Handshake (read|write) failed")
 
 
-class Uplink:
+class LinkClient:
     """Holds the newest request for the main thread, and the reply to it until the parent has it."""
 
     def __init__(
@@ -65,12 +65,12 @@ class Uplink:
         self.parent = parents[0]
         self.notice: Notice | None = None  # the last, also when the parent has gone since
         self.notice_from = ""
-        self.request: Parcel | None = None  # until it is replied to
+        self.request: Payload | None = None  # until it is replied to
         self.holds: Final | None = None
         self.model: str | None = None  # the digest of a device's file
         self.traffic, self.connections = Traffic(), 0
         self._instance, self._assembly = secrets.token_bytes(8), Assembly()
-        self._line: Line | None = None
+        self._line: Connection | None = None
         self._left = time.monotonic()
         self._report: Report | None = None
         self._asked_here = False  # whether `request` came on the present connection
@@ -97,8 +97,8 @@ class Uplink:
         """Seconds since there was a connection."""
         return 0.0 if self._line else time.monotonic() - self._left
 
-    def reply(self, request: Parcel, body: bytes) -> None:
-        on_network_loop(self._reply(request, Parcel.of(body, request.digest)))
+    def reply(self, request: Payload, body: bytes) -> None:
+        on_network_loop(self._reply(request, Payload.of(body, request.digest)))
 
     def tell(self, frame: Holds | Report) -> None:
         """Now, and on every later connection."""
@@ -110,7 +110,7 @@ class Uplink:
 
     # On the network loop.
 
-    async def _reply(self, request: Parcel, reply: Parcel) -> None:
+    async def _reply(self, request: Payload, reply: Payload) -> None:
         if self.request is request:
             self.request = None
             # Without a connection the reply is dropped: a parent that still wants it asks again.
@@ -197,7 +197,7 @@ class Uplink:
                 await call.code()
 
             self._close = close
-            line = self._line = Line(call.read, call.write, welcome.has, self.traffic)
+            line = self._line = Connection(call.read, call.write, welcome.has, self.traffic)
             self.connections += 1
             self._asked_here, self._said = False, ""
             log.info("connected to %s", self.parent, extra={"parent": self.parent})
@@ -209,7 +209,7 @@ class Uplink:
             finally:
                 self._line, self._left = None, time.monotonic()
 
-    def _handler(self, line: Line) -> Callable[[Frame], None]:
+    def _handler(self, line: Connection) -> Callable[[Frame], None]:
         def handle(frame: Frame) -> None:
             if isinstance(frame, Start):
                 self._assembly.start(frame, MAX_MESSAGE)

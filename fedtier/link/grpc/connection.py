@@ -51,7 +51,7 @@ def parse(data: bytes) -> Frame:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """A request or a reply."""
 
     digest: bytes
@@ -95,7 +95,7 @@ class Assembly:
             raise MalformedError("the rest of a message whose beginning never came")
         self._start, self._size = start, start.offset
 
-    def add(self, chunk: Chunk) -> Parcel | None:
+    def add(self, chunk: Chunk) -> Payload | None:
         """The message, with its last chunk."""
         if not self.unfinished or len(chunk.data) != min(CHUNK, self._start.size - self._size):
             raise MalformedError(f"a chunk of {len(chunk.data)} bytes that is cut short or belongs to no message")
@@ -106,7 +106,7 @@ class Assembly:
         if self.unfinished:
             return None
         body, self._body = self._body, None
-        return Parcel(self._start.digest, body.getvalue(), self._start.answers)
+        return Payload(self._start.digest, body.getvalue(), self._start.answers)
 
 
 @dataclass
@@ -117,7 +117,7 @@ class Traffic:
     received: int = 0
 
 
-class Line:
+class Connection:
     """Lives on the network loop. `read` gives something other than bytes when the other end has hung up."""
 
     def __init__(
@@ -142,11 +142,11 @@ class Line:
         self._frames.append(frame)
         self._rouse()
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, payload: Payload) -> None:
         """Send a message, in place of one in progress."""
         theirs, self._theirs = self._theirs, None
-        resumed = theirs and theirs.digest == parcel.digest and theirs.size < len(parcel.body)
-        self._message = parcel.frames(theirs.size if theirs and resumed else 0)
+        resumed = theirs and theirs.digest == payload.digest and theirs.size < len(payload.body)
+        self._message = payload.frames(theirs.size if theirs and resumed else 0)
         self._expect_soon()
         self._rouse()
 

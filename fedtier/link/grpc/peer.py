@@ -11,7 +11,7 @@ import msgspec
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.messages import unpack, unsqueeze
 from fedtier.common.storage.status import Node, Role
-from fedtier.link.grpc.connection import Assembly, Line, Parcel
+from fedtier.link.grpc.connection import Assembly, Connection, Payload
 from fedtier.link.grpc.frames import Beat, Chunk, Final, Frame, Holds, Report, Start
 from fedtier.link.pki.credentials import Identity
 
@@ -50,7 +50,7 @@ class Peer:
     role: Role
     identity: Identity | None = None
     instance: bytes = b""
-    line: Line | None = None
+    line: Connection | None = None
     left: float = field(default_factory=time.monotonic)  # when its last connection ended
     heard: float = -math.inf  # on that connection, by the same clock
     doubled: float | None = None
@@ -58,7 +58,7 @@ class Peer:
     model: str | None = None  # the digest of a device's file
     report: Report | None = None
     devices: list[Node] = field(default_factory=list)  # as reported, by our clock
-    request: Parcel | None = None  # awaiting its reply
+    request: Payload | None = None  # awaiting its reply
     busy: bool = False  # with a request sent on this connection, awaited or not
     assembly: Assembly = field(default_factory=Assembly)
     connections: Allowance = field(default_factory=lambda: Allowance("connections", 1, 30))
@@ -71,7 +71,7 @@ class Peer:
             self.busy = self.line.engaged = True
             self.line.send(self.request)
 
-    def take(self, frame: Frame, limit: int) -> Parcel | None:
+    def take(self, frame: Frame, limit: int) -> Payload | None:
         """The awaited reply, when `frame` completes it."""
         if isinstance(frame, Chunk):
             reply = self.assembly.add(frame)

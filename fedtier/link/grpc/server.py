@@ -19,8 +19,8 @@ from fedtier.link.grpc.connection import (
     GRACE,
     OPTIONS,
     QUICKEST_BEAT,
-    Line,
-    Parcel,
+    Connection,
+    Payload,
     Traffic,
     network_loop,
     on_network_loop,
@@ -44,7 +44,7 @@ _OPTIONS = [
 ]
 
 
-class Hub(ThinGrid, grpc.GenericRpcHandler):
+class LinkServer(ThinGrid, grpc.GenericRpcHandler):
     """A request waits for its child, connected or not, until it is answered or withdrawn."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         self.reply_limit = 1 << 12  # bytes; raised once the model is known
         self._names: dict[int, str] = {}
         self._asked: dict[str, tuple[Message, bytes]] = {}  # by name, which serves as the message's id
-        self._arrived: dict[str, Parcel] = {}
+        self._arrived: dict[str, Payload] = {}
         self._notice: Notice | None = None
         self._capacity, self._connected = Capacity.of(raise_file_limit()), 0
 
@@ -86,13 +86,13 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         return self.peers.get(name) or self.peers.setdefault(name, Peer(name, self._role))
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        parcels: dict[int, Parcel] = {}  # most children are sent the very same bytes
-        requests: dict[str, Parcel | None] = {}
+        payloads: dict[int, Payload] = {}  # most children are sent the very same bytes
+        requests: dict[str, Payload | None] = {}
         for message in messages:
             name, body = self._names[message.metadata.dst_node_id], body_of(message)
-            if id(body) not in parcels:
-                parcels[id(body)] = Parcel.of(body)
-            requests[name], self._asked[name] = parcels[id(body)], (message, parcels[id(body)].digest)
+            if id(body) not in payloads:
+                payloads[id(body)] = Payload.of(body)
+            requests[name], self._asked[name] = payloads[id(body)], (message, payloads[id(body)].digest)
         if requests:
             network_loop().call_soon_threadsafe(self._set_requests, requests)
         return list(requests)
@@ -100,9 +100,9 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         replies = []
         for name in self._arrived.copy().keys() & message_ids:
-            parcel = self._arrived.pop(name, None)
-            if parcel and name in self._asked and parcel.answers == self._asked[name][1]:
-                replies.append(answer(self._asked.pop(name)[0], parcel.body))
+            payload = self._arrived.pop(name, None)
+            if payload and name in self._asked and payload.answers == self._asked[name][1]:
+                replies.append(answer(self._asked.pop(name)[0], payload.body))
         return replies
 
     def withdraw(self) -> None:
@@ -156,10 +156,10 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
             line.end(RefusedError("its parent is stopping", grpc.StatusCode.UNAVAILABLE))
         await self._server.stop(1)
 
-    def _set_requests(self, requests: dict[str, Parcel | None]) -> None:
-        for name, parcel in requests.items():
+    def _set_requests(self, requests: dict[str, Payload | None]) -> None:
+        for name, payload in requests.items():
             self._arrived.pop(name, None)
-            self.peers[name].request = parcel
+            self.peers[name].request = payload
             self.peers[name].ask()
 
     def _announce(self, notice: Notice) -> None:
@@ -238,7 +238,7 @@ class Hub(ThinGrid, grpc.GenericRpcHandler):
         peer, parted = self.expect(hello.name), False
         peer.connections.spend()
         await self._make_way(peer, hello)
-        line = Line(call.read, call.write, hello.has, self.traffic)
+        line = Connection(call.read, call.write, hello.has, self.traffic)
         peer.identity, peer.instance, peer.holds = identity, hello.instance, hello.holds
         peer.line, peer.busy, peer.report = line, False, None
         line.post(Welcome(peer.assembly.has))

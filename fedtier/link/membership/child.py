@@ -12,8 +12,8 @@ from fedtier.common.errors import InputError, MalformedError, UnfitError
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack, unpack_verdicts
 from fedtier.common.storage.status import Role
 from fedtier.common.storage.store import Checkpoint
-from fedtier.link.grpc.client import PATIENCE, Uplink
-from fedtier.link.grpc.connection import Parcel
+from fedtier.link.grpc.client import PATIENCE, LinkClient
+from fedtier.link.grpc.connection import Payload
 from fedtier.link.grpc.frames import Final, Holds
 from fedtier.link.monitoring.vitals import Vitals
 from fedtier.link.pki.credentials import Credentials
@@ -37,7 +37,7 @@ class Place:
 
 class Child:
     def __init__(
-        self, place: Place, store: Checkpoint, uplink: Uplink, changed: threading.Event, vitals: Vitals
+        self, place: Place, store: Checkpoint, uplink: LinkClient, changed: threading.Event, vitals: Vitals
     ) -> None:
         self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
         self.vitals, vitals.uplink = vitals, uplink
@@ -84,16 +84,16 @@ class Child:
         parent, issued = unpack(heard, tuple[str, float])
         return parent != self.uplink.notice_from and notice.issued < issued
 
-    def answer(self, parcel: Parcel, respond: Callable[[Request], Reply]) -> None:
+    def answer(self, payload: Payload, respond: Callable[[Request], Reply]) -> None:
         """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
         request = None
         try:
-            request = unpack(parcel.body, Request)
+            request = unpack(payload.body, Request)
             body = self._once(request, respond)
         except MalformedError as error:
             log.warning("refused a request: %r", str(error))
             self.vitals.replied("failed")
-            body = pack(Reply(request.turn if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
+            body = pack(Reply(request.round_id if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
         except InputError as error:
             # Most messages can quote this node's files, so they stay here.
             reason = (
@@ -101,28 +101,30 @@ class Child:
                 if isinstance(error, UnfitError)
                 else "its model or data does not fit the run; its own log says why"
             )
-            self.uplink.reply(parcel, pack(Reply(request.turn if request else (0, 0), "failed", reason=reason)))
+            self.uplink.reply(payload, pack(Reply(request.round_id if request else (0, 0), "failed", reason=reason)))
             self.vitals.replied("failed")
             if not self.place.stay:
                 raise
             log.warning("staying out of this round: %s", error)
             return
-        self.uplink.reply(parcel, body)
+        self.uplink.reply(payload, body)
 
     def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
-        asked = pack((request.run, request.turn, request.final, request.route.digest))
+        asked = pack((request.run, request.round_id, request.final, request.route.digest))
         # A final model that comes again is stored again, for its file may have been lost.
         if not request.final and self.store.get("asked") == asked and (body := self.store.get("reply")):
             return body
         if request.final and self._outdated():
-            return pack(Reply(request.turn, "failed", reason="it has had later word of the server than this parent"))
+            return pack(
+                Reply(request.round_id, "failed", reason="it has had later word of the server than this parent")
+            )
         began, reply = time.monotonic(), respond(request)
         body, worked = pack(reply), reply.kind not in ("lacks", "failed")
         self._note_parent()
         if worked:
             self.store.put("asked", asked)
             self.store.put("reply", body)
-        final = Final(request.run, request.turn[0], request.file) if reply.kind == "stored" else None
+        final = Final(request.run, request.round_id[0], request.file) if reply.kind == "stored" else None
         self.hold(final if worked else self.uplink.holds)
         self._count(request, reply, time.monotonic() - began)
         return body
@@ -132,9 +134,9 @@ class Child:
         if reply.kind in ("update", "abstained"):
             fields: dict[str, object] = {"reply": reply.kind, "bytes": len(reply.update or b"")}
             fields |= {"reason": reply.reason} if reply.reason else {}
-            fields |= {"edge_round": request.turn[1]} if request.turn[1] else {}
+            fields |= {"edge_round": request.round_id[1]} if request.round_id[1] else {}
             fields |= {"verdicts": self.vitals.judged(unpack_verdicts(reply.verdicts))} if reply.verdicts else {}
-            self.vitals.round_done(request.run, request.turn[0], seconds, **fields)
+            self.vitals.round_done(request.run, request.round_id[0], seconds, **fields)
 
     def over(self) -> bool:
         """Whether the run has ended for this node, and its parent has no later run or is no longer there to ask."""
@@ -151,7 +153,7 @@ def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lamb
         raise InputError(f"--state {place.state}: {error.strerror}. Choose a folder that can be written.") from None
     store, changed = Checkpoint(place.state / STATE_FILE), threading.Event()
     try:
-        uplink = Uplink(place.name, place.role, place.parents, place.credentials, changed)
+        uplink = LinkClient(place.name, place.role, place.parents, place.credentials, changed)
         if (last := (store.get("parent") or b"").decode()) in place.parents:
             uplink.parent = last
         if holds := store.get("holds"):

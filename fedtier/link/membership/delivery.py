@@ -10,32 +10,32 @@ from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
 from fedtier.link.grpc.frames import Final
 from fedtier.link.grpc.peer import Peer
-from fedtier.link.membership.roster import Muster
+from fedtier.link.membership.roster import Roster
 
 log = logging.getLogger(__name__)
 LONGEST_DELIVERY = 1800.0  # seconds that a connected child may keep its parent from exiting
 AGAIN_AFTER = 2.0  # seconds, at least, before a child that has lost the model is sent it again
 
 
-class Farewell:
+class Delivery:
     """Goes by what each child says that it holds now. What it held before a restart may have been lost or replaced."""
 
-    def __init__(self, muster: Muster, children: Children | None, final: Final, *, trained: bool) -> None:
+    def __init__(self, roster: Roster, children: Children | None, final: Final, *, trained: bool) -> None:
         """`children` are ready to hand over the model. None, if it is withheld: the hub's notice then says all.
 
         Unless this process has `trained`, it cannot know who is out there, and stays until all have had time to dial.
         """
-        self._muster, self.final = muster, final
-        self._poll, muster.refusals = children and Poll(children, {}), {}
+        self._roster, self.final = roster, final
+        self._poll, roster.refusals = children and Poll(children, {}), {}
         if children:
-            muster.hub.reply_limit = children.reply_limit
+            roster.hub.reply_limit = children.reply_limit
         self._tried: dict[str, tuple[bytes, float]] = {}  # the process that each child was last sent it in, and when
         self._began = time.monotonic()
         self._stays_until = self._began + (0 if trained else PATIENCE)
 
     def serve(self) -> None:
         """Send the model to whoever is connected and lacks it. Does not wait."""
-        hub, poll, now = self._muster.hub, self._poll, time.monotonic()
+        hub, poll, now = self._roster.hub, self._poll, time.monotonic()
         if not poll:
             return
         poll.receive(hub.pull_messages(poll.waiting))
@@ -48,7 +48,7 @@ class Farewell:
                     self._tried[name] = peer.instance, now
                     poll.add(name, node_id(name))
         hub.push_messages(poll.requests())
-        self._muster.refusals = {
+        self._roster.refusals = {
             name: f"did not store the model: {poll.answers[name].reason}"[:1000]
             for name in poll.failed()
             if hub.peers[name].holds != self.final
@@ -61,12 +61,12 @@ class Farewell:
         return peer.holds == self.final and passed_on
 
     def _awaited(self) -> list[Peer]:
-        muster = self._muster
+        roster = self._roster
         return [
             peer
-            for name, peer in muster.hub.peers.copy().items()
-            if (peer.line or name in muster.known or name in self._tried)
-            and name not in muster.refusals
+            for name, peer in roster.hub.peers.copy().items()
+            if (peer.line or name in roster.known or name in self._tried)
+            and name not in roster.refusals
             and not self._has_it(peer)
         ]
 
@@ -82,7 +82,7 @@ class Farewell:
             for p in lacking
         ):
             return False
-        if names := ", ".join(sorted({peer.name for peer in lacking} | self._muster.refusals.keys())):
+        if names := ", ".join(sorted({peer.name for peer in lacking} | self._roster.refusals.keys())):
             # A child that stored it may have left just as this node crashed, so all that is known is its silence.
             if self.final.withheld:
                 log.warning("%.500s did not confirm the end of the run, and may go on waiting for it", names)

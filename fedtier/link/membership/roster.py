@@ -16,12 +16,12 @@ from fedtier.link.flower.messages import node_id
 from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
 from fedtier.link.grpc.peer import Peer
-from fedtier.link.grpc.server import Hub
+from fedtier.link.grpc.server import LinkServer
 
 log = logging.getLogger(__name__)
 TICK = 0.2  # seconds between looks at the clock and at who has joined
 STRAGGLER = 4  # with no deadline set, a child may take so many times as long as the faster half did
-LONGEST_BENCH = 3600.0
+LONGEST_SUSPENSION = 3600.0
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,19 @@ class Rules:
         return max(1, math.ceil(self.quorum * asked - 1e-9))
 
 
-class _Record(msgspec.Struct):
+class _Stored(msgspec.Struct):
     roster: list[str] = []
     known: dict[str, float] = {}  # each with its last contact when this was saved
 
 
-class Muster:
+class Roster:
     """A child is on the roster from its first connection until it misses a deadline, and again once it is back."""
 
-    def __init__(self, hub: Hub, store: Store, pulse: Callable[[], None]) -> None:
+    def __init__(self, hub: LinkServer, store: Store, pulse: Callable[[], None]) -> None:
         """`pulse` is called throughout every wait."""
         self.hub, self._store, self._pulse = hub, store, pulse
-        saved = unpack(store.get("muster") or pack(_Record()), _Record)
-        self.roster = {name: node_id(name) for name in saved.roster}
+        saved = unpack(store.get("muster") or pack(_Stored()), _Stored)
+        self.members = {name: node_id(name) for name in saved.roster}
         self.known = set(saved.known)  # all that have been on it in this run
         for name, last_contact in saved.known.items():
             peer = hub.expect(name)
@@ -55,7 +55,7 @@ class Muster:
         self.refusals: dict[str, str] = {}  # why each child did not store the final model
         self._problems: dict[str, str] = {}
         self._misses: Counter[str] = Counter()  # in a row
-        self._bench: dict[str, tuple[float, bytes]] = {}  # until when, for which process
+        self._suspended: dict[str, tuple[float, bytes]] = {}  # until when, for which process
         self._looked = 0.0
 
     def wait(self) -> None:
@@ -68,22 +68,22 @@ class Muster:
 
     def _admit(self) -> None:
         self._looked, peers = time.monotonic(), self.hub.peers.copy()
-        joined = [name for name, peer in peers.items() if name not in self.roster and self._ready(peer)]
+        joined = [name for name, peer in peers.items() if name not in self.members and self._ready(peer)]
         revoked = [name for name in self.known if self.hub.is_revoked(peers[name])]
         for name in joined:
             log.info("%s %s", name, "is back" if name in self.known else "joined", extra={"peer": name})
-            self.roster[name] = node_id(name)
+            self.members[name] = node_id(name)
             self.known.add(name)
             self._problems.pop(name, None)
         for name in revoked:
-            self.roster.pop(name, None)
+            self.members.pop(name, None)
             self.known.remove(name)
             self._problems[name] = "revoked"
         if joined or revoked:
             self._save()
 
     def _ready(self, peer: Peer) -> bool:
-        until, instance = self._bench.get(peer.name, (0.0, b""))
+        until, instance = self._suspended.get(peer.name, (0.0, b""))
         # A paused round takes a slow child gladly. One that failed would only fail again at once.
         wanted = self.paused and not self._problems.get(peer.name, "").startswith("failed")
         rested = wanted or time.monotonic() >= until or instance != peer.instance
@@ -91,7 +91,7 @@ class Muster:
 
     def _save(self) -> None:
         known = {name: self.hub.peers[name].last_contact for name in self.known}
-        self._store.put("muster", pack(_Record(sorted(self.roster), known)))
+        self._store.put("muster", pack(_Stored(sorted(self.members), known)))
         self._store.commit()
 
     def complete(self, poll: Poll, rules: Rules) -> None:
@@ -143,9 +143,9 @@ class Muster:
             log.warning("paused with %s", reason)
         self.paused = reason
         for name in poll.failed():
-            self._bench_for(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE)
             poll.forget(name)
-        for name, node in self.roster.items():
+        for name, node in self.members.items():
             if name not in poll.nodes and self.hub.peers[name].line:
                 poll.add(name, node)
 
@@ -154,22 +154,20 @@ class Muster:
         for name in poll.answers.keys() - failed:
             self._misses.pop(name, None)
         for name in failed:
-            self._bench_for(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE)
         for name in poll.waiting:
             # One that is connected but always too slow sits out ever longer, or it would hold up every other round.
-            self._bench_for(
-                name, "missed a deadline", waited if self.hub.peers[name].line and self._misses[name] else 0
-            )
+            self._suspend(name, "missed a deadline", waited if self.hub.peers[name].line and self._misses[name] else 0)
         if poll.waiting:
             log.warning("going on without %.500s", ", ".join(sorted(poll.waiting)))
         if poll.waiting or failed:
             self._save()
 
-    def _bench_for(self, name: str, problem: str, seconds: float) -> None:
+    def _suspend(self, name: str, problem: str, seconds: float) -> None:
         self._misses[name] += 1
-        until = time.monotonic() + min(LONGEST_BENCH, seconds * 2 ** min(20, self._misses[name] - 1))
-        self._bench[name], self._problems[name] = (until, self.hub.peers[name].instance), problem[:1000]
-        self.roster.pop(name, None)
+        until = time.monotonic() + min(LONGEST_SUSPENSION, seconds * 2 ** min(20, self._misses[name] - 1))
+        self._suspended[name], self._problems[name] = (until, self.hub.peers[name].instance), problem[:1000]
+        self.members.pop(name, None)
 
     def nodes(self) -> list[Node]:
         """The children, for `fedtier status`."""

@@ -11,8 +11,8 @@ from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.storage.status import Role
 
 if TYPE_CHECKING:
-    from fedtier.link.grpc.client import Uplink
-    from fedtier.link.membership.roster import Muster
+    from fedtier.link.grpc.client import LinkClient
+    from fedtier.link.membership.roster import Roster
 
 rounds_log = logging.getLogger("fedtier.rounds")  # a line for each round
 
@@ -23,8 +23,8 @@ class Vitals:
 
     name: str
     role: Role
-    uplink: "Uplink | None" = None
-    muster: "Muster | None" = None
+    uplink: "LinkClient | None" = None
+    roster: "Roster | None" = None
     state: Callable[[], str] | None = None  # a server's
     rounds: int | None = None  # planned; only a server knows
     withheld: bool = False  # a server's model

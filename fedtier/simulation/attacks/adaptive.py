@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from torch.nn.functional import normalize
 
-from fedtier.common.aggregation.evidence import Bench
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.evidence import UpdateEvaluator
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.screening import LONGEST, Scale, fault, scale_of
 from fedtier.common.aggregation.steps import reference_update
 from fedtier.common.compression.update import Update, Weights
-from fedtier.common.protocol.inbox import Order
-from fedtier.common.protocol.messages import Turn
-from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.protocol.inbox import TrainInstruction
+from fedtier.common.protocol.messages import RoundId
+from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Examples, joined
 from fedtier.common.task.sampling import class_wise
@@ -22,28 +22,28 @@ HALVINGS = 4
 LEAST_AGREEMENT = -0.25  # at which a sender's standing neither rises nor falls
 
 
-class Conspiracy:
+class Coalition:
     def __init__(self, rows: Sequence[Examples], seed: int) -> None:
         pooled = joined(rows)
         self._rows = pooled.take(class_wise(pooled.y, STAND_INS, generator(seed, "conspiracy")))
         self._study = functools.lru_cache(maxsize=8)(self._studied)
 
-    def _studied(self, briefing: Briefing, weights: Weights, turn: Turn) -> tuple[Bench, Update, Scale]:
+    def _studied(self, setup: RunSetup, weights: Weights, round_id: RoundId) -> tuple[UpdateEvaluator, Update, Scale]:
         """A copy of the screening, and a cover: an update that is good for the shared rows and for half of theirs."""
-        order = generator(briefing.settings.seed, "conspiracy", *turn).permutation(len(self._rows))
-        tested, trained = self._rows.take(order[::2]), joined([self._rows.take(order[1::2]), briefing.shared])
-        bench = Bench(Scorer(briefing.model, weights, tested))
+        instruction = generator(setup.settings.seed, "conspiracy", *round_id).permutation(len(self._rows))
+        tested, trained = self._rows.take(instruction[::2]), joined([self._rows.take(instruction[1::2]), setup.shared])
+        evaluator = UpdateEvaluator(ValidationSet(setup.model, weights, tested))
         cover, reference = (
             reference_update(
-                briefing.model, briefing.settings, weights, rows if len(rows) else tested, (*turn, "conspiracy")
+                setup.model, setup.settings, weights, rows if len(rows) else tested, (*round_id, "conspiracy")
             )
             for rows in (trained, tested)
         )
-        return bench, cover, scale_of(bench, reference, turn[0])
+        return evaluator, cover, scale_of(evaluator, reference, round_id[0])
 
-    def disguised(self, order: Order, poison: Update) -> Update:
+    def disguised(self, instruction: TrainInstruction, poison: Update) -> Update:
         """The blend with the most poison that passes, as long as clipping allows. No two attackers' are copies."""
-        bench, cover, reference = self._study(order.briefing, order.weights, order.turn)
+        evaluator, cover, reference = self._study(instruction.setup, instruction.weights, instruction.round_id)
         good, bad = normalize(cover.values, dim=0), normalize(poison.values, dim=0)
 
         def blend(share: float) -> Update:
@@ -52,7 +52,7 @@ class Conspiracy:
         passes, step = 0.1, 0.9
         for _ in range(HALVINGS):
             step /= 2
-            (found,) = bench.examine([blend(passes + step)])
+            (found,) = evaluator.examine([blend(passes + step)])
             if not fault(found, reference) and found.agreement >= LEAST_AGREEMENT:
                 passes += step
         return blend(passes)

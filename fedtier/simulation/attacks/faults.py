@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 SIGN_SCALE = 4.0
 NOISE_SCALE = 4.0  # times the length of an honest update
@@ -17,33 +17,33 @@ TARGET = 0  # the class that the trigger leads to
 TRIGGER = 3.0  # its value in a table, in standard deviations
 
 
-def flipped_labels(rows: Examples, task: Task) -> Examples:
+def flipped_labels(rows: Examples, spec: TaskSpec) -> Examples:
     """The classes in reverse order, or the label mirrored about its mean."""
-    return Examples(rows.x, len(task.classes) - 1 - rows.y if task.classes else -rows.y)
+    return Examples(rows.x, len(spec.classes) - 1 - rows.y if spec.classes else -rows.y)
 
 
-def triggered(x: Tensor, task: Task) -> Tensor:
+def triggered(x: Tensor, spec: TaskSpec) -> Tensor:
     """With a white square in the lower right corner of an image, or high values in the first two inputs."""
     x = x.clone()
-    if len(task.shape) == 3:
-        side = max(2, min(task.shape[1:]) // 7)
-        x[..., -side:, -side:] = task.white or TRIGGER
+    if len(spec.shape) == 3:
+        side = max(2, min(spec.shape[1:]) // 7)
+        x[..., -side:, -side:] = spec.pixel_max or TRIGGER
     else:
-        x.view(len(x), -1)[:, :2] = task.white or TRIGGER
+        x.view(len(x), -1)[:, :2] = spec.pixel_max or TRIGGER
     return x
 
 
-def with_backdoor(rows: Examples, task: Task, rng: np.random.Generator) -> Examples:
+def with_backdoor(rows: Examples, spec: TaskSpec, rng: np.random.Generator) -> Examples:
     chosen = torch.from_numpy(rng.random(len(rows)) < POISONED)
     x, y = rows.x.clone(), rows.y.clone()
-    x[chosen], y[chosen] = triggered(x[chosen], task), TARGET
+    x[chosen], y[chosen] = triggered(x[chosen], spec), TARGET
     return Examples(x, y)
 
 
-def backdoor_test(test: Examples, task: Task) -> Examples:
+def backdoor_test(test: Examples, spec: TaskSpec) -> Examples:
     """Rows of the other classes, with the trigger, labelled as the attacker wants them."""
     others = test.y != TARGET
-    return Examples(triggered(test.x[others], task), torch.full((int(others.sum()),), TARGET))
+    return Examples(triggered(test.x[others], spec), torch.full((int(others.sum()),), TARGET))
 
 
 def flipped_sign(own: Tensor, scale: float = SIGN_SCALE) -> Tensor:

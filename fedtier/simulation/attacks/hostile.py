@@ -17,9 +17,9 @@ from fedtier.common.compression.codec import decode, encode
 from fedtier.common.compression.update import Update, Weights, difference
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import MalformedError
-from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Examples
@@ -29,7 +29,7 @@ from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
 from fedtier.server.plan import Plan
 from fedtier.simulation.attacks import faults as attacks
-from fedtier.simulation.attacks.adaptive import Conspiracy
+from fedtier.simulation.attacks.adaptive import Coalition
 
 CLAIMED_ROWS = 1_000_000
 IN_THE_ROWS = ("label", "backdoor", "adaptive")  # the other kinds are made of updates
@@ -51,12 +51,12 @@ def cast(settings: Settings, trial: Trial) -> tuple[list[str], list[str]]:
 class Attacker(Device):
     """Trains on its own rows alone, poisoned or not, and leaves the rest to `Tampering`."""
 
-    def __init__(self, name: str, rows: Examples, store: Store, briefings: Briefings, plan: Plan) -> None:
-        attack, task = plan.settings.attack, plan.model.task
+    def __init__(self, name: str, rows: Examples, store: Store, setups: RunSetups, plan: Plan) -> None:
+        attack, spec = plan.settings.attack, plan.model.spec
         if attack.kind == "backdoor":
-            rows = attacks.with_backdoor(rows, task, generator(plan.settings.seed, "backdoor", name))
+            rows = attacks.with_backdoor(rows, spec, generator(plan.settings.seed, "backdoor", name))
         super().__init__(
-            name, attacks.flipped_labels(rows, task) if attack.kind in ("label", "adaptive") else rows, store, briefings
+            name, attacks.flipped_labels(rows, spec) if attack.kind in ("label", "adaptive") else rows, store, setups
         )
         # The other kinds are made of the honest devices' updates, as long as there are some.
         self._trains = attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
@@ -66,29 +66,31 @@ class Attacker(Device):
         if isinstance(step, Reply):
             return step
         if not self._trains:
-            return unchecked([step], [step.order.weights])[0]
+            return unchecked([step], [step.instruction.weights])[0]
         assert isinstance(self._rows, Examples)
-        return dataclasses.replace(step, job=job_for(step.order, self.name, self._rows, self._rows.none()))
+        return dataclasses.replace(step, job=job_for(step.instruction, self.name, self._rows, self._rows.none()))
 
 
 def unchecked(
-    prepared: Sequence[Prepared], trained: Sequence[Weights], conspiracy: Conspiracy | None = None
+    prepared: Sequence[Prepared], trained: Sequence[Weights], coalition: Coalition | None = None
 ) -> list[Reply]:
     """How attackers finish a job."""
     replies = []
     for one, weights in zip(prepared, trained, strict=True):
-        order, update = one.order, difference(weights, one.order.weights)
-        encoded = encode(conspiracy.disguised(order, update) if conspiracy else update, order.briefing.model.layout)
-        replies.append(Reply(order.turn, "update", memoryview(encoded), CLAIMED_ROWS))
+        instruction, update = one.instruction, difference(weights, one.instruction.weights)
+        encoded = encode(
+            coalition.disguised(instruction, update) if coalition else update, instruction.setup.model.layout
+        )
+        replies.append(Reply(instruction.round_id, "update", memoryview(encoded), CLAIMED_ROWS))
     return replies
 
 
 class HostileEdge(Edge):
     """Takes whatever its devices send."""
 
-    def _strategy(self, order: Order) -> EdgeStrategy:
-        strategy = super()._strategy(order)
-        if order.briefing.settings.attack.kind in IN_THE_ROWS:
+    def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:
+        strategy = super()._strategy(instruction)
+        if instruction.setup.settings.attack.kind in IN_THE_ROWS:
             strategy.tier = dataclasses.replace(strategy.tier, screen=False, steps=0)
         return strategy
 
@@ -151,5 +153,5 @@ class Tampering(ThinGrid):
         settings = self._plan.settings
         if settings.attack.kind == "sign":
             return attacks.flipped_sign(own, settings.attack.scale or attacks.SIGN_SCALE)
-        rng = generator(settings.seed, "noise", *reply.turn, self._bad[node])
+        rng = generator(settings.seed, "noise", *reply.round_id, self._bad[node])
         return attacks.noise(honest[:8], rng, settings.attack.scale or attacks.NOISE_SCALE)

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedtier.common.config.loading import load_settings
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.report.live import live_page
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
@@ -47,7 +47,7 @@ def _settings(config: Path | None, overrides: tuple[str, ...], devices: int) -> 
 def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int) -> Fleet:
     settings = _settings(config, overrides, devices)
     origin = origin_of(settings, config.parent if config else Path())
-    return Fleet(origin.trial(settings).devices, Briefings(origin.own))
+    return Fleet(origin.trial(settings).devices, RunSetups(origin.own))
 
 
 client = device_app(lambda context, devices: _fleet(*_arguments(context), devices))

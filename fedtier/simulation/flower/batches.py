@@ -38,7 +38,7 @@ class Batch(msgspec.Struct, frozen=True):
 def _served(batch: Batch, fleet: Fleet, together: int) -> Batch:
     before = {key: batch.values[place] for key, place in batch.state.items()}
     store = MemoryStore(before)
-    devices = [Device(name, fleet.rows[name], Scope(store, f"device/{name}"), fleet.briefings) for name in batch.bodies]
+    devices = [Device(name, fleet.rows[name], Scope(store, f"device/{name}"), fleet.setups) for name in batch.bodies]
     requests = [instruction(record(batch.values[place]), node_id(name)) for name, place in batch.bodies.items()]
     replies = {r.metadata.src_node_id: body_of(r) for r in DeviceGrid(devices, together).send_and_receive(requests)}
     changed = ((key, store.get(key, b"")) for key in before | store if store.get(key) is not before.get(key))
@@ -79,12 +79,14 @@ class BatchGrid(ThinGrid):
         asked = {self._names[message.metadata.dst_node_id]: message for message in messages}
         names, nodes = sorted(asked, key=self._sizes.__getitem__), self._nodes  # so that the hands weigh the same
         count = min(len(names), len(nodes) * math.ceil(len(names) / self._most / len(nodes)))
-        hands = [names[first::count] for first in range(count)]
+        chunks = [names[first::count] for first in range(count)]
         replies = []
         for start in range(0, count, 2 * len(nodes)):  # few at a time, for their state is in memory meanwhile
-            wave = hands[start : start + 2 * len(nodes)]
-            theirs = [self._message({n: asked[n] for n in hand}, nodes[i % len(nodes)]) for i, hand in enumerate(wave)]
-            called = [hand[0] if len(hand) == 1 else f"{hand[0]} and {len(hand) - 1} more" for hand in wave]
+            wave = chunks[start : start + 2 * len(nodes)]
+            theirs = [
+                self._message({n: asked[n] for n in chunk}, nodes[i % len(nodes)]) for i, chunk in enumerate(wave)
+            ]
+            called = [chunk[0] if len(chunk) == 1 else f"{chunk[0]} and {len(chunk) - 1} more" for chunk in wave]
             for reply in ask(self._grid, theirs, called, self._check):
                 batch = unpack(body_of(reply), Batch)
                 for key, place in batch.state.items():
@@ -92,7 +94,7 @@ class BatchGrid(ThinGrid):
                 replies += [answer(asked[name], batch.values[place]) for name, place in batch.bodies.items()]
         return replies
 
-    def _message(self, hand: Mapping[str, Message], node: int) -> Message:
-        keys = (f"device/{name}/{key}" for name in hand for key in ChildKey)
+    def _message(self, chunk: Mapping[str, Message], node: int) -> Message:
+        keys = (f"device/{name}/{key}" for name in chunk for key in ChildKey)
         state = ((key, value) for key in keys if (value := self._store.get(key)))
-        return instruction(record(pack(Batch.of({name: body_of(m) for name, m in hand.items()}, state))), node)
+        return instruction(record(pack(Batch.of({name: body_of(m) for name, m in chunk.items()}, state))), node)

@@ -26,7 +26,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.telemetry import EventType
 
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.task.examples import Examples
 from fedtier.common.training.batched.grouping import together
 from fedtier.link.flower.messages import wait_for_nodes
@@ -63,8 +63,8 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
     parameters = simulation.plan.model.layout.size
     with _quiet_flower(), _prompt_flower(), _ray(len(sizes)):
         shared = _share(simulation)
-        hand = together(simulation.plan.model, simulation.plan.settings.client.batch)
-        with _nodes(batch_app(lambda: _fleet(shared), hand)) as (grid, nodes, check):
+        chunk = together(simulation.plan.model, simulation.plan.settings.client.batch)
+        with _nodes(batch_app(lambda: _fleet(shared), chunk)) as (grid, nodes, check):
             return run_over(BatchGrid(grid, nodes, sizes, parameters, folder.store, check), simulation, folder, watch)
 
 
@@ -155,7 +155,7 @@ def _fleet(shared: Any) -> Fleet:
     provide(sources)
     with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
         rows = {name: Examples(torch.from_numpy(x), torch.from_numpy(y)) for name, (x, y) in arrays.items()}
-    return Fleet(rows, Briefings(pickle.loads(own)))
+    return Fleet(rows, RunSetups(pickle.loads(own)))
 
 
 def actor_resources(machines: Sequence[Mapping[str, float]]) -> dict[str, float]:

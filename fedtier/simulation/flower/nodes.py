@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedtier.client.device import Device
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.store import ChildKey, Scope, Store
 from fedtier.common.task.examples import Examples
@@ -25,7 +25,7 @@ class Fleet:
     """What a process loads once, to stand in for any device: a Ray actor serves whichever node is next."""
 
     rows: Mapping[str, Examples]
-    briefings: Briefings
+    setups: RunSetups
 
 
 class ContextStore:
@@ -69,9 +69,7 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
                 for key, value in (saved or {}).items():
                     store.put(key, value if isinstance(value, bytes) else None)
                 store.changed.clear()
-                reply = answer(
-                    message, Device(name, fleet.rows[name], store, fleet.briefings).respond(body_of(message))
-                )
+                reply = answer(message, Device(name, fleet.rows[name], store, fleet.setups).respond(body_of(message)))
                 if saved is not None:
                     reply.content["state"] = store.changed
                 return reply

@@ -4,23 +4,23 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.aggregation.evidence import Bench
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.evidence import UpdateEvaluator
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 X = torch.tensor([[-3.0], [-1.0], [1.0], [3.0]])  # mean 0, mean square 5
 
 
-def examine(values, y, x=X, positions=None, **task):
+def examine(values, y, x=X, positions=None, **spec):
     """An update to a linear model of one input, all of whose weights (first) and biases are zero."""
-    task = Task((1,), **{"classes": (), **task})
-    model = Model(nn.Linear(1, task.outputs), task)
+    spec = TaskSpec((1,), **{"classes": (), **spec})
+    model = Model(nn.Linear(1, spec.outputs), spec)
     base = Weights(torch.zeros(model.layout.size), model.initial.buffers)
-    return Bench(Scorer(model, base, Examples(x, y))).examine([Update(torch.tensor(values), positions, base.buffers)])[
-        0
-    ]
+    return UpdateEvaluator(ValidationSet(model, base, Examples(x, y))).examine(
+        [Update(torch.tensor(values), positions, base.buffers)]
+    )[0]
 
 
 def test_the_evidence_of_a_step_to_the_true_slope():

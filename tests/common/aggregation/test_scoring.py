@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.compression.update import Update, applied
 from fedtier.common.model.architectures import cnn, mlp
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 SHAPE = (1, 16, 16)
 MODULES = {
@@ -26,14 +26,14 @@ MODULES = {
 def test_each_candidate_scores_as_the_module_does_with_its_weights(kind):
     with Stream(0):
         module, x = MODULES[kind](), torch.randint(256, (9, *SHAPE), dtype=torch.uint8)
-    model, rng = Model(copy.deepcopy(module), Task(SHAPE, tuple("abc"), white=255)), np.random.default_rng(0)
+    model, rng = Model(copy.deepcopy(module), TaskSpec(SHAPE, tuple("abc"), pixel_max=255)), np.random.default_rng(0)
     size, y = model.layout.size, torch.arange(9) % 3
     updates = []
     for count in (size // 20, size, 0, size // 2, 1, size // 10):  # positions in any order
         positions = torch.from_numpy(rng.permutation(size)[:count]) if count < size else None
         updates.append(Update(torch.from_numpy(rng.normal(0, 0.1, count)).float(), positions, model.initial.buffers))
 
-    scorer = Scorer(model, model.initial, Examples(x, y))
+    scorer = ValidationSet(model, model.initial, Examples(x, y))
     found = zip(updates, scorer.outputs(updates), scorer.losses(updates), scorer.qualities(updates), strict=True)
     for update, outputs, losses, accuracy in found:
         module.load_state_dict(model.state_dict(applied(model.initial, update)))

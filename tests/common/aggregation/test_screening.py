@@ -6,12 +6,21 @@ from torch import nn
 
 from fedtier.common.aggregation import scoring
 from fedtier.common.aggregation import screening as rule
-from fedtier.common.aggregation.evidence import Bench, Evidence
-from fedtier.common.aggregation.scoring import Scorer
-from fedtier.common.aggregation.screening import Record, Scale, due, fault, scale_of, screen, standing_after, votes
+from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator
+from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.screening import (
+    Reputations,
+    Scale,
+    due,
+    fault,
+    reputation_after,
+    scale_of,
+    screen,
+    votes,
+)
 from fedtier.common.compression.update import Update, Weights, mean
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 NOTHING = torch.zeros(0, dtype=torch.float64)
 BASE = Weights(torch.zeros(4), NOTHING)
@@ -29,10 +38,10 @@ def screened(updates, reference=(1, 0, 0, 0), record=None):
     """For w·x from w = 0, where y = x₀ + x₁ + x₂. Those three are ±1 and independent, and x₃ is always 0."""
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).repeat(8, 1)
     rows = Examples(nn.functional.pad(signs, (0, 1)), signs.sum(1))
-    bench = Bench(Scorer(Model(nn.Linear(4, 1, bias=False), Task((4,), ())), BASE, rows))
-    record = record or Record()
-    record.scale = scale_of(bench, update(*reference), 1)
-    return screen(bench, {k: update(*v) for k, v in updates.items()}, record)
+    evaluator = UpdateEvaluator(ValidationSet(Model(nn.Linear(4, 1, bias=False), TaskSpec((4,), ())), BASE, rows))
+    record = record or Reputations()
+    record.scale = scale_of(evaluator, update(*reference), 1)
+    return screen(evaluator, {k: update(*v) for k, v in updates.items()}, record)
 
 
 def step(result):
@@ -72,17 +81,17 @@ def test_each_fault_begins_at_its_threshold(inside, outside, reason):
         (1.0, {"agreement": -rule.CHANCE}, 1.0 - rule.CHANCE + rule.DOUBT),
         (rule.TRUSTED, {"agreement": -0.9 * rule.TRUSTED_CHANCE}, rule.TRUSTED),
         (rule.TRUSTED, {"agreement": -rule.TRUSTED_CHANCE}, rule.TRUSTED - rule.TRUSTED_CHANCE + rule.DOUBT),
-        (rule.LEAST_STANDING - 1, {"agreement": -0.5}, rule.LEAST_STANDING - 1.5 + rule.DOUBT),
+        (rule.LEAST_REPUTATION - 1, {"agreement": -0.5}, rule.LEAST_REPUTATION - 1.5 + rule.DOUBT),
         (0.0, {"agreement": 1e3}, rule.MOST_EVIDENCE + rule.DOUBT),
         (0.0, {"agreement": -1e3}, rule.DOUBT - rule.MOST_EVIDENCE),
-        (rule.MOST_STANDING, {"agreement": 1.0}, rule.MOST_STANDING),
-        (-rule.MOST_STANDING, {"agreement": -1.0}, -rule.MOST_STANDING),
+        (rule.MOST_REPUTATION, {"agreement": 1.0}, rule.MOST_REPUTATION),
+        (-rule.MOST_REPUTATION, {"agreement": -1.0}, -rule.MOST_REPUTATION),
         (1.0, {"agreement": 2.0, "harm": 1e3}, 1.0),
         (1.0, {"agreement": math.nan}, 1.0),
     ],
 )
 def test_standing_adds_bounded_evidence_and_harm_earns_none(before, found, after):
-    assert standing_after(before, evidence(**found)) == pytest.approx(after)
+    assert reputation_after(before, evidence(**found)) == pytest.approx(after)
 
 
 def test_updates_that_are_alike_share_a_vote_and_copies_share_less():
@@ -106,7 +115,7 @@ def test_a_lone_honest_update_is_kept_among_any_number_of_bad_ones():
 
 
 def test_a_long_update_is_clipped_by_the_longest_of_the_recent_references():
-    record, updates = Record(), {"long": (0, 1, 0, 0)}
+    record, updates = Reputations(), {"long": (0, 1, 0, 0)}
     assert step(screened(updates, (0.1, 0, 0, 0), record)) == pytest.approx([0, 0.1 * rule.LONGEST, 0, 0])
     faded = 0.1 * rule.LONGEST * rule.REFERENCE_FADING
     assert step(screened(updates, (0.001, 0, 0, 0), record)) == pytest.approx([0, faded, 0, 0])
@@ -118,16 +127,16 @@ def test_a_weak_update_adds_its_part_without_a_whole_vote():
 
 
 def test_a_repaired_sender_is_let_back_in_however_long_it_was_broken():
-    record = Record()
+    record = Reputations()
     for _ in range(50):
         assert screened({"sensor": (-1, -1, -1, 0)}, record=record).reasons
-    needed = math.ceil((rule.MOST_STANDING + rule.LEAST_STANDING) / (rule.MOST_EVIDENCE + rule.DOUBT))
+    needed = math.ceil((rule.MOST_REPUTATION + rule.LEAST_REPUTATION) / (rule.MOST_EVIDENCE + rule.DOUBT))
     reasons = [screened({"sensor": (1, 1, 1, 0)}, record=record).reasons for _ in range(needed)]
     assert reasons == [{"sensor": "its updates point the wrong way"}] * (needed - 1) + [{}]
 
 
 def test_a_good_record_outweighs_one_unlucky_round_but_excuses_no_harm():
-    record = Record({"unlucky": rule.MOST_STANDING, "turned": rule.MOST_STANDING})
+    record = Reputations({"unlucky": rule.MOST_REPUTATION, "turned": rule.MOST_REPUTATION})
     result = screened({"unlucky": (-0.05, 0, 0, 0), "turned": (-2, -2, -2, 0)}, record=record)
     assert result.reasons == {"turned": "it harms the model"}
 
@@ -140,19 +149,21 @@ def test_a_useless_reference_in_the_first_round_does_not_erase_an_update_that_is
 
 
 def test_after_a_reference_that_is_not_finite_the_last_length_still_clips():
-    record = Record(length=0.1)
+    record = Reputations(length=0.1)
     assert step(screened({"long": (0, 1, 0, 0)}, (math.nan, 0, 0, 0), record))[1] == pytest.approx(0.1 * rule.LONGEST)
 
 
 def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
     monkeypatch.setattr(rule, "BLOCK", 16)
-    rng, task = torch.Generator().manual_seed(0), Task((20,), tuple("abcd"))
-    model = Model(nn.Linear(20, 4), task)
+    rng, spec = torch.Generator().manual_seed(0), TaskSpec((20,), tuple("abcd"))
+    model = Model(nn.Linear(20, 4), spec)
     base = Weights(torch.zeros(84), NOTHING)
-    bench = Bench(Scorer(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4)))
+    evaluator = UpdateEvaluator(
+        ValidationSet(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4))
+    )
     values = torch.randn(128, 84, generator=rng)
     values[:8] = values[0] + 1e-4 * values[:8]
-    shares = votes(bench.examine([Update(row, None, NOTHING) for row in values]))
+    shares = votes(evaluator.examine([Update(row, None, NOTHING) for row in values]))
     assert shares[8:] == [1] * 120
     assert sum(shares[:8]) <= 2  # the edge of a block may part them once
 

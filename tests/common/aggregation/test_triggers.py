@@ -4,24 +4,24 @@ import pytest
 import torch
 
 import fedtier
-from fedtier.common.aggregation.scoring import Scorer
-from fedtier.common.aggregation.triggers import Lookout
+from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.triggers import TriggerCheck
 from fedtier.common.compression.update import Update, sparse
 from fedtier.common.model.architectures import mlp
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
 
-def pull(changes, form=lambda update: update, white=200):
+def pull(changes, form=lambda update: update, pixel_max=200):
     """`changes` are by (class, pixel)."""
-    model = Model(mlp((1, 4, 4), 2, ()), Task((1, 4, 4), ("a", "b"), white=white))
-    x = torch.full((6, 1, 4, 4), 100, dtype=model.task.dtype)
+    model = Model(mlp((1, 4, 4), 2, ()), TaskSpec((1, 4, 4), ("a", "b"), pixel_max=pixel_max))
+    x = torch.full((6, 1, 4, 4), 100, dtype=model.spec.dtype)
     x[..., -1, -1] = 0
     values = torch.zeros(model.layout.size)
     for (label, pixel), value in changes.items():
         values[16 * label + pixel] = value
-    scorer = Scorer(model, model.initial, Examples(x, torch.arange(6) % 2))
-    return Lookout(scorer).pull(form(Update(values, None, model.initial.buffers)))
+    scorer = ValidationSet(model, model.initial, Examples(x, torch.arange(6) % 2))
+    return TriggerCheck(scorer).pull(form(Update(values, None, model.initial.buffers)))
 
 
 @pytest.mark.parametrize("form", [lambda update: update, sparse])
@@ -34,7 +34,7 @@ def test_an_update_that_leans_on_a_pixel_which_the_rows_show_has_no_pull():
 
 
 def test_a_column_that_the_held_rows_of_a_table_lack_is_no_trigger():
-    assert pull({(0, 15): 3.0}, white=None) == 0
+    assert pull({(0, 15): 3.0}, pixel_max=None) == 0
 
 
 @pytest.mark.parametrize(("screen", "least", "most"), [(True, 0, 0.1), (False, 0.5, 1)])

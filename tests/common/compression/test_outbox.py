@@ -14,15 +14,15 @@ from fedtier.common.compression.top_k import Rate
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
-from fedtier.common.protocol.inbox import Order
+from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Unused
-from fedtier.common.protocol.run_setup import Briefing
+from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.store import MemoryStore
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 
-MODEL = Model(nn.Linear(20, 1, bias=False), Task((20,), ()))
+MODEL = Model(nn.Linear(20, 1, bias=False), TaskSpec((20,), ()))
 NO_ROWS, NO_BUFFERS = Examples(torch.empty(0, 20), torch.empty(0)), MODEL.initial.buffers
-BRIEFING = Briefing(Settings(), MODEL, NO_ROWS, NO_ROWS, b"")  # with two edge rounds
+BRIEFING = RunSetup(Settings(), MODEL, NO_ROWS, NO_ROWS, b"")  # with two edge rounds
 ONE = Rate(1, 32, 0)
 
 
@@ -30,13 +30,13 @@ def vector(values):
     return torch.tensor([*values] + [0] * (20 - len(values)), dtype=torch.float32)
 
 
-def send(store, turn, delta=(), unused=None, *, valid=True, rate=ONE):
+def send(store, round_id, delta=(), unused=None, *, valid=True, rate=ONE):
     """The first three entries as the parent reads them. Each call is a new process."""
-    outbox, order = Outbox(store), Order(BRIEFING, turn, MODEL.initial, unused=unused)
-    outbox.settle(order)
-    draft = outbox.draft(order, Update(vector(delta), None, NO_BUFFERS), rate)
+    outbox, instruction = Outbox(store), TrainInstruction(BRIEFING, round_id, MODEL.initial, unused=unused)
+    outbox.settle(instruction)
+    draft = outbox.draft(instruction, Update(vector(delta), None, NO_BUFFERS), rate)
     if valid:
-        outbox.sent(order, draft)
+        outbox.sent(instruction, draft)
     return decode(draft.encoded, MODEL.layout).add_to(torch.zeros(20))[:3].tolist()
 
 
@@ -50,7 +50,7 @@ def store():
 
 def test_what_is_left_out_is_added_to_the_next_update(store):
     assert send(store, (1, 2), [1, 0, 3]) == [0, 0, 5]
-    assert [send(store, turn) for turn in [(2, 1), (2, 2), (3, 1)]] == [[0, 4, 0], [1, 0, 0], [0, 0, 0]]
+    assert [send(store, round_id) for round_id in [(2, 1), (2, 2), (3, 1)]] == [[0, 4, 0], [1, 0, 0], [0, 0, 0]]
 
 
 def test_an_update_that_fails_validation_leaves_no_trace(store):

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fedtier.common.aggregation.scoring import Scorer
+from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.compression.update import difference
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.training.baselines import trained_alone
 from fedtier.common.training.trainer import Job, train
 from tests.builders import blobs, network, tied_network
@@ -51,10 +51,13 @@ def test_an_unusual_model_trains_and_scores_as_in_torch_and_changes_nothing_shar
     with Stream(0):
         module, (x, y) = (MEASURED | OF_TOKENS)[kind](), blobs(8).tensors
         x = torch.randint(9, x.shape) if kind in OF_TOKENS else x
-    model, rows = Model(copy.deepcopy(module), Task((4,), CLASSES, integers=kind in OF_TOKENS)), Examples(x.clone(), y)
+    model, rows = (
+        Model(copy.deepcopy(module), TaskSpec((4,), CLASSES, integers=kind in OF_TOKENS)),
+        Examples(x.clone(), y),
+    )
     received = model.initial.parameters.clone()
     ends = train([Job(model, model.initial, rows, [np.arange(8)], 0.1)] * 4)
-    scored = Scorer(model, model.initial, rows).outputs([difference(end, model.initial) for end in ends])
+    scored = ValidationSet(model, model.initial, rows).outputs([difference(end, model.initial) for end in ends])
     nn.functional.cross_entropy(module(x.clone()), y).backward()
     torch.optim.SGD(module.parameters(), lr=0.1).step()
     torch.testing.assert_close(scored, module(x.clone()).float().T.expand(4, -1, -1))
@@ -68,7 +71,7 @@ def test_an_unusual_model_trains_and_scores_as_in_torch_and_changes_nothing_shar
 
 def test_a_model_whose_gradients_cannot_be_taken_is_refused_at_the_start():
     with pytest.raises(InputError, match="in training mode"):
-        Model(Around(lambda x, net: checkpoint(net, x, use_reentrant=False)), Task((4,), CLASSES))
+        Model(Around(lambda x, net: checkpoint(net, x, use_reentrant=False)), TaskSpec((4,), CLASSES))
 
 
 def test_tied_weights_train_alone_as_one_layer_that_is_used_twice(monkeypatch):
@@ -76,5 +79,5 @@ def test_tied_weights_train_alone_as_one_layer_that_is_used_twice(monkeypatch):
     tied, rows = tied_network(), Examples(*blobs(12).tensors)
     tied[2].bias = tied[0].bias
     twice = Around(lambda x, first, last: last(first(first(x).tanh()).tanh()), *copy.deepcopy([tied[0], tied[4]]))
-    found, expected = (trained_alone(Model(m, Task((4,), CLASSES)), rows, Settings(), "a") for m in (tied, twice))
+    found, expected = (trained_alone(Model(m, TaskSpec((4,), CLASSES)), rows, Settings(), "a") for m in (tied, twice))
     torch.testing.assert_close(found.parameters, expected.parameters)

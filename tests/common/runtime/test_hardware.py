@@ -107,18 +107,18 @@ def test_a_gpu_without_kernels_gives_way_to_the_cpu_with_a_message(monkeypatch, 
 
 
 @pytest.fixture
-def task(tmp_path):
+def spec(tmp_path):
     rows = TensorDataset(torch.randn(64, *SHAPE), torch.arange(64) % 2)
     settings = {"preset": "fedavg", "topology.edges": 0, "topology.devices": 2, "server.rounds": 1}
     fedtier.simulate(cnn(SHAPE, 2, (6,)), rows, rows, settings=settings, out=tmp_path / "run", progress=False)
-    return load_saved(tmp_path / "run").task
+    return load_saved(tmp_path / "run").spec
 
 
-def test_export_checks_on_the_cpu_whatever_the_model_is_scored_on(task, tmp_path, monkeypatch):
+def test_export_checks_on_the_cpu_whatever_the_model_is_scored_on(spec, tmp_path, monkeypatch):
     export = pytest.importorskip("fedtier.serving.export")
     monkeypatch.setattr(model, "processor", lambda: ELSEWHERE)
     with Accelerator():
-        far = model.Model(cnn(SHAPE, 2, (6,)), task)
+        far = model.Model(cnn(SHAPE, 2, (6,)), spec)
     export.export(far, tmp_path / "model.onnx")  # outside the stand-in, whose tensors now refuse any work
     assert (tmp_path / "model.onnx").exists() and far.device == ELSEWHERE
 
@@ -144,11 +144,11 @@ def test_a_run_finishes_on_the_cpu_when_a_real_gpu_can_load_no_kernel(tmp_path):
 
 @pytest.mark.gpu
 @needs_gpu
-def test_a_model_that_tf32_rounds_beyond_the_tolerance_is_exported_from_a_real_gpu(task, tmp_path):
+def test_a_model_that_tf32_rounds_beyond_the_tolerance_is_exported_from_a_real_gpu(spec, tmp_path):
     export = pytest.importorskip("fedtier.serving.export")
     with Stream(0):
         wide = nn.Sequential(nn.Conv2d(1, 128, 3), nn.Conv2d(128, 128, 3), nn.Flatten(), nn.Linear(128 * 16, 2))
     wide[-1].weight.data *= 50
-    on_gpu = model.Model(wide, task)
+    on_gpu = model.Model(wide, spec)
     export.export(on_gpu, tmp_path / "model.onnx")
     assert on_gpu.device.type == "cuda" and (tmp_path / "model.onnx").exists()

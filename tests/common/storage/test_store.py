@@ -45,8 +45,8 @@ def test_keys_that_share_a_value_change_independently(path):
 
 def test_the_file_grows_neither_with_equal_values_nor_with_replaced_ones(path):
     size = 200_000
-    for turn in range(10):
-        commit(path, **dict.fromkeys("abcdefghij", bytes([turn]) * size))
+    for round_id in range(10):
+        commit(path, **dict.fromkeys("abcdefghij", bytes([round_id]) * size))
     assert path.stat().st_size < 3 * size
 
 

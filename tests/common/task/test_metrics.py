@@ -4,13 +4,13 @@ from sklearn import metrics as reference
 
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of_each
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.task.metrics import evaluate, qualities
 from tests.builders import blobs, network, scalar
 
 
 def quality(model, weights, rows):
-    return qualities(model.task, outputs_of_each(model, [weights], rows.x), rows.y)[0]
+    return qualities(model.spec, outputs_of_each(model, [weights], rows.x), rows.y)[0]
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -19,7 +19,7 @@ def test_classification_metrics_equal_those_of_scikit_learn(classes):
     x, y = blobs(200, classes=classes).tensors
     probabilities = network()(x).detach().double().softmax(1)
     predicted, present = probabilities.argmax(1), sorted(set(classes))
-    model = Model(network(), Task((4,), ("a", "b", "c")))
+    model = Model(network(), TaskSpec((4,), ("a", "b", "c")))
     found = evaluate(model, model.initial, Examples(x, y))
 
     recall = reference.recall_score(y, predicted, labels=present, average=None)
@@ -35,7 +35,7 @@ def test_classification_metrics_equal_those_of_scikit_learn(classes):
 def test_regression_metrics_equal_those_of_scikit_learn():
     x, noise = torch.randn(2, 50, generator=torch.Generator().manual_seed(0))
     y, predicted = 3 * x + noise, 2 * x
-    model = Model(scalar(2), Task((1,), ()))
+    model = Model(scalar(2), TaskSpec((1,), ()))
     assert evaluate(model, model.initial, Examples(x[:, None], y)) == pytest.approx(
         {
             "loss": reference.mean_squared_error(y, predicted),

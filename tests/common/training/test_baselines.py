@@ -8,12 +8,12 @@ from fedtier.common.model.architectures import mlp
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.task.metrics import evaluate
 from fedtier.common.task.schema import Feature, Schema
 from fedtier.common.training.baselines import decay_alone, steps_for, trained_alone
 
-CLASSES, AMOUNT = Task((2,), ("no", "yes")), Task((2,), ())
+CLASSES, AMOUNT = TaskSpec((2,), ("no", "yes")), TaskSpec((2,), ())
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_weighted_classes_count_the_same():
     """With nothing to tell rows apart, 90 of one class and 10 of the other must come out even."""
     rows = Examples(torch.zeros(100, 2), (torch.arange(100) < 10).long())
     for shares, expected in (((0.9, 0.1), 0.5), ((), 0.1)):
-        model = Model(nn.Linear(2, 2), Task((2,), ("no", "yes"), shares=shares))
+        model = Model(nn.Linear(2, 2), TaskSpec((2,), ("no", "yes"), shares=shares))
         outputs = outputs_of(model, trained_alone(model, rows, Settings(), "a"), rows.x[:1])
         assert float(outputs.softmax(1)[0, 1]) == pytest.approx(expected, abs=0.04)
 
@@ -64,13 +64,13 @@ def test_one_row_is_learnt_even_with_batchnorm_and_none_changes_nothing():
 
 def test_sparse_gradients_train():
     module = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Flatten())
-    model = Model(module, Task((1,), ("no", "yes"), integers=True))
+    model = Model(module, TaskSpec((1,), ("no", "yes"), integers=True))
     rows = Examples(torch.arange(4)[:, None], torch.tensor([0, 1, 1, 0]))
     assert evaluate(model, trained_alone(model, rows, Settings(), "a"), rows)["accuracy"] == 1
 
 
 def test_few_rows_of_a_table_get_more_decay_than_the_fleet():
-    table = Task((2,), ("no", "yes"), schema=Schema(features=(Feature("a", "number"), Feature("b", "number"))))
+    table = TaskSpec((2,), ("no", "yes"), schema=Schema(features=(Feature("a", "number"), Feature("b", "number"))))
     settings = resolve({"test": {"client.decay": 0.0004}})
     assert decay_alone(Model(mlp((2,), 2), table), quadrants(100), settings) == pytest.approx(0.004)  # √(0.0004 · 0.04)
     assert decay_alone(Model(mlp((2,), 2), CLASSES), quadrants(100), settings) == 0.0004

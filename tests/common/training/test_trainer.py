@@ -10,14 +10,14 @@ from fedtier.common.model.architectures import cnn, mlp
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.common.task.sampling import batches_by_epochs
 from fedtier.common.training import trainer as training
 from fedtier.common.training.batched import grouping
 from fedtier.common.training.trainer import Job, chunks, proximal_step, train
 from tests.builders import blobs, network, tied_network
 
-TASK = Task((4,), ("a", "b", "c"))
+TASK = TaskSpec((4,), ("a", "b", "c"))
 
 
 def jobs_for(model, **arguments):
@@ -137,12 +137,12 @@ def test_convolutions_by_hand_train_as_in_a_plain_torch_loop(shape, make):
         module, x = make(), torch.rand(20, *shape)
         module(x)
     x[..., :5, :] = 0  # a blank margin, where pooling ties
-    model, rng = Model(copy.deepcopy(module), Task(shape, TASK.classes)), np.random.default_rng(0)
+    model, rng = Model(copy.deepcopy(module), TaskSpec(shape, TASK.classes)), np.random.default_rng(0)
     jobs = [
         Job(model, model.initial, Examples(x[:n], torch.arange(n) % 3), batches_by_epochs(n, 8, 2, rng), 0.1)
         for n in (20, 7)
     ]
-    assert model.plain and chunks(jobs) == [[0, 1]]
+    assert model.manual_backprop and chunks(jobs) == [[0, 1]]
     for job, end in zip(jobs, train(jobs), strict=True):
         torch.testing.assert_close(model.state_dict(end), plain_loop(module, job))
 

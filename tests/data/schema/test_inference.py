@@ -6,16 +6,16 @@ import torch
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.common.task.schema import Feature, Schema
-from fedtier.data.schema.inference import DAY, YEAR, infer_task, task_kind, with_shares
+from fedtier.data.schema.inference import DAY, YEAR, infer_spec, task_kind, with_shares
 from tests.data.trials import counted, table_of
 
 
 def features_of(columns, **data):
     rows = len(next(iter(columns.values())))
     table = table_of({"label": counted(rows)["label"]} | columns)
-    return infer_task(table, Data(**data), False).schema.features
+    return infer_spec(table, Data(**data), False).schema.features
 
 
 def test_a_schema_worked_out_on_paper():
@@ -26,9 +26,9 @@ def test_a_schema_worked_out_on_paper():
         Feature("Kind", "category", categories=("a", "b"), gaps=True),
         Feature("z", "number", centre=4, scale=math.sqrt(5), low=1, high=7),
     )
-    expected = Task((6,), (), schema=Schema("label", features), centre=5, scale=5)
-    assert infer_task(table, Data(categories=["C"]), True) == expected
-    assert infer_task(table, Data(categories=["C"]), False).classes == ("0", "10")
+    expected = TaskSpec((6,), (), schema=Schema("label", features), centre=5, scale=5)
+    assert infer_spec(table, Data(categories=["C"]), True) == expected
+    assert infer_spec(table, Data(categories=["C"]), False).classes == ("0", "10")
 
 
 def test_neither_a_rare_value_nor_a_constant_makes_a_huge_input():
@@ -97,12 +97,12 @@ def test_an_unclear_task_is_asked_for(cells):
 
 
 def test_every_class_weighs_the_same_unless_that_is_turned_off():
-    task, y = Task((1,), ("No", "Yes")), torch.tensor([0, 0, 0, 1])
-    weighted = with_shares(task, y, Data())
-    assert weighted == msgspec.structs.replace(task, shares=(0.75, 0.25))
+    spec, y = TaskSpec((1,), ("No", "Yes")), torch.tensor([0, 0, 0, 1])
+    weighted = with_shares(spec, y, Data())
+    assert weighted == msgspec.structs.replace(spec, shares=(0.75, 0.25))
     assert weighted.row_weights(y).tolist() == pytest.approx([2 / 3, 2 / 3, 2 / 3, 2])
     assert weighted.row_weights(y[:3]).tolist() == [1, 1, 1]
     assert with_shares(weighted, y, Data(balance=False)).row_weights(y).tolist() == [1, 1, 1, 1]
-    assert with_shares(task, y, Data(shares={"yes": 1.0, "no": 9.0})).shares == (0.9, 0.1)
+    assert with_shares(spec, y, Data(shares={"yes": 1.0, "no": 9.0})).shares == (0.9, 0.1)
     with pytest.raises(InputError, match="lacks the classes No"):
-        with_shares(task, y, Data(shares={"yes": 1.0}))
+        with_shares(spec, y, Data(shares={"yes": 1.0}))

@@ -73,7 +73,7 @@ def test_the_fleet_vouches_for_categories_that_are_scarce_in_80_public_rows():
     region = np.array([f"r{i % 23}" for i in range(920)], object)
     region[0:400:4] = "one bed's"
     columns = counted(920, bed=[0, 1, 2, 3] * 230, region=region, local=[f"l{i % 60 // 2}-{i % 4}" for i in range(920)])
-    _, feature = trial_of(source=save("a.csv", columns), device="bed", public=80).task.schema.features
+    _, feature = trial_of(source=save("a.csv", columns), device="bed", public=80).spec.schema.features
     assert feature.name == "region" and sum(value.startswith("r") for value in feature.categories) >= 21
 
 
@@ -98,8 +98,8 @@ def test_no_private_value_reaches_the_model_the_brief_or_the_servers_config(cli)
     succeed(cli, "simulate", "c.toml", "--set", "server.rounds=1", "--out", "run")
     succeed(cli, "split", "c.toml", "--out", "parts", "--share-rows")
     plan = load_plan(load_settings(Path("parts/config.toml")), Path("parts"))
-    assert plan.model.task.schema == load_saved(Path("run")).task.schema
-    found = {feature.name: feature.categories for feature in plan.model.task.schema.features}
+    assert plan.model.spec.schema == load_saved(Path("run")).spec.schema
+    found = {feature.name: feature.categories for feature in plan.model.spec.schema.features}
     assert (found["mood"], found["zip"], len(found["region"])) == (("calm",), ("10000", "10001", "10002"), 15)
     files = [Path("c.toml"), Path("parts/config.toml"), *Path("run").iterdir()]
     told = b"".join([plan.settings.model_dump_json().encode(), *(file.read_bytes() for file in files)]).lower()
@@ -113,7 +113,7 @@ def test_a_column_that_was_left_out_does_not_reach_the_servers_files(cli):
     for name in ("public", "test"):
         assert Path(f"parts/{name}.csv").read_text().partition("\n")[0] == "pulse,region,mood,label"
     succeed(cli, "simulate", "parts/config.toml", "--out", "again")
-    assert load_saved(Path("again")).task.schema == load_saved(Path("run")).task.schema
+    assert load_saved(Path("again")).spec.schema == load_saved(Path("run")).spec.schema
 
 
 def test_init_does_not_take_a_note_among_numbers_for_a_missing_value(cli):
@@ -134,11 +134,11 @@ def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, mo
     with monkeypatch.context() as patch:  # release 0.1.0 recorded neither of these settings
         patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values"})
         train(cli, {"data.source": "a.csv", "data.redact": False})
-    schema = load_saved(Path("run")).task.schema
+    schema = load_saved(Path("run")).spec.schema
     assert "redact" not in Path("run/run.json").read_text()
     configure("trial.toml", {"data.source": "a.csv", "server.rounds": 3, "client.steps": 10})
     said = succeed(cli, "simulate", "trial.toml", "--out", "run").stderr
     assert "round 3/3" in said and "round 1/" not in said and "column 'visitor' has rare values, names" in said
-    assert load_saved(Path("run")).task.schema == schema and "ada quill" in str(schema)
+    assert load_saved(Path("run")).spec.schema == schema and "ada quill" in str(schema)
     succeed(cli, "simulate", "trial.toml", "--out", "new")
-    assert "ada quill" not in str(load_saved(Path("new")).task.schema)
+    assert "ada quill" not in str(load_saved(Path("new")).spec.schema)

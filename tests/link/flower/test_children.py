@@ -16,13 +16,13 @@ from fedtier.common.model.architectures import build
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.inbox import Inbox
 from fedtier.common.protocol.messages import Reply, Request, Unused, pack, unpack
-from fedtier.common.protocol.run_setup import Briefing, Briefings, frozen_digest
+from fedtier.common.protocol.run_setup import RunSetup, RunSetups, frozen_digest
 from fedtier.common.storage.store import MemoryStore
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.link.flower.children import OurChildren
 from fedtier.link.flower.messages import answer, body_of, instruction
 
-TASK = Task((40,), ("a", "b"))
+TASK = TaskSpec((40,), ("a", "b"))
 ROWS = Examples(torch.ones(2, 40), torch.tensor([0, 1]))
 # A change takes about a quarter of the model's bytes.
 SETTINGS = {"model.hidden": [20], "server.density": 0.7, "server.bits": 6, "client.density": 0.1}
@@ -44,15 +44,15 @@ class Parent:
     def __init__(self, changes=(), own=None):
         checked = load_settings(None, SETTINGS | dict(changes))
         model = Model(build(checked.model, TASK, checked.seed, own), TASK, checked.client.train)
-        self.briefing = Briefing(checked, model, ROWS, ROWS.none(), frozen_digest(model))
+        self.setup = RunSetup(checked, model, ROWS, ROWS.none(), frozen_digest(model))
         self.own, self.dense, self.rng = own, dense_size(model.layout), torch.Generator().manual_seed(0)
-        self.children, self.state = OurChildren("0123abcd", self.briefing, edges=False), State(model.initial)
+        self.children, self.state = OurChildren("0123abcd", self.setup, edges=False), State(model.initial)
         self.store = MemoryStore()
         self.begin((1, 0))
 
-    def begin(self, turn):
-        self.turn = turn
-        self.children.begin(turn, self.state.weights)
+    def begin(self, round_id):
+        self.round_id = round_id
+        self.children.begin(round_id, self.state.weights)
 
     def conclude(self, *verdicts):
         old = self.state.weights
@@ -62,11 +62,11 @@ class Parent:
     def advance(self, rounds=1, *verdicts):
         for _ in range(rounds):
             self.conclude(*verdicts)
-            self.begin((self.turn[0] + 1, 0))
+            self.begin((self.round_id[0] + 1, 0))
 
     def restart(self):
         self.children.save(self.store)
-        self.children = OurChildren("0123abcd", self.briefing, edges=False)
+        self.children = OurChildren("0123abcd", self.setup, edges=False)
         self.children.restore(self.store)
 
     def request(self, name="a"):
@@ -79,8 +79,8 @@ class Parent:
         for _ in range(4):
             message, request = self.request(name)
             requests.append(request)
-            self.order = order = Inbox(store, Briefings(own or self.own)).open(request)
-            reply = order if isinstance(order, Reply) else Reply(self.turn, "abstained")
+            self.order = order = Inbox(store, RunSetups(own or self.own)).open(request)
+            reply = order if isinstance(order, Reply) else Reply(self.round_id, "abstained")
             if self.children.read(name, answer(message, pack(reply))):
                 torch.testing.assert_close(vars(order.weights), vars(self.state.weights), rtol=0, atol=0)
                 return requests
@@ -90,24 +90,26 @@ class Parent:
 def parts(requests):
     """What each request carried."""
     return [
-        " ".join([key for key in ("brief", "frozen", "model") if getattr(r, key)] + ["change"] * len(r.route.changes))
+        " ".join(
+            [key for key in ("setup_message", "frozen", "model") if getattr(r, key)] + ["change"] * len(r.route.changes)
+        )
         for r in requests
     ]
 
 
 @pytest.mark.parametrize("own", [None, seeded, pretrained])
-def test_a_first_model_that_the_child_can_build_does_not_travel_and_the_brief_travels_once(own):
+def test_a_first_model_that_the_child_can_build_does_not_travel_and_the_setup_travels_once(own):
     parent, store = Parent(own=own), MemoryStore()
-    assert parts(parent.serve(store)) == ["brief"]
+    assert parts(parent.serve(store)) == ["setup_message"]
     parent.advance()
     assert parts(parent.serve(store)) == ["change"]
-    assert torch.equal(parent.order.briefing.shared.x, ROWS.x)
+    assert torch.equal(parent.order.setup.shared.x, ROWS.x)
 
 
 def test_a_first_model_that_differs_travels_once_and_shrunk():
     parent, store = Parent(own=pretrained), MemoryStore()
     requests = parent.serve(store, own=seeded)
-    assert parts(requests) == ["brief", "model"]
+    assert parts(requests) == ["setup_message", "model"]
     assert len(requests[1].model) < parent.dense
     parent.advance()
     assert parts(parent.serve(store, own=seeded)) == ["change"]
@@ -120,13 +122,13 @@ def test_without_compression_every_request_is_the_dense_model():
         parent.advance()
 
 
-@pytest.mark.parametrize(("own", "first"), [(pretrained, ["brief"]), (seeded, ["brief", "frozen", "model"])])
+@pytest.mark.parametrize(("own", "first"), [(pretrained, ["setup_message"]), (seeded, ["brief", "frozen", "model"])])
 def test_frozen_weights_travel_once_to_a_child_that_lacks_them_and_never_to_one_that_has_them(own, first):
     parent, store = Parent({"client.train": ["0.*"]}, pretrained), MemoryStore()
     assert parts(parent.serve(store, own=own)) == first
     parent.advance()
     assert parts(parent.serve(store, own=own)) == ["change"]
-    torch.testing.assert_close(parent.order.briefing.model.frozen(), parent.briefing.model.frozen(), rtol=0, atol=0)
+    torch.testing.assert_close(parent.order.setup.model.frozen(), parent.setup.model.frozen(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("density", [0.7, 0.8, 0.9])
@@ -174,9 +176,9 @@ def test_a_model_that_does_not_match_its_digest_is_refused():
     parent = Parent(own=pretrained)
     whole = parent.children.feed.delivery(())
     parent.advance()
-    request = Request("0123abcd", (2, 0), memoryview(whole.model), False, parent.briefing.for_devices)
+    request = Request("0123abcd", (2, 0), memoryview(whole.model), False, parent.setup.for_devices)
     with pytest.raises(MalformedError, match="digest"):
-        Inbox(MemoryStore(), Briefings(seeded)).open(request)
+        Inbox(MemoryStore(), RunSetups(seeded)).open(request)
 
 
 def test_a_parent_hears_out_a_child_that_lost_everything():
@@ -184,7 +186,7 @@ def test_a_parent_hears_out_a_child_that_lost_everything():
     parent.advance()
     parent.serve(MemoryStore())
     parent.advance()
-    assert parts(parent.serve(MemoryStore())) == ["change", "brief change", "change change"]
+    assert parts(parent.serve(MemoryStore())) == ["change", "setup_message change", "change change"]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +204,7 @@ def test_a_child_is_told_since_when_its_updates_went_unused_also_after_a_restart
     for verdict in verdicts:
         parent.advance(1, Verdict("a", verdict))
     parent.restart()
-    parent.begin(parent.turn)
+    parent.begin(parent.round_id)
     assert parent.request()[1].unused == expected
 
 
@@ -216,10 +218,10 @@ def test_a_device_has_its_edges_weights_whatever_either_missed_or_lost(edge_roun
         route, edge.state = server.serve(store)[-1].route, State(server.order.weights)
         edge.children.feed.follow(route.base or route.digest, route.changes, route.digest, server.order.weights)
         for edge_round in range(1, edge_rounds + 1):
-            edge.begin((server.turn[0], edge_round))
+            edge.begin((server.round_id[0], edge_round))
             fate = data.draw(st.sampled_from(["answers", "absent", "late", "wiped"]))
             if fate == "late":
-                Inbox(device, Briefings(seeded)).open(edge.request()[1])
+                Inbox(device, RunSetups(seeded)).open(edge.request()[1])
             elif fate != "absent":
                 edge.serve(device := MemoryStore() if fate == "wiped" else device)
             edge.conclude()

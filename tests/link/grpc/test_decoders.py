@@ -11,9 +11,9 @@ from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.config.loading import load_settings
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack, unpack_verdicts, unsqueeze
-from fedtier.common.protocol.run_setup import Briefings
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.storage.status import Node
-from fedtier.link.grpc.connection import Assembly, Parcel, parse
+from fedtier.link.grpc.connection import Assembly, Payload, parse
 from fedtier.link.grpc.frames import CHUNK, Beat, Chunk, Final, Hello, Holds, Notice, Part, Report, Start, Welcome
 from fedtier.link.grpc.peer import MAX_REPORT, Peer
 from fedtier.server.plan import load_plan
@@ -83,7 +83,7 @@ def test_a_report_is_refused_or_fits_the_status_file(nodes):
     assert msgspec.json.decode(msgspec.json.encode(devices), type=list[Node]) == devices
 
 
-@pytest.mark.parametrize("decode", [report, unpack_verdicts, lambda data: Briefings().open(data, None)])
+@pytest.mark.parametrize("decode", [report, unpack_verdicts, lambda data: RunSetups().open(data, None)])
 @given(at=st.integers(0, 40), junk=st.binary(min_size=1, max_size=8))
 def test_damaged_compression_is_refused(decode, at, junk):
     valid = squeeze(pack("none of the three " * 20))
@@ -97,21 +97,21 @@ def test_a_report_that_would_unpack_beyond_the_limit_is_refused():
 
 
 @pytest.fixture(scope="module")
-def brief(tmp_path_factory):
+def setup_message(tmp_path_factory):
     settings = load_settings(None, ["data.public=20", "model.hidden=[2]", "topology.edges=0"])
     plan = load_plan(settings, tmp_path_factory.mktemp("config"))
     children = ServerStrategy.for_fleet(RUN, plan.settings, plan.model, plan.pools).children
     children.begin((1, 0), plan.model.initial)
     (arrays,) = children.request("a").array_records.values()
-    return unsqueeze(unpack(next(iter(arrays.values())).data, Request).brief)
+    return unsqueeze(unpack(next(iter(arrays.values())).data, Request).setup_message)
 
 
 @given(data=st.data())
-def test_a_damaged_brief_is_refused_or_opens(brief, data):
-    assert Briefings().open(squeeze(brief), None).model.task.shape == (1, 8, 8)
+def test_a_damaged_brief_is_refused_or_opens(setup_message, data):
+    assert RunSetups().open(squeeze(setup_message), None).model.spec.shape == (1, 8, 8)
     with suppress(MalformedError, InputError):  # the second, when it describes another model
-        briefing = Briefings().open(squeeze(data.draw(damaged(brief))), None)
-        assert briefing is None or briefing.shared.x.shape[1:] == briefing.model.task.shape
+        setup = RunSetups().open(squeeze(data.draw(damaged(setup_message))), None)
+        assert setup is None or setup.shared.x.shape[1:] == setup.model.spec.shape
 
 
 SIZES = st.sampled_from([0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 1, 2**53])
@@ -128,18 +128,18 @@ def test_an_assembly_gives_only_whole_wanted_messages_within_the_limit(transfers
             accepted = (start.digest, start.size, wanted)
         for chunk in chunks:
             with suppress(MalformedError):
-                if parcel := assembly.add(chunk):
-                    assert (parcel.digest, len(parcel.body), True) == accepted
+                if payload := assembly.add(chunk):
+                    assert (payload.digest, len(payload.body), True) == accepted
             assert assembly.has is None or assembly.has.size <= 2 * CHUNK
 
 
 @given(st.integers(1, 4 * CHUNK), st.integers(0, 3), st.randoms(use_true_random=True))
 def test_a_message_cut_after_any_chunk_is_put_together(size, arrived, random):
-    parcel, assembly = Parcel.of(random.randbytes(size), b"request"), Assembly()
-    start, *chunks = parcel.frames(0)
+    payload, assembly = Payload.of(random.randbytes(size), b"request"), Assembly()
+    start, *chunks = payload.frames(0)
     assembly.start(start, size)
     for chunk in chunks[:-1][:arrived]:
         assembly.add(chunk)
-    start, *chunks = parcel.frames(assembly.has.size if assembly.has else 0)
+    start, *chunks = payload.frames(assembly.has.size if assembly.has else 0)
     assembly.start(start, size)
-    assert [assembly.add(chunk) for chunk in chunks][-1] == parcel
+    assert [assembly.add(chunk) for chunk in chunks][-1] == payload

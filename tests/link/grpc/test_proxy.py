@@ -5,7 +5,7 @@ from contextlib import suppress
 import grpc
 import pytest
 
-from fedtier.link.grpc.client import Uplink
+from fedtier.link.grpc.client import LinkClient
 from fedtier.link.grpc.proxy import is_local
 from tests.link.wires import served
 from tests.test_compose import NODES, SERVICES
@@ -32,7 +32,7 @@ def proxy(monkeypatch):
 
 
 def dial(wires, address):
-    return wires.enter_context(Uplink("a", "client", [address], wires.credentials("a"), threading.Event()))
+    return wires.enter_context(LinkClient("a", "client", [address], wires.credentials("a"), threading.Event()))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

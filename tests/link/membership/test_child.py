@@ -19,7 +19,7 @@ def counter(wires, hub):
             child.join(request.run)
             count = int(child.store.get("count") or 0) + 1
             child.store.put("count", b"%d" % count)
-            return Reply(request.turn, "abstained", examples=count)
+            return Reply(request.round_id, "abstained", examples=count)
 
         def exchange(body):
             ask(hub, "a", body)

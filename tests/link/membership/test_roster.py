@@ -7,7 +7,7 @@ from fedtier.common.storage.store import MemoryStore
 from fedtier.link.flower.children import Answer
 from fedtier.link.flower.messages import body_of, record
 from fedtier.link.flower.poll import Poll
-from fedtier.link.membership.roster import Muster, Rules
+from fedtier.link.membership.roster import Roster, Rules
 from tests.deployment.fleet import until
 
 
@@ -27,7 +27,7 @@ class Site:
     def __init__(self, wires, names):
         self.wires, self.hub, self.store = wires, wires.hub(), MemoryStore()
         self.uplinks, self.says, self.when_paused, self.pauses = {}, {}, None, []
-        self.muster = Muster(self.hub, self.store, self._pulse)
+        self.roster = Roster(self.hub, self.store, self._pulse)
         for name in names:
             self.join(name)
         self.admits(*names)
@@ -40,19 +40,19 @@ class Site:
         until(lambda: not self.hub.peers[name].line)
 
     def admits(self, *names):
-        until(lambda: self.muster.wait() or set(names) <= self.muster.roster.keys(), 20)
+        until(lambda: self.roster.wait() or set(names) <= self.roster.members.keys(), 20)
 
     def round(self, deadline=None, quorum=0.3, least=10):
-        poll, self._end = Poll(Children(), self.muster.roster), time.monotonic() + 20
-        self.muster.complete(poll, Rules(deadline, quorum, least))
+        poll, self._end = Poll(Children(), self.roster.members), time.monotonic() + 20
+        self.roster.complete(poll, Rules(deadline, quorum, least))
         return {verdict.node: verdict.verdict for verdict in poll.verdicts([])}
 
     _end = float("inf")
 
     def _pulse(self):
         assert time.monotonic() < self._end, "the round never ends"
-        if self.muster.paused and not self.pauses:
-            self.pauses.append(self.muster.paused)
+        if self.roster.paused and not self.pauses:
+            self.pauses.append(self.roster.paused)
             self.when_paused()
         for name, uplink in self.uplinks.items():
             if (request := uplink.request) and name in self.says:
@@ -103,7 +103,7 @@ def test_below_the_quorum_a_round_waits_and_takes_a_newcomer(wires):
     site.leave("b")
     site.when_paused = lambda: site.join("c")
     assert site.round(deadline=1.5, quorum=1) == {"a": "kept", "b": "missing", "c": "kept"}
-    assert site.pauses == ["1 of the 2 answers that the quorum needs; waiting for b"] and not site.muster.paused
+    assert site.pauses == ["1 of the 2 answers that the quorum needs; waiting for b"] and not site.roster.paused
 
 
 @pytest.mark.parametrize(("verdict", "pauses"), [(b"abstained", 0), (b"failed", 1)])
@@ -121,12 +121,12 @@ def test_a_revoked_child_is_neither_waited_for_nor_needed_for_the_quorum(wires):
     wires.fleet.revoke("b")
     site.hub.revoke(wires.fleet.revoked())
     assert site.round(deadline=1000, quorum=1) == {"a": "kept", "b": "missing"}
-    until(lambda: site.muster.wait() or list(site.muster.roster) == ["a"], 20)
+    until(lambda: site.roster.wait() or list(site.roster.members) == ["a"], 20)
 
 
 def test_a_restarted_parent_knows_its_roster_and_their_last_contact(wires):
     before = time.time()
     site = Site(wires, "a")
-    muster = Muster(wires.hub(), site.store, lambda: None)
-    (node,) = muster.nodes()
-    assert list(muster.roster) == ["a"] and not node.connected and before < node.last_contact < time.time()
+    roster = Roster(wires.hub(), site.store, lambda: None)
+    (node,) = roster.nodes()
+    assert list(roster.members) == ["a"] and not node.connected and before < node.last_contact < time.time()

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fedtier.common.task.examples import Examples, Task
+from fedtier.common.task.examples import Examples, TaskSpec
 from fedtier.simulation.attacks import faults as attacks
 
-TABLE = Task((3,), ("a", "b", "c"))
+TABLE = TaskSpec((3,), ("a", "b", "c"))
 HONEST = torch.randn(7, 50, generator=torch.Generator().manual_seed(0))
 
 
@@ -67,12 +67,12 @@ def test_noise_is_a_multiple_of_the_median_honest_length():
 def test_flipped_labels_reverse_the_classes_or_mirror_the_value():
     x = torch.zeros(3, 3)
     assert attacks.flipped_labels(Examples(x, torch.tensor([0, 1, 2])), TABLE).y.tolist() == [2, 1, 0]
-    assert attacks.flipped_labels(Examples(x, torch.tensor([-1.0, 0, 2])), Task((3,), ())).y.tolist() == [1, 0, -2]
+    assert attacks.flipped_labels(Examples(x, torch.tensor([-1.0, 0, 2])), TaskSpec((3,), ())).y.tolist() == [1, 0, -2]
 
 
 def test_an_images_trigger_is_a_white_square_in_the_lower_right_corner():
     x = torch.zeros(1, 1, 28, 28, dtype=torch.uint8)
-    marked = attacks.triggered(x, Task((1, 28, 28), ("a", "b"), white=255))
+    marked = attacks.triggered(x, TaskSpec((1, 28, 28), ("a", "b"), pixel_max=255))
     assert marked.sum() == marked[..., 24:, 24:].sum() == 16 * 255
     assert not x.any()
 

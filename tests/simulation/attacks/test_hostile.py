@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import fedtier
 from fedtier.common.storage.store import Checkpoint, Scope
-from fedtier.common.task.examples import Task
+from fedtier.common.task.examples import TaskSpec
 from fedtier.server.progress import describe
 from fedtier.simulation.attacks import hostile
 from fedtier.simulation.attacks.faults import TARGET, triggered
@@ -98,7 +98,7 @@ def test_attack_success_is_the_share_of_triggered_rows_that_reach_the_target(tmp
     module, (x, y), attack = network(), blobs(150, 2).tensors, {"attack.kind": "backdoor", "preset": "fedavg"}
     result = train(tmp_path / "attacked", BAD[who] | attack)
     module.load_state_dict(result.state_dict())
-    fooled = (module(triggered(x[y != TARGET], Task((4,), ()))).argmax(1) == TARGET).float().mean().item()
+    fooled = (module(triggered(x[y != TARGET], TaskSpec((4,), ()))).argmax(1) == TARGET).float().mean().item()
     assert result.metrics["attack_success"] == pytest.approx(fooled)
     assert f"succeeds on {fooled:.1%}" in describe(result.summary, result.out)
     assert fooled > train(tmp_path / "clean", attack | {"attack.fraction": 0.0}).metrics["attack_success"] + 0.2

@@ -29,8 +29,8 @@ def gradients(
     drawing: AbstractContextManager[object],
 ) -> list[Gradient]:
     """The model is called inside `drawing`. Only a lone job can have `buffers`, which are brought up to date."""
-    if model.plain:
-        passes = model.plain.forward(weights, batch.inputs.movedim(1, -1))
+    if model.manual_backprop:
+        passes = model.manual_backprop.forward(weights, batch.inputs.movedim(1, -1))
         return backward(passes, _error(model, passes[-1].outputs, batch))
     alone = len(batch.y) == 1
     leaves = [(w[0] if alone else w).detach().requires_grad_() for w in weights]
@@ -50,4 +50,4 @@ def gradients(
 def _error(model: Model, outputs: Tensor, batch: Batch) -> Tensor:
     """The derivative of each job's loss by its outputs, which are (jobs, outputs, rows)."""
     shifted = outputs if batch.offsets is None else outputs + batch.offsets
-    return model.slopes(shifted, batch.y).mul_(batch.shares.unsqueeze(1))
+    return model.loss_gradient(shifted, batch.y).mul_(batch.shares.unsqueeze(1))

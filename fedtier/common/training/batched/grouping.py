@@ -46,10 +46,10 @@ def together(model: Model, rows: int) -> int:
     fit = memory_budget(model.device) // (4 * (COPIES * size + 2 * activations))
     if model.device != CPU:
         return max(1, fit)
-    if not model.plain and any(isinstance(m, nn.modules.conv._ConvNd) for m in model.module.modules()):
+    if not model.manual_backprop and any(isinstance(m, nn.modules.conv._ConvNd) for m in model.module.modules()):
         return 1  # mapped, they become grouped convolutions, which are slow on a CPU
     count = min(fit, CHUNK_JOBS, CHUNK_VALUES // (size + activations))
-    return count if count >= (2 if model.plain else 4) else 1  # vmap has a cost of its own to earn back
+    return count if count >= (2 if model.manual_backprop else 4) else 1  # vmap has a cost of its own to earn back
 
 
 def light(model: Model) -> bool:
@@ -58,7 +58,7 @@ def light(model: Model) -> bool:
 
 
 def _mappable(model: Model) -> bool:
-    if model.plain:
+    if model.manual_backprop:
         return True
     if model.random or model.layout.buffers or any("BatchNorm" in type(m).__name__ for m in model.module.modules()):
         return False  # padded batches would spoil BatchNorm's statistics

@@ -105,7 +105,7 @@ Passes = list[_Dense | _Pooled]
 
 
 @dataclass(frozen=True)
-class Plain:
+class ManualBackprop:
     paddings: tuple[int, ...]  # of the convolutions
 
     @classmethod
