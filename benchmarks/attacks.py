@@ -12,8 +12,8 @@ from benchmarks import rivals
 from benchmarks.presets import WORKLOAD, show
 from benchmarks.scenarios import RARE, SCENARIOS
 from fedtier.common.config.loading import load_settings
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.task.examples import Examples, joined
-from fedtier.common.task.metrics import evaluate
 from fedtier.common.training.baselines import trained_alone
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run

@@ -14,9 +14,9 @@ from contextlib import ExitStack
 from unittest import mock
 
 from benchmarks.presets import WORKLOAD, show
-from fedtier.common.compression.codec import decode
+from fedtier.common.compression.serialising import decode
 from fedtier.common.compression.top_k import compress
-from fedtier.common.task.metrics import evaluate
+from fedtier.common.model.metrics import evaluate
 from fedtier.simulation.api import simulate
 
 HIDDEN = [[200, 200], [2950, 2950]]

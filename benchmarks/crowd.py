@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from benchmarks.sites import Sites, sites
-from fedtier.common.compression.codec import encode
+from fedtier.common.compression.serialising import encode
 from fedtier.common.compression.update import Update
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
 from fedtier.common.protocol.run_setup import RunSetups

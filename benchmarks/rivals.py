@@ -7,7 +7,8 @@ from unittest.mock import patch
 import torch
 
 from fedtier.common.aggregation import steps as aggregation
-from fedtier.common.aggregation.screening import Scale, Screened
+from fedtier.common.aggregation.reputation import Scale
+from fedtier.common.aggregation.screening import Screened
 from fedtier.common.compression.update import Update
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.layout import named, split

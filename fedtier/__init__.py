@@ -6,11 +6,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fedtier.client.device import Device
     from fedtier.common.errors import InputError, RunError
+    from fedtier.common.task.task import Task
     from fedtier.edge.strategy import EdgeStrategy
     from fedtier.server.strategy import ServerStrategy
     from fedtier.simulation.api import Result, simulate
+    from fedtier.simulation.compare.api import compare
 
-__all__ = ["Device", "EdgeStrategy", "InputError", "Result", "RunError", "ServerStrategy", "simulate"]
+__all__ = [
+    "Device",
+    "EdgeStrategy",
+    "InputError",
+    "Result",
+    "RunError",
+    "ServerStrategy",
+    "Task",
+    "compare",
+    "simulate",
+]
 
 # Imported on first use: PyTorch takes over a second, and `fedtier --help` has no need of it.
 _HOMES = {
@@ -20,6 +32,8 @@ _HOMES = {
     "Result": "simulation.api",
     "RunError": "common.errors",
     "ServerStrategy": "server.strategy",
+    "Task": "common.task.task",
+    "compare": "simulation.compare.api",
     "simulate": "simulation.api",
 }
 

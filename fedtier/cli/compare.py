@@ -10,8 +10,6 @@ import typer
 from fedtier.cli.options import Config, Overrides
 from fedtier.common.errors import InputError
 
-MOST_SEEDS = 100
-
 
 class _WarnOnce(logging.Filter):
     """Every seed reads the same files again, and every entry checks the same public rows."""
@@ -49,9 +47,9 @@ def compare(
     ] = None,
 ) -> None:
     """Set the presets beside training without federation, on the same split. The same command again resumes."""
-    from fedtier.simulation.compare.entries import chosen, settings_to_compare
+    from fedtier.simulation.compare.entries import chosen, seed_problems, settings_to_compare
 
-    problems = [] if 1 <= seeds <= MOST_SEEDS else [f"--seeds {seeds} is out of range. Give 1 to {MOST_SEEDS}."]
+    problems = seed_problems(seeds)
     try:
         settings = settings_to_compare(config, overrides or [])
         names = chosen(settings, only or [])
@@ -62,10 +60,13 @@ def compare(
 
     from fedtier.common.config.loading import resuming
     from fedtier.report.comparison.text import comparison_text
+    from fedtier.server.plan import origin_of
     from fedtier.simulation.compare import comparing
 
     for handler in logging.getLogger("fedtier").handlers:
         handler.addFilter(_WarnOnce())
     settings = resuming(settings, out and out / comparing.SHARED)
-    comparison, out = comparing.compare(settings, config, names, seeds, out, progress=sys.stderr.isatty())
+    origin = origin_of(settings, config.parent if config else Path())
+    title = config.stem if config else Path(str(settings.data.source)).name
+    comparison, out = comparing.compare(settings, origin, title, names, seeds, out, progress=sys.stderr.isatty())
     print(f"{comparison_text(comparison)}\n\nThe page is {out / comparing.PAGE}")

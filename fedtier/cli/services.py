@@ -90,7 +90,7 @@ def edge(
     metrics: Metrics = None,
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
-    """Run an edge. It needs a CONFIG only for a model of your own."""
+    """Run an edge. It needs a CONFIG only for a model, a task or a strategy of your own."""
     _as_service()
     from fedtier.common.config.loading import load_settings
 
@@ -99,11 +99,11 @@ def edge(
     name, credentials = _identity(state, "edge", insecure, name, problems)
     settings = load_settings(config, check_paths=False)
 
-    from fedtier.common.model.architectures import own_factory
+    from fedtier.common.protocol.own_code import own_code
     from fedtier.edge.service import serve_edge
     from fedtier.link.membership.child import Place
 
-    own = own_factory(settings.model, config.parent if config else Path())
+    own = own_code(settings, config.parent if config else Path(), "edge")
     with _monitored(name, "edge", metrics) as vitals:
         serve_edge(Place(name, "edge", state, [server], credentials, stay), listen, own, vitals)
 
@@ -140,26 +140,31 @@ def client(
     parents = list(dict.fromkeys(address.strip() for given in edge for address in given.split(",")))
     problems = _address_problems("--edge", parents) + _metrics_problems(metrics)
     absent = data is not None and not os.path.exists(data) and not re.search(r"[*?[]", data)  # noqa: PTH110
-    if (data is None) == (partition is None):
+    settings = load_settings(config, check_paths=False)
+    if settings.client.source and partition is not None:
+        problems.append("--partition has no effect on client.source, which reads its own rows. Give --data or nothing.")
+    elif (data is None) == (partition is None) and not settings.client.source:
         problems.append("the device needs its rows from one place. Give either --data PATH or --partition N.")
     # Logs rotate and disks mount late, so only a device that would need the file at once takes it for a slip.
     elif absent and not stay and not os.path.exists(state / STATE_FILE):  # noqa: PTH110
         problems.append(f"--data: there is no {data}. Correct the path, or give --stay to wait for it.")
     name, credentials = _identity(state, "client", insecure, name, problems)
-    settings = load_settings(config, check_paths=False)
     if absent:
         log.warning("--data: there is no %s now. The device looks again when a run needs its rows", data)
 
+    from fedtier.client.foreign import ForeignClient
     from fedtier.client.rows import file_rows, partition_rows
     from fedtier.client.service import serve_device
-    from fedtier.common.model.architectures import own_factory
     from fedtier.common.model.saved import code_of
+    from fedtier.common.protocol.own_code import own_code
 
     folder = config.parent if config else Path()
-    rows = file_rows(str(data), name) if partition is None else partition_rows(partition, settings)
+    own = own_code(settings, folder, "client")
+    rows = file_rows(str(data), name, own) if partition is None else partition_rows(partition, settings, own)
+    source = ForeignClient(name, data, own.client) if own.client else rows
     place = Place(name, "client", state, parents, credentials, stay)
     with _monitored(name, "client", metrics) as vitals:
-        serve_device(place, own_factory(settings.model, folder), rows, code_of(settings.model, folder), vitals)
+        serve_device(place, own, source, code_of(settings.model, folder), vitals)
 
 
 def _as_service() -> None:

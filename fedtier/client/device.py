@@ -1,67 +1,101 @@
-"""The device as a Flower `NumPyClient`."""
+"""The device as an ordinary Flower `NumPyClient`."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
+from torch import nn
 
-from fedtier.client.local import Prepared, finish, job_for, self_validation_for
-from fedtier.client.rows import Loader
+from fedtier.client.arrays import arrays_of, tensors_of
+from fedtier.client.local import finish, prepare
+from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.compression.outbox import Outbox
-from fedtier.common.protocol.inbox import Inbox, TrainInstruction
-from fedtier.common.protocol.messages import Reply, Request, pack, unpack
-from fedtier.common.protocol.run_setup import RunSetups
-from fedtier.common.storage.store import Store
-from fedtier.common.task.examples import Examples
+from fedtier.common.compression.serialising import decode
+from fedtier.common.compression.update import Weights
+from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.model.metrics import evaluate
+from fedtier.common.protocol.feed import digest_of_weights
+from fedtier.common.protocol.inbox import TrainInstruction
+from fedtier.common.protocol.messages import RoundId
+from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.storage.store import MemoryStore
+from fedtier.common.task.datasets import portable
+from fedtier.common.task.fingerprints import fingerprint
+from fedtier.common.task.task import Task
+from fedtier.common.training.job import lr_factor
 from fedtier.common.training.trainer import train
+from fedtier.link.flower.standalone import standalone
+
+ROUND_KEYS = ("server_round", "server-round", "current_round")  # as Flower apps usually spell it in `config`
 
 
 class Device(NumPyClient):
-    """`fit` is `prepare`, `train` and `finish`. A simulation calls the same three, with many jobs in the middle."""
+    """Trains with L1, validates itself, and returns whole weights that differ sparsely from those it was given.
+
+    Args:
+        model: It is copied, and left as it is.
+        dataset: The device's own rows.
+        public: Public rows, to train on beside its own and to validate on. Without them every update is sent.
+        settings: Values by key, such as {"client.epochs": 1}.
+        task: Without one, the rows are (input, label) pairs.
+    """
 
     def __init__(
         self,
-        name: str,
-        rows: Examples | Loader,
-        store: Store,
-        setups: RunSetups,
-        install: Callable[[TrainInstruction], None] = lambda instruction: None,
+        model: nn.Module,
+        dataset: Any,
+        public: Any = None,
+        settings: Mapping[str, object] | None = None,
+        task: Task | None = None,
     ) -> None:
-        """A function for `rows` is called once, when the run is known. `install` is given the run's final model."""
-        self.name, self._rows, self._install = name, rows, install
-        self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
+        datasets = {"dataset": dataset} | ({} if public is None else {"public": public})
+        checked, self._model, rows, _ = standalone(model, datasets, settings, task, "client")
+        self._rows, spec = rows["dataset"], self._model.spec
+        shared = portable(rows.get("public", self._rows.none()), spec)
+        self._setup = RunSetup(checked, self._model, shared, shared.none(), b"")
+        self._outbox, self._name, self._fits = Outbox(MemoryStore()), fingerprint(self._rows), 0
 
-    @property
-    def size(self) -> int:
-        """Its rows, once they are loaded."""
-        return 0 if callable(self._rows) else len(self._rows)
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        return arrays_of(self._model.initial, self._model)
 
     def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """The one array in, and the one out, are the bytes of a request and of its reply."""
-        reply = self.reply(unpack(parameters[0].data, Request))
-        return [np.frombuffer(pack(reply), np.uint8)], reply.examples, {}
+        """A device that abstains returns the weights that it got, and claims one row so that they hardly count."""
+        weights, self._fits = self._weights(parameters), self._fits + 1
+        told = next((int(config[key]) for key in ROUND_KEYS if key in config), None)
+        # Flower makes a new client for every message, so without a round's number the weights key the random draws.
+        name = str(config.get("name") or self._name + ("" if told else digest_of_weights(weights).hex()))
+        round_id, settings = RoundId(told or self._fits, int(config.get("edge_round", 0))), self._setup.settings
+        if settings.client.schedule != "constant" and not told:
+            raise InputError("client.schedule needs the round's number. Have the strategy send it as `server_round`.")
+        instruction = TrainInstruction(self._setup, round_id, weights, lr_factor=lr_factor(settings, round_id.server))
+        prepared = prepare(instruction, name, self._rows, self._outbox)
+        (trained,) = train([prepared.job])
+        (reply,) = finish([prepared], [trained])
+        metrics: dict[str, Scalar] = {TRAIN_LOSS: trained.metrics[TRAIN_LOSS], "abstained": int(reply.update is None)}
+        if reply.update is None:
+            return [np.array(array) for array in parameters], 1, metrics
+        layout = self._model.layout
+        update = decode(reply.update, layout)
+        changes = layout.tensors(Weights(update.add_to(torch.zeros_like(weights.parameters)).cpu(), update.buffers))
+        buffers = {name for slot in layout.buffers for name in slot.names}  # which are sent as they are
+        arrays = [
+            changes[key].numpy()
+            if key in buffers
+            else np.asarray(array + changes[key].numpy() if key in changes else array)
+            for key, array in zip(self._model.module.state_dict(), parameters, strict=True)
+        ]
+        return arrays, reply.examples, metrics
 
-    def reply(self, request: Request) -> Reply:
-        step = self.prepare(request)
-        return step if isinstance(step, Reply) else finish([step], train([step.job]))[0]
+    def evaluate(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[float, int, dict[str, Scalar]]:
+        """On the device's own rows."""
+        found = evaluate(self._model, self._weights(parameters), self._rows)
+        return found.pop("loss"), len(self._rows), {k: v for k, v in found.items() if isinstance(v, float)}
 
-    def respond(self, request: bytes) -> bytes:
-        """`fit`, for carriers that deal in bytes."""
-        return self.fit([np.frombuffer(request, np.uint8)], {})[0][0].tobytes()
-
-    def prepare(self, request: Request) -> Prepared | Reply:
-        """A job, or the reply if there is nothing to train."""
-        instruction = self._inbox.open(request)
-        if isinstance(instruction, Reply):
-            return instruction
-        if instruction.final:
-            self._install(instruction)
-            return Reply(instruction.round_id, "stored")
-        if callable(self._rows):
-            self.name, self._rows = self._rows(instruction.setup)
-        if not len(self._rows):
-            return Reply(instruction.round_id, "abstained", reason="no rows")
-        validation = self_validation_for(instruction)
-        job = job_for(instruction, self.name, self._rows, validation.scorer.rows)
-        return Prepared(instruction, len(self._rows), validation, job, self._outbox)
+    def _weights(self, arrays: NDArrays) -> Weights:
+        try:
+            return self._model.take_over(tensors_of(arrays, self._model))
+        except MalformedError as error:
+            raise InputError(f"the device was given {error}. Give it the values of the model's state_dict.") from None

@@ -1,19 +1,20 @@
 """`fedtier client`: a device as a process of its own."""
 
-from fedtier.client.device import Device
+from fedtier.client.foreign import ForeignClient
 from fedtier.client.installed import Installed
+from fedtier.client.node import DeviceNode
 from fedtier.client.rows import Loader, remembered
-from fedtier.common.model.architectures import Factory
 from fedtier.common.model.saved import Code, note_code, saved_model
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request
+from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.link.membership.child import Place, as_child
 from fedtier.link.monitoring.vitals import Vitals
 
 
-def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | None, vitals: Vitals) -> None:
-    """Until the run is over, or for good with `stay`. `code` says where `own` came from."""
+def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code: Code | None, vitals: Vitals) -> None:
+    """Until the run is over, or for good with `stay`. `code` says where the model's code came from."""
     installed = Installed()
     with as_child(place, vitals, installed.check) as child:
 
@@ -22,8 +23,9 @@ def serve_device(place: Place, own: Factory | None, rows: Loader, code: Code | N
             note_code(place.state, code)
             installed.install(child, saved_model(setup.model, instruction.weights, setup.settings.model))
 
-        def fresh() -> Device:
-            return Device(place.name, remembered(rows, child.store), child.store, RunSetups(own), install)
+        def fresh() -> DeviceNode:
+            source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store)
+            return DeviceNode(place.name, source, child.store, RunSetups(own), install)
 
         device = fresh()
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.reading import MOST_PROBLEMS, reading_of
 from fedtier.data.schema.encoding import lacks, misfits

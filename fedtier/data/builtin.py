@@ -19,8 +19,9 @@ import torch
 
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples, Rows
 from fedtier.common.task.sampling import strata
+from fedtier.common.task.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 @dataclass(frozen=True)
 class Source:
     spec: TaskSpec
-    train: Examples
-    test: Examples
+    train: Rows
+    test: Rows
 
 
 def digits() -> Source:

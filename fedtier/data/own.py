@@ -11,21 +11,21 @@ from torch import Tensor, from_numpy
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.threads import each, one_thread_per_operation
-from fedtier.common.task.examples import Examples, Indices, TaskSpec
+from fedtier.common.task.examples import Examples, Indices
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
 from fedtier.data.reading import check_names
 from fedtier.data.schema.drift import oddities
 from fedtier.data.schema.encoding import cells_of, inputs, labels
 from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.personal import widespread
-from fedtier.data.splits.cutting import groups, held_out, public_rows
+from fedtier.data.splits.cutting import TEST_SHARE, groups, held_out, public_rows
 from fedtier.data.splits.devices import Owners, owners_of
 from fedtier.data.splits.partition import made_up
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
-TEST_SHARE = 0.2
 
 
 @dataclass(frozen=True)

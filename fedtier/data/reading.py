@@ -8,7 +8,8 @@ import numpy as np
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples

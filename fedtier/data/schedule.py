@@ -1,6 +1,7 @@
 """Training settings that suit the size of the user's table, where the user has chosen none."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -19,6 +20,8 @@ def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
     if not follows_data(settings, trial.spec):
         return settings
+    if trial.paths:  # their rows are unknown
+        trial = replace(trial, devices={})
     y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
     effective = effective_rows(y, bool(trial.spec.shares))
     if client.decay is None:

@@ -1,6 +1,5 @@
 """The data of a run: its task, test rows and public rows and, in a trial, the rows of each device."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -9,17 +8,18 @@ import msgspec
 import numpy as np
 import torch
 
+from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.task.examples import Examples, Indices, Pools, TaskSpec
+from fedtier.common.task.examples import Examples, Indices, Pools, Rows
 from fedtier.common.task.sampling import split_public
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.text import printable
 from fedtier.data.builtin import SOURCES, Source
 from fedtier.data.schema.inference import taken_over, with_shares
 from fedtier.data.splits.cutting import Site, public_rows
 from fedtier.data.splits.partition import made_up
 
-log = logging.getLogger(__name__)
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
 T = TypeVar("T")
@@ -28,17 +28,17 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Trial:
     spec: TaskSpec
-    test: Examples
+    test: Rows
     pools: Pools
-    devices: dict[str, Examples]  # by name, in the order of their partition numbers; none if they keep their files
+    devices: dict[str, Rows]  # by name, in the order of their partition numbers; none if they keep their files
     edges: dict[str, list[str]]  # the devices of each; empty in a flat topology
     sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
+    paths: dict[str, str | None] = field(default_factory=dict)  # of the devices that are the user's own clients
 
 
 def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bool = True) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
-    log.info("data: %s", _described(data, devices))
     if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):
         source = SOURCES[data.source]()
         if start and (start.shape, start.classes) != (source.spec.shape, source.spec.classes):
@@ -47,7 +47,7 @@ def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bo
     return _from_files(settings, start, devices or not data.has_own_files)
 
 
-def _described(data: Data, devices: bool) -> str:
+def described(data: Data, devices: bool) -> str:
     if data.source in SOURCES:
         source = f"the built-in {data.source}"
     else:
@@ -90,38 +90,41 @@ def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -
         tested = held_out_sites(divided) if divided else {}
     if not test:
         raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
-    spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), data)
+    if names_code(data.task):  # the user's loss is taken as it is, unless the settings ask
+        spec = msgspec.structs.replace(spec, shares=())
+    else:
+        spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), data)
     return replace(assemble(spec, test, public, devices, settings, sites), sites=tested)
 
 
-def device_share(settings: Settings, spec: TaskSpec, partition: int) -> tuple[str, Examples]:
+def device_share(settings: Settings, spec: TaskSpec, partition: int) -> tuple[str, Rows]:
     """One device's name and rows, for a node that has the source but not the server's own files."""
     data = settings.data
     if data.source in SOURCES:
         train = SOURCES[data.source]().train
-        name, rows = _numbered(_divided(train, settings, not isinstance(data.public, str))[1], partition)
+        name, rows = numbered(_divided(train, settings, not isinstance(data.public, str))[1], partition)
         return name, train.take(rows)
     if not data.source:
         raise UnfitError("--partition needs a CONFIG whose data.source names the files that the server cuts up.")
     from fedtier.data import own
 
-    return _numbered(own.encode_cut(own.cut_source(settings, spec))[2], partition)
+    return numbered(own.encode_cut(own.cut_source(settings, spec))[2], partition)
 
 
-def _numbered(shares: Mapping[str, T], partition: int) -> tuple[str, T]:
+def numbered(shares: Mapping[str, T], partition: int) -> tuple[str, T]:
     if partition >= len(shares):
         raise UnfitError(f"--partition {partition}: the run has {len(shares)} devices. Number them from 0.")
     return list(shares.items())[partition]
 
 
-def _divided(train: Examples, settings: Settings, with_public: bool) -> tuple[Indices, dict[str, Indices]]:
+def _divided(train: Rows, settings: Settings, with_public: bool) -> tuple[Indices, dict[str, Indices]]:
     """The public rows, and each device's."""
     taken = public_rows(train.y, settings) if with_public else np.empty(0, np.int64)
     rest = np.delete(np.arange(len(train)), taken)
     return taken, {name: rest[rows] for name, rows in made_up(train.y[rest], settings).items()}
 
 
-def cut(source: Source, settings: Settings, public: Examples | None = None) -> Trial:
+def cut(source: Source, settings: Settings, public: Rows | None = None) -> Trial:
     """Take the public rows out of the source, unless they are given, and divide the rest."""
     taken, shares = _divided(source.train, settings, public is None)
     devices = {name: source.train.take(rows) for name, rows in shares.items()}
@@ -130,17 +133,19 @@ def cut(source: Source, settings: Settings, public: Examples | None = None) -> T
 
 def assemble(
     spec: TaskSpec,
-    test: Examples,
-    public: Examples,
-    devices: Mapping[str, Examples],
+    test: Rows,
+    public: Rows,
+    devices: Mapping[str, Rows],
     settings: Settings,
     sites: Sequence[str] | None = None,
 ) -> Trial:
     """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges."""
+    if settings.data.asks_for_balance and not spec.shares:
+        spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), settings.data)
     if spec.classes:
-        counts = sum(
-            torch.bincount(rows.y, minlength=spec.outputs).double() for rows in devices.values()
-        ) + torch.tensor(0.5)
+        counts = torch.full((spec.outputs,), 0.5, dtype=torch.float64)
+        for rows in devices.values():
+            counts += torch.bincount(rows.y, minlength=spec.outputs)
         prior = spec.shares or tuple((counts / counts.sum()).tolist())
         spec = msgspec.structs.replace(spec, prior=prior if devices or (spec.shares and settings.data.shares) else ())
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}

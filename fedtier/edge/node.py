@@ -9,7 +9,16 @@ from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import difference
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
-from fedtier.common.protocol.messages import Reply, Request, pack, pack_times, pack_verdicts, unpack
+from fedtier.common.protocol.messages import (
+    Reply,
+    Request,
+    RoundId,
+    mean_metrics,
+    pack,
+    pack_times,
+    pack_verdicts,
+    unpack,
+)
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
 from fedtier.common.storage.store import Store
 from fedtier.edge.strategy import EdgeStrategy
@@ -26,11 +35,12 @@ class Progress(msgspec.Struct):
     edge_rounds: int = 0
     examples: int = 0
     verdicts: list[Verdict] = []
+    metrics: list[dict[str, float]] = []  # of each edge round
 
 
 class Edge:
     def __init__(self, name: str, roster: Mapping[str, int], store: Store, setups: RunSetups) -> None:
-        self.name, self._roster, self._store = name, roster, store
+        self.name, self._roster, self._store, self._own = name, roster, store, setups.own
         self._inbox = Inbox(store, setups)
         self._outbox = Outbox(store)
         self._current: tuple[RunSetup, EdgeStrategy] | None = None
@@ -61,14 +71,18 @@ class Edge:
         strategy, settings, store = self._strategy(instruction), instruction.setup.settings, self._store
         saved, model = store.get("progress"), instruction.route.digest
         progress = unpack(saved, Progress) if saved else None
-        if progress is None or (progress.server_round, progress.model) != (instruction.round_id[0], model):
-            progress, strategy.state = Progress(instruction.round_id[0], model), State(instruction.weights)
+        if progress is None or (progress.server_round, progress.model) != (instruction.round_id.server, model):
+            progress = Progress(instruction.round_id.server, model)
+            strategy.state = State(instruction.weights, reputations=strategy.state.reputations)
             self._follow(instruction)
         else:
             strategy.restore(store)
             self._children.feed.resume(instruction.weights)
         for edge_round in range(progress.edge_rounds + 1, settings.edge.rounds + 1):
-            outcome = yield from strategy.round((instruction.round_id[0], edge_round), self._roster)
+            outcome = yield from strategy.round(
+                RoundId(progress.server_round, edge_round), self._roster, instruction.lr_factor
+            )
+            progress.metrics.append(dict(outcome.metrics))
             progress.edge_rounds, progress.examples = edge_round, min(progress.examples + outcome.examples, 2**53)
             progress.verdicts += [msgspec.structs.replace(v, edge_round=edge_round) for v in outcome.verdicts]
             # Devices remember one reply, so a round must last before the next is asked. The last lasts with ours.
@@ -89,13 +103,15 @@ class Edge:
         self._outbox.sent(instruction, draft)
         return Reply(
             instruction.round_id, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times
-        )
+        ).with_metrics(mean_metrics((1, metrics) for metrics in progress.metrics))
 
     def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:
         setup = instruction.setup
         if self._current is None or self._current[0] is not setup:
             children = self._children = OurChildren(instruction.run, setup, edges=False)
-            strategy = EdgeStrategy(self.name, setup.settings, setup.model, setup.shared, setup.held, children)
+            strategy = EdgeStrategy(
+                self.name, setup.settings, setup.model, setup.shared, setup.held, children, self._own
+            )
             strategy.restore(self._store)
             self._current = setup, strategy
         return self._current[1]

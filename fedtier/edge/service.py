@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from fedtier.common.model.architectures import Factory
 from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack
+from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.status import Node
@@ -30,7 +30,7 @@ class _SupersededError(Exception):
 
 
 class EdgeService:
-    def __init__(self, child: Child, hub: LinkServer, own: Factory | None) -> None:
+    def __init__(self, child: Child, hub: LinkServer, own: OwnCode) -> None:
         self._child, self._hub, self._own = child, hub, own
         self._notice: Notice | None = None
         self._in_hand: Payload | None = None
@@ -147,7 +147,7 @@ class EdgeService:
             self._reported = (now, roster.paused, news)
 
 
-def serve_edge(place: Place, listen: str, own: Factory | None, vitals: Vitals) -> None:
+def serve_edge(place: Place, listen: str, own: OwnCode, vitals: Vitals) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
     with as_child(place, vitals) as child:
         revoked = unpack(child.store.get("revoked") or pack([]), frozenset[str])

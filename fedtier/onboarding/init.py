@@ -10,11 +10,10 @@ from fedtier.common.config.settings import BUILT_IN, Data, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import load_saved
 from fedtier.data.admission import with_fitting_files
-from fedtier.data.own import TEST_SHARE
 from fedtier.data.reading import check_names
 from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of
-from fedtier.data.splits.cutting import groups
+from fedtier.data.splits.cutting import TEST_SHARE, groups
 from fedtier.data.splits.devices import owners_of
 from fedtier.data.stacking import stack
 from fedtier.data.table import Column, Table, key

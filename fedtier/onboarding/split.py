@@ -20,7 +20,9 @@ from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import Code
 from fedtier.common.storage.files import writing
-from fedtier.common.task.examples import Examples, Indices, TaskSpec, joined
+from fedtier.common.task.datasets import in_memory
+from fedtier.common.task.examples import Indices, Rows, joined
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.text import printable
 from fedtier.data.files import arrays, find, read, write_parts
 from fedtier.data.own import Cut, cut_source
@@ -88,6 +90,11 @@ def _files(trial: Trial) -> Files:
 
 def split(settings: Settings, start: TaskSpec | None, code: Code | None, out: Path, share_rows: bool) -> Files:
     """`start` is an earlier run's task, and `code` is imported. Nothing appears in `out` until all is written."""
+    if settings.data.loader or settings.client.source:
+        raise InputError(
+            "split cuts up tables and images, but data.loader and client.source read files of their own. "
+            "Give each device its file as --data, and the server data.public and data.test as paths."
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} exists, and nothing is overwritten. Give a new or empty folder.")
     trial = load_trial(settings, start)
@@ -148,7 +155,7 @@ def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, objec
 
 
 def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
-    parts: Mapping[Path, Examples] = {
+    parts: Mapping[Path, Rows] = {
         files.public: joined(trial.pools.parts),
         files.test: trial.test,
         **{files.devices[name]: rows for name, rows in trial.devices.items()},
@@ -156,7 +163,7 @@ def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
     for file, rows in parts.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         labels = np.array(trial.spec.classes)[rows.y.numpy()]
-        arrays.write(folder / file, {"images": rows.x.numpy(), trial.spec.schema.label: labels})
+        arrays.write(folder / file, {"images": in_memory(rows).x.numpy(), trial.spec.schema.label: labels})
 
 
 def _write_own(

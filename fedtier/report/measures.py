@@ -51,7 +51,8 @@ class Measure:
 ACCURACY, BALANCED = Measure("accuracy", "accuracy"), Measure("balanced_accuracy", "balanced accuracy")
 RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
 BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
-MEASURES = {measure.key: measure for measure in (ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
+LOSS = Measure("loss", "loss", percent=False, sign=-1)
+MEASURES = {measure.key: measure for measure in (LOSS, ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
 
 
 def mean_and_deviation(scores: Scores) -> tuple[float, float]:

@@ -4,27 +4,28 @@ import json
 import logging
 import secrets
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
-from fedtier.common.aggregation.verdicts import Verdict, edge_labels, untimed, worded
-from fedtier.common.config.settings import FREE_KEYS
+from fedtier.common.aggregation.verdicts import TRAIN_LOSS, Verdict, edge_labels, untimed, worded
+from fedtier.common.config.settings import FREE_KEYS, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import MODEL_FILE, note_code
 from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.storage.files import as_json, names_in, write_atomically, writing
 from fedtier.common.storage.store import Checkpoint
-from fedtier.common.task.metrics import Metrics
+from fedtier.common.task.supervised import Metrics
 from fedtier.report.files import HISTORY_FILE, HistoryLines, Numbered, marked_in_use, read, reading
 from fedtier.report.page import write_report
 from fedtier.server.history import HistoryWriter
 from fedtier.server.plan import Plan
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2  # in 1, constant buffers travel and are stored like any other
 CHECKPOINT = "checkpoint.sqlite"
 RUN_FILE, SUMMARY_FILE = "run.json", "summary.json"
 REPLACED_MODEL = "model.replaced.safetensors"
@@ -43,6 +44,7 @@ class Totals(msgspec.Struct):
     edge_verdicts: dict[str, int] = msgspec.field(default_factory=dict)
     metrics: Metrics = msgspec.field(default_factory=dict)  # after the last
     public_only: Metrics | None = None  # of a model trained on the public rows alone
+    client_metrics: dict[str, float] = msgspec.field(default_factory=dict)  # of the user's own clients, in the last
     history_length: int = 0  # in bytes
     history_checksum: int | None = None  # None in a checkpoint of release 0.1
     absent: set[str] = msgspec.field(default_factory=set)  # devices that did not answer when last asked
@@ -126,13 +128,39 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {"settings": settings, "fingerprints": plan.fingerprints}
 
 
+def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, object], plan: Plan) -> list[str]:
+    """How `plan` departs from the run that was made with these."""
+    now = identity(plan)["settings"]
+    # A setting that a later release has added had its default then. For `data.redact`, the fingerprints decide.
+    then = Settings().flattened() | {"data.redact": plan.settings.data.redact} | dict(settings)
+    changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
+    return changed or [
+        f"the {key} differ" for key, value in plan.fingerprints.items() if fingerprints.get(key) != value
+    ]
+
+
+def holds(run: Path, plan: Plan) -> bool:
+    """Whether that folder has the same run, perhaps from an earlier release."""
+    try:
+        made = json.loads((run / RUN_FILE).read_bytes())
+        return not differences_from(made["settings"], made["fingerprints"], plan)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
 def _details(plan: Plan) -> Details:
     spec = plan.model.spec
     return Details(
         settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
         parameters=plan.model.layout.total,
         label=spec.schema.label,
-        measure="rmse" if not spec.classes else "balanced_accuracy" if spec.shares else "accuracy",
+        measure="loss"
+        if spec.own_task
+        else "rmse"
+        if not spec.classes
+        else "balanced_accuracy"
+        if spec.shares
+        else "accuracy",
         public_rows=sum(map(len, plan.pools.parts)),
         test_rows=len(plan.test),
     )
@@ -146,7 +174,7 @@ class RunFolder:
     """Open for one process at a time."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
-        self.path = path
+        self.path, self.last_line = path, b""
         _claim(path)
         self.store = Checkpoint(path / CHECKPOINT, bulk=True, remedy="Restore it, or choose another --out.")
         with ExitStack() as opened, reading():
@@ -202,19 +230,13 @@ class RunFolder:
             raise InputError(f"{file} is damaged: {type(error).__name__}: {error!s:.100}. {remedy}") from None
         if copy and made != json.loads(copy):
             raise InputError(f"{file} is damaged, or is not of the same run as {CHECKPOINT}. {remedy}")
-        # A setting that a later release adds is not in the file.
-        differences = [
-            f"{k} was {was!r} and is {now['settings'][k]!r}"
-            for k, was in settings.items()
-            if was != now["settings"].get(k, was)
-        ]
-        differences = differences or [
-            f"the {k} differ" for k, v in plan.fingerprints.items() if fingerprints.get(k) != v
-        ]
+        differences = differences_from(settings, fingerprints, plan)
         if differences:
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out."
             )
+        if made["format"] == 1:
+            plan.model.assume(msgspec.structs.replace(plan.model.traits, constants=()))
         if not copy:
             self.store.put(RUN_FILE, content)
         return run
@@ -244,19 +266,33 @@ class RunFolder:
         self.details = msgspec.structs.replace(self.details, **news)
         write_atomically(self.path / DETAILS_FILE, as_json(self.details), durable=False)
 
-    def commit(self, metrics: Metrics, seconds: float, edges: list[Verdict], devices: list[Verdict]) -> None:
-        """End a round: add its line to the history, then make the store's changes last."""
+    def commit(
+        self,
+        metrics: Metrics,
+        seconds: float,
+        edges: list[Verdict],
+        devices: list[Verdict],
+        training: Mapping[str, float],
+    ) -> None:
+        """End a round: add its line to the history, then make the store's changes last.
+
+        `training` has the means of what the devices report of their training.
+        """
         totals, history = self.totals, self._history
         traffic = dict(zip(LINKS, (*_traffic(devices), *_traffic(edges)), strict=True))
+        totals.client_metrics = {name: value for name, value in training.items() if name != TRAIN_LOSS}
         line = {
             "round": totals.rounds + 1,
             "metrics": metrics,
+            TRAIN_LOSS: training.get(TRAIN_LOSS),
+            **({"client_metrics": totals.client_metrics} if totals.client_metrics else {}),
             "bytes": traffic,
             "seconds": seconds,
             "verdicts": untimed(edges + devices),
             "node_seconds": [round(verdict.seconds, 4) for verdict in edges + devices],
         }
-        history.append(msgspec.json.encode(line) + b"\n")
+        self.last_line = msgspec.json.encode(line)
+        history.append(self.last_line + b"\n")
         totals.history_length, totals.history_checksum = history.length, history.checksum
         totals.rounds, totals.seconds = totals.rounds + 1, totals.seconds + seconds
         totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}

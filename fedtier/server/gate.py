@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fedtier.common.compression.update import Weights
+from fedtier.common.model.metrics import outputs_and_labels, row_metrics
 from fedtier.common.model.model import Model
-from fedtier.common.model.outputs import outputs_of
-from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.examples import Rows, joined
+from fedtier.common.task.supervised import Supervised
 
 FEW_ROWS = 30  # with fewer held rows than this, luck would decide
 MARGIN = 0.1  # a difference below this share of a score is too small to act on
@@ -23,18 +24,22 @@ class Scores:
     errors: Tensor | None  # of a classifier; the mean is 1 − balanced accuracy
 
 
-def objection(model: Model, weights: Weights, held: Examples, test: Examples, *, has_start: bool) -> str | None:
+def objection(model: Model, weights: Weights, held: Rows, test: Rows, *, has_start: bool) -> str | None:
     """Why `weights` must not be delivered, or None. With `has_start`, `model.initial` came from `model.start`."""
     rows, where = held, "held public rows"
-    if len(held) < FEW_ROWS or (held.y == held.y[0]).all():
-        rows, where = joined([held, test]), "held public and test rows" if len(held) else "test rows"
-    ours, guess = _scores(model, outputs_of(model, weights, rows.x), rows), _guess(model, rows)
+    if len(held) < FEW_ROWS or (model.supervised and (held.y == held.y[0]).all()):
+        rows, where = (
+            joined([held, test]) if len(held) else test,
+            "held public and test rows" if len(held) else "test rows",
+        )
+    ours, start = _scored(model, weights, rows), _scored(model, model.initial, rows) if has_start else None
+    guess = _guess(model, rows, start)
     if not _beats_guessing(ours, guess):
         return (
-            f"it is no better than guessing on the {len(rows):,} {where} ({_compared(ours, guess)}). "
-            "Lower client.lr if its loss grew; else train for longer"
+            f"it is no better than {'guessing' if model.supervised else 'before training'} on the {len(rows):,} "
+            f"{where} ({_compared(ours, guess)}). Lower client.lr if its loss grew; else train for longer"
         )
-    if has_start and _worse(ours, start := _scores(model, outputs_of(model, model.initial, rows.x), rows), guess):
+    if start and _worse(ours, start, guess):
         return (
             f"it is clearly worse than model.start on the {len(rows):,} {where} ({_compared(ours, start)}). "
             "Look for a device with faulty data, or lower client.lr"
@@ -42,19 +47,30 @@ def objection(model: Model, weights: Weights, held: Examples, test: Examples, *,
     return None
 
 
-def _scores(model: Model, outputs: Tensor, rows: Examples) -> Scores:
-    losses = (model.losses(outputs, rows.y) * model.spec.row_weights(rows.y)).double()
-    if not model.spec.classes:
+def _scored(model: Model, weights: Weights, rows: Rows) -> Scores:
+    if model.supervised:
+        return _scores(model.supervised, *outputs_and_labels(model, weights, rows))
+    return Scores((row_metrics(model, weights, rows)["loss"] * model.spec.row_weights(rows.y)).double(), None)
+
+
+def _scores(task: Supervised, outputs: Tensor, y: Tensor) -> Scores:
+    losses = (task.losses(outputs, y) * task.spec.row_weights(y)).double()
+    if not task.spec.classes:
         return Scores(losses, None)
-    counts = rows.y.bincount().double()
-    return Scores(losses, (outputs.argmax(1) != rows.y) * len(rows) / (counts[rows.y] * counts.count_nonzero()))
+    counts = y.bincount().double()
+    return Scores(losses, (outputs.argmax(1) != y) * len(y) / (counts[y] * counts.count_nonzero()))
 
 
-def _guess(model: Model, rows: Examples) -> Scores:
-    """Of the best model that ignores its input."""
+def _guess(model: Model, rows: Rows, start: Scores | None) -> Scores:
+    """Of the best model that ignores its input.
+
+    Under a user's task there is no telling what that is. The untrained model stands in, or twice the loss of `start`.
+    """
+    if not model.supervised:
+        return Scores(start.losses + start.losses.abs(), None) if start else _scored(model, model.initial, rows)
     spec = model.spec
     best = rows.y.bincount(spec.row_weights(rows.y), spec.outputs).log() if spec.classes else rows.y.mean()
-    return _scores(model, best.expand(len(rows), spec.outputs), rows)
+    return _scores(model.supervised, best.expand(len(rows), spec.outputs), rows.y)
 
 
 def _beats_guessing(ours: Scores, guess: Scores) -> bool:

@@ -2,25 +2,32 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 import torch
 
 from fedtier.common.compression.top_k import Rate, most_bytes
+from fedtier.common.config.importing import names_code
 from fedtier.common.config.loading import conflicts, public_users
-from fedtier.common.config.settings import Architecture, Settings
+from fedtier.common.config.settings import BUILT_IN, Architecture, Settings
 from fedtier.common.errors import InputError
-from fedtier.common.model.architectures import Factory, build, own_factory
+from fedtier.common.model.architectures import build, own_factory
 from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code, Saved, code_of, load_saved
-from fedtier.common.protocol.run_setup import digest_of
+from fedtier.common.protocol.own_code import TIERS, OwnCode, own_code
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import Examples, Pools, TaskSpec
+from fedtier.common.storage.status import Role
+from fedtier.common.task.datasets import portable
+from fedtier.common.task.examples import Examples, Pools, Rows
+from fedtier.common.task.fingerprints import digest_of, fingerprint
+from fedtier.common.training.job import check_optimizer
+from fedtier.data.datasets import entries, trial_of_loader, with_clients
 from fedtier.data.schedule import suited
-from fedtier.data.trial import Trial, load_trial
-from fedtier.link.flower.stock import stock_strategy
+from fedtier.data.trial import Trial, described, load_trial
+from fedtier.link.flower.stock import stock_step
 from fedtier.report.files import read
 
 log = logging.getLogger(__name__)
@@ -31,42 +38,54 @@ class Plan:
     settings: Settings  # with the topology filled in
     model: Model
     pools: Pools
-    test: Examples
+    test: Rows
     fingerprints: dict[str, str]  # by what they are of: a resumed run must have the same
     code: Code | None
+    own: OwnCode
+    device_rows: float = 0.0  # that a device has on average, if the server knows
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
-
-
-def fingerprint(*parts: Examples) -> str:
-    return digest_of({f"{i}{k}": t for i, part in enumerate(parts) for k, t in vars(part).items()}).hex()[:16]
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a run's model comes from."""
+    """Where a run's model, code and data come from."""
 
     architecture: Architecture
-    own: Factory | None = None
+    own: OwnCode = field(default_factory=OwnCode)
     code: Code | None = None
     start: Saved | None = None
+    datasets: Callable[[Settings], Trial] | None = None  # for data that was given in Python
 
     def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
+        if self.datasets:
+            return self.datasets(settings)
+        log.info("data: %s", described(settings.data, devices))
+        if not self.own.client:
+            return self._read(settings, devices)
+        if not settings.data.has_own_files and settings.data.source not in BUILT_IN:
+            raise InputError("client.source keeps the devices' rows, so give data.public and data.test as paths.")
+        return with_clients(self._read(settings, False), settings, entries(settings))
+
+    def _read(self, settings: Settings, devices: bool) -> Trial:
+        if self.own.loader:
+            return trial_of_loader(settings, self.own.loader, self.own.task, devices=devices)
         with one_thread_per_operation():  # each device's copy is small, and threads would spin between them
             return load_trial(settings, self.start.spec if self.start else None, devices=devices)
 
 
-def origin_of(settings: Settings, folder: Path) -> Origin:
-    """`folder` is the CONFIG's, where the user's module is looked for."""
-    architecture, start = settings.model, None
+def origin_of(settings: Settings, folder: Path, given: OwnCode | None = None, role: Role | None = None) -> Origin:
+    """`folder` is the CONFIG's, where the user's modules are looked for. `given` and `role` are as for `own_code`."""
+    architecture, start, home, given = settings.model, None, folder, given or OwnCode()
     if architecture.start:
         start = load_saved(Path(architecture.start))
-        if not architecture.model_fields_set & {"source", "hidden"}:
+        if not architecture.model_fields_set & {"source", "hidden"} and not given.model:
             code = start.code()
             if ":" in start.architecture.source and not code:
                 raise InputError(f"model.start: {start.run} holds a model of your own. Set model.source to its code.")
-            source, folder = (code.source, Path(code.folder)) if code else (start.architecture.source, folder)
+            source, home = (code.source, Path(code.folder)) if code else (start.architecture.source, folder)
             architecture = architecture.model_copy(update={"source": source, "hidden": start.architecture.hidden})
-    return Origin(architecture, own_factory(architecture, folder), code_of(architecture, folder), start)
+    given = replace(given, model=given.model or own_factory(architecture, home))
+    return Origin(architecture, own_code(settings, folder, role, given), code_of(architecture, home), start)
 
 
 class _Ending(msgspec.Struct):
@@ -77,7 +96,7 @@ def load_plan(settings: Settings, folder: Path) -> Plan:
     """For a deployed server, which has no use for the devices' rows if it knows how many devices there are."""
     if settings.attack.kind:
         raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
-    origin = origin_of(settings, folder)
+    origin = origin_of(settings, folder, role="server")
     if origin.start and (ending := read(origin.start.run / "summary.json", _Ending)) and ending.withheld:
         # The new model would only have to match the withheld one, and so would carry its faults to the devices.
         raise InputError(
@@ -93,15 +112,16 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     topology, pools = settings.topology, trial.pools
     size = (len(trial.edges), len(trial.devices)) if trial.devices else (topology.edges or 0, topology.devices or 1)
     settings = suited(settings.with_topology(*size).model_copy(update={"model": origin.architecture}), trial)
-    module = build(settings.model, trial.spec, settings.seed, origin.own)
-    model = Model(
-        origin.start.fill(module) if origin.start else module, trial.spec, settings.client.train, settings.seed
-    )
+    own, spec = origin.own, msgspec.structs.replace(trial.spec, own_task=origin.own.task is not None)
+    check_optimizer(settings, own.task)
+    module = build(settings.model, spec, settings.seed, own.model)
+    module = origin.start.fill(module) if origin.start else module
+    model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=trial.test)
     if problems := list(conflicts(settings)):  # again, now that the data has had its say on the topology
         raise InputError(*problems)
-    for name, tier in (("server", settings.server), ("edge", settings.edge)):
-        if tier.strategy:
-            stock_strategy(name, tier)
+    for tier in TIERS:
+        if tier in own.strategies or not names_code(getattr(settings, tier).strategy):  # an edge may load its own
+            stock_step(tier, getattr(settings, tier), own.strategies.get(tier))
     if budget := settings.client.budget:
         least = most_bytes(Rate(1, settings.client.bits, 0), model.layout)
         if budget < least:
@@ -111,19 +131,21 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     if users := public_users(settings):
         if not all(map(len, pools.parts)):
             raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
-        _warn_of_scarce_classes(pools, model.spec)
+        _warn_of_scarce_classes(pools, model)
+        pools = Pools(*(portable(part, spec) for part in pools.parts))
     fingerprints = {
-        "public rows": fingerprint(*pools.parts),
+        "public rows": fingerprint(*trial.pools.parts),
         "test rows": fingerprint(trial.test),
         "devices' rows": fingerprint(*trial.devices.values()),
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
-    return Plan(settings, model, pools, trial.test, fingerprints, origin.code)
+    device_rows = sum(map(len, trial.devices.values())) / max(1, len(trial.devices))
+    return Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows)
 
 
-def _warn_of_scarce_classes(pools: Pools, spec: TaskSpec) -> None:
-    if not spec.classes:
+def _warn_of_scarce_classes(pools: Pools, model: Model) -> None:
+    if not (spec := model.spec).classes or not model.supervised:
         return
     counts = torch.bincount(torch.cat([pool.y for pool in pools.parts]), minlength=len(spec.classes)).tolist()
     enough = max(4, max(counts) - 1)

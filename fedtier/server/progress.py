@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.aggregation.verdicts import suspicion
-from fedtier.common.task.metrics import Metrics
+from fedtier.common.task.supervised import Metrics
 from fedtier.common.text import printable
 from fedtier.report.page import REPORT_FILE
 from fedtier.server.folder import RunFolder, Totals
@@ -23,9 +23,11 @@ MOST_SUSPECTS = 5
 
 
 def _headline(metrics: Metrics) -> str:
-    if "accuracy" in metrics:
+    if "recall" in metrics and isinstance(metrics["recall"], dict):
         return f"accuracy {metrics['accuracy']:.1%}, balanced {metrics['balanced_accuracy']:.1%}"
-    return f"RMSE {_figure(metrics['rmse'])}, R² {_figure(metrics['r2'])}"
+    if list(metrics) == ["loss", "rmse", "mae", "r2"]:
+        return f"RMSE {_figure(metrics['rmse'])}, R² {_figure(metrics['r2'])}"
+    return ", ".join(f"{printable(name)} {_figure(value)}" for name, value in metrics.items())
 
 
 def _figure(value: float | None) -> str:
@@ -77,7 +79,7 @@ def _suspects(nodes: dict[str, Any]) -> str:
 def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
     lines = {
-        "test": f"{_headline(metrics)}, loss {_figure(metrics['loss'])}",
+        "test": _headline(metrics) + f", loss {_figure(metrics['loss'])}" * (not _headline(metrics).startswith("loss")),
         "public": f"{_headline(alone)}, from the public rows alone" if (alone := summary["public_only"]) else "",
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",

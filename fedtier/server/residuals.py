@@ -3,23 +3,20 @@
 import numpy as np
 
 from fedtier.common.compression.update import Weights
+from fedtier.common.model.metrics import outputs_and_labels
 from fedtier.common.model.model import Model
-from fedtier.common.model.outputs import outputs_of
 from fedtier.common.storage.details import QUANTILES, Band, Errors
-from fedtier.common.task.examples import Examples
+from fedtier.common.task.examples import Rows
 
 BINS = 25  # odd, so that one is centred on no error
 SHOWN = 0.99  # share of the errors that the bins span: one wild row must not flatten the rest
 MOST_BANDS, BAND_ROWS = 12, 10
 
 
-def errors_of(model: Model, weights: Weights, rows: Examples) -> Errors | None:
+def errors_of(model: Model, weights: Weights, rows: Rows) -> Errors | None:
     """None if a prediction is not finite."""
-    spec = model.spec
-    predicted, labels = (
-        spec.centre + spec.scale * values.double().numpy()
-        for values in (outputs_of(model, weights, rows.x)[:, 0], rows.y)
-    )
+    spec, (outputs, y) = model.spec, outputs_and_labels(model, weights, rows)
+    predicted, labels = (spec.centre + spec.scale * values.double().numpy() for values in (outputs[:, 0], y))
     if not np.isfinite(errors := predicted - labels).all():
         return None
     reach = float(np.quantile(abs(errors), SHOWN)) or spec.scale

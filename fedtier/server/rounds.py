@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedtier.common.compression.update import Weights
+from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.errors import InputError
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.model.saved import saved_model
+from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.store import Scope
-from fedtier.common.task.examples import joined
-from fedtier.common.task.metrics import Metrics, evaluate
-from fedtier.common.training.baselines import trained_alone
+from fedtier.common.task.examples import Rows, joined
+from fedtier.common.task.fingerprints import repeatable
+from fedtier.common.task.supervised import Metrics, Regression
+from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
+from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.gate import objection
@@ -22,17 +27,19 @@ from fedtier.server.strategy import ServerStrategy
 
 log = logging.getLogger(__name__)
 ERRORS_EVERY = 2.0  # seconds, at least, between two looks at a regression's errors for the live page
+CHEAP_BASELINE = 2e10  # rows trained on × parameters: a few seconds
+BASELINE_SHARE = 0.2  # of the rows that the fleet trains on
 Summary = dict[str, Any]
 Watcher = Callable[[Totals, Metrics], None]
 
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
-    strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools)
+    strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools, plan.own)
     strategy.restore(Scope(folder.store, "server"))
     # No fingerprint sees into a model's code, but its outputs do.
-    if was := folder.totals.metrics.get("loss"):
-        now = evaluate(plan.model, strategy.result()[0], plan.test)["loss"]
+    if (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
+        now = evaluate(plan.model, strategy.result(), plan.test)["loss"]
         if not math.isclose(now, was, rel_tol=1e-3, abs_tol=1e-5):
             raise InputError(
                 f"{folder.path} holds another run: the model's code differs, for its test loss was {was:.4g} and is "
@@ -54,20 +61,20 @@ def run_rounds(
     looked = -math.inf
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
-        outcome = drive(strategy.round((number, 0), roster), complete)
-        weights = strategy.result()[0]
+        outcome = drive(strategy.round(RoundId(number), roster, lr_factor(plan.settings, number)), complete)
+        weights = strategy.result()
         metrics = evaluate(plan.model, weights, plan.test)
         if plan.backdoor:
             metrics["attack_success"] = evaluate(plan.model, weights, plan.backdoor)["accuracy"]
         strategy.save(Scope(folder.store, "server"))
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
-        folder.commit(metrics, time.perf_counter() - began, edges, devices)
+        folder.commit(metrics, time.perf_counter() - began, edges, devices, outcome.metrics)
         watch(folder.totals, metrics)
         if time.perf_counter() - looked > ERRORS_EVERY:
             _note_errors(plan, folder, weights)
             looked = time.perf_counter()
 
-    summary, weights = _summary(plan, folder), strategy.result()[0]
+    summary, weights = _summary(plan, folder), strategy.result()
     _note_errors(plan, folder, weights)
     if reason := untrained(summary) or _objection(plan, weights):
         summary["withheld"] = reason
@@ -78,14 +85,26 @@ def run_rounds(
 
 def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
     """What the fleet has to beat. It goes into the checkpoint with the next round."""
-    if folder.totals.public_only is None and len(rows := joined(plan.pools.parts)):
+    if folder.totals.public_only is None and len(rows := joined(plan.pools.parts)) and _baseline_wanted(plan, rows):
         weights = trained_alone(plan.model, rows, plan.settings, "public-only")
         folder.totals.public_only = evaluate(plan.model, weights, plan.test)
         folder.note(public_only=folder.totals.public_only)
 
 
+def _baseline_wanted(plan: Plan, rows: Rows) -> bool:
+    """Unless the settings decide: if it is cheap in itself, or next to the fleet's training."""
+    settings, client, model = plan.settings, plan.settings.client, plan.model
+    if settings.server.baseline is not None:
+        return settings.server.baseline
+    alone = steps_alone(model, rows, settings) * batch_alone(model, settings)
+    visits = settings.server.rounds * (settings.edge.rounds if settings.topology.edges else 1)
+    visits *= max(1, round(settings.topology.fraction * (settings.topology.devices or 1)))
+    each = (client.epochs or 0) * plan.device_rows or (client.steps or DEFAULT_STEPS) * client.batch
+    return alone * model.layout.total <= CHEAP_BASELINE or alone <= BASELINE_SHARE * visits * each
+
+
 def _note_errors(plan: Plan, folder: RunFolder, weights: Weights) -> None:
-    if not plan.model.spec.classes:
+    if isinstance(plan.model.task, Regression):
         folder.note(errors=errors_of(plan.model, weights, plan.test))
 
 
@@ -108,6 +127,7 @@ def _summary(plan: Plan, folder: RunFolder) -> Summary:
     return {
         "metrics": totals.metrics,
         "public_only": totals.public_only,
+        **({"client_metrics": totals.client_metrics} if totals.client_metrics else {}),
         "rounds": totals.rounds,
         "parameters": folder.details.parameters,
         "trained_parameters": plan.model.layout.size,

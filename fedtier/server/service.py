@@ -17,7 +17,7 @@ from fedtier.common.model.saved import MODEL_FILE, file_digest
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage import status
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.task.metrics import Metrics
+from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
 from fedtier.link.grpc.frames import Final, Notice

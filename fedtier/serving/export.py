@@ -19,7 +19,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.table import Column, Table, key
 from fedtier.serving import graph
 from fedtier.serving.layers import written_out

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from fedtier.common.task.examples import TaskSpec
 from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files.tables import spelling
 from fedtier.data.schema.levels import level
 from fedtier.serving.prediction import log_shares

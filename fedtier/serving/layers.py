@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 from fedtier.serving.graph import OPSET, ROWS
 
 IR_VERSION = 10

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fedtier.common.errors import InputError
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import TaskSpec
-from fedtier.common.task.metrics import Metrics, evaluate
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.supervised import Metrics
 from fedtier.data.files import find, read, write_csv
 from fedtier.data.reading import file_examples
 from fedtier.data.schema.drift import warn_of_oddities

@@ -1,27 +1,48 @@
 """Grids whose nodes live in this process."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedtier.client.device import Device
+from fedtier.client.foreign import ForeignClient
 from fedtier.client.local import Prepared, finish
-from fedtier.common.compression.update import Weights
+from fedtier.client.node import DeviceNode
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import dealt, each
+from fedtier.common.storage.store import Store
+from fedtier.common.task.examples import Rows
+from fedtier.common.training.job import Trained
 from fedtier.common.training.trainer import train
 from fedtier.edge.node import Edge
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
 from fedtier.link.flower.poll import Exchange, Poll, ask_everyone
 
-Finish = Callable[[Sequence[Prepared], Sequence[Weights]], list[Reply]]
+Finish = Callable[[Sequence[Prepared], Sequence[Trained]], list[Reply]]
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What a process loads once, to stand in for any device."""
+
+    rows: Mapping[str, Rows]
+    paths: Mapping[str, str | None]  # of the devices that are the user's own clients
+    setups: RunSetups
+    _clients: dict[str, ForeignClient] = field(default_factory=dict)
+
+    def node(self, name: str, store: Store, kind: Callable[..., DeviceNode] = DeviceNode) -> DeviceNode:
+        if not (make := self.setups.own.client):
+            return kind(name, self.rows[name], store, self.setups)
+        client = self._clients.setdefault(name, ForeignClient(name, self.paths[name], make))
+        return kind(name, client, store, self.setups)
 
 
 class DeviceGrid(ThinGrid):
     """Deals the devices that are asked into hands. A thread prepares, trains and finishes a hand at a time."""
 
-    def __init__(self, devices: Sequence[Device], together: int, finish: Finish = finish) -> None:
+    def __init__(self, devices: Sequence[DeviceNode], together: int, finish: Finish = finish) -> None:
         super().__init__()
         self._devices, self._finish = {node_id(device.name): device for device in devices}, finish
         self._chunk_size = together
@@ -36,7 +57,7 @@ class DeviceGrid(ThinGrid):
         chunks = each(self._fit, dealt(asked, self._chunk_size))
         return [reply for chunk in chunks for reply in chunk]
 
-    def _fit(self, chunk: Sequence[tuple[Message, Device, Request]]) -> list[Message]:
+    def _fit(self, chunk: Sequence[tuple[Message, DeviceNode, Request]]) -> list[Message]:
         steps = [device.prepare(request) for _, device, request in chunk]
         prepared = [step for step in steps if isinstance(step, Prepared)]
         finished = iter(self._finish(prepared, train([step.job for step in prepared])) if prepared else ())

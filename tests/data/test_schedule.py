@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from fedtier.common.task.examples import Examples, Pools, TaskSpec
+from fedtier.common.task.examples import Examples, Pools
 from fedtier.common.task.schema import Feature, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.decay import MOST_DECAY, effective_rows
 from fedtier.data.schedule import STEPS, UNKNOWN_DECAY, suited
 from fedtier.data.trial import Trial

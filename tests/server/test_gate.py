@@ -7,7 +7,8 @@ from torch import nn
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.server.gate import objection
 from tests.builders import assignments, scalar
 

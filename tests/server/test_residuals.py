@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.server.residuals import errors_of
 from tests.builders import scalar
 

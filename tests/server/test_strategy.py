@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
+from flwr.app import Error, Message
 from flwr.serverapp.strategy import FedAvg
 
 import fedtier
-from tests.builders import PLAIN, Clients, blobs, network, sends, serve, shifts, start
+from tests.builders import PLAIN, Clients, blobs, network, scalar, sends, serve, shifts, start, targets
 
 EQUAL = {"server.weighting": "equal"}
 
@@ -103,3 +104,32 @@ def test_replies_in_another_order_change_no_bit(settings):
         return start(fedtier.ServerStrategy.alone(network(), blobs(48), PLAIN | settings), network(), grid, 2)[0]
 
     torch.testing.assert_close(run(lambda items: list(items)[::-1]), run(list), rtol=0, atol=0)
+
+
+def test_alone_returns_the_running_average_and_goes_on_from_the_last_weights():
+    # The rounds end at 4 and 8. The second enters the average with a share of 7/8.
+    found, _ = serve([lambda state: ({"weight": state["weight"] + 4}, 1)], {"server.averaging": True}, rounds=2)
+    assert found == pytest.approx(4 + 7 / 8 * 4)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"server.density": 0.1}, {"data.balance": True}, {"server.deadline": 5.0}], ids=str
+)
+def test_alone_refuses_a_setting_that_it_could_not_act_on(setting):
+    with pytest.raises(fedtier.InputError, match=next(iter(setting))):
+        serve([sends(1)], setting)
+
+
+def test_alone_stops_when_every_client_fails():
+    class Failing(Clients):
+        def _reply(self, message):
+            return Message(Error(1, "out of memory"), reply_to=message)
+
+    with pytest.raises(fedtier.RunError, match=r"all 2 clients failed in round 1.*out of memory"):
+        start(fedtier.ServerStrategy.alone(scalar(), targets(0, 40), PLAIN), scalar(), Failing(None, None))
+
+
+def test_alone_logs_the_reason_for_each_verdict(caplog):
+    with caplog.at_level("INFO", "flwr"):
+        serve([sends(1), sends(9)], {"server.keep": 1})
+    assert "node 102 was 'rejected: others have a lower loss'" in caplog.text

@@ -1,88 +1,122 @@
-"""What an update does to the model's outputs on held rows, apart from favouring some classes over others.
-
-An honest device with skewed rows shifts every output towards its own classes, which costs much loss and cancels in
-the mean. With that shift taken out, what is left tells honest work from sabotage.
-"""
+"""What an update does to the model on held rows, as the few figures that screening goes by."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.scoring import SupervisedValidationSet, ValidationSet
 from fedtier.common.aggregation.triggers import TriggerCheck
 from fedtier.common.compression.update import Update
+from fedtier.common.runtime.threads import each
 
 TEMPERINGS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
+PROBED_SHARE = 0.5  # of an update, by which the model is moved each way under a user's task
 MOST_OUTPUTS = 1 << 20  # examined at once
 
 
 @dataclass(frozen=True)
 class Evidence:
     length: float  # of the update
-    effect: float  # root mean square change of the outputs
+    effect: float  # root mean square change of the outputs or, under a user's task, relative change of the losses
     agreement: float  # with the direction in which the held loss falls, in standard errors
     harm: float  # rise of the held loss, less two standard errors, as a share of the loss of a model that guesses
-    direction: Tensor  # of the change of the outputs, with length 1
+    direction: Tensor  # of that change, with length 1
     pull: float = 0.0  # towards one class, by a few pixels that it leans on without cause
 
 
-class UpdateEvaluator:
-    """The held rows and the model as it stands. Each update then costs one forward pass."""
+class UpdateEvaluator(ABC):
+    """The held rows and the model as it stands."""
 
-    def __init__(self, scorer: ValidationSet) -> None:
+    def __init__(self, validation: ValidationSet) -> None:
+        self.validation = validation
+
+    @abstractmethod
+    def examine(self, updates: Sequence[Update]) -> list[Evidence]: ...
+
+
+def evaluator_for(validation: ValidationSet) -> UpdateEvaluator:
+    return ByOutputs(validation) if isinstance(validation, SupervisedValidationSet) else ByLosses(validation)
+
+
+def _means_and_errors(values: Tensor) -> tuple[Tensor, Tensor]:
+    spreads, means = torch.std_mean(values.double(), 1, correction=0)
+    return means, spreads / math.sqrt(values.shape[1])
+
+
+def _evidence(
+    updates: Sequence[Update], effects: Tensor, change: Tensor, gains: Tensor, rises: Tensor, guessing: float
+) -> list[Evidence]:
+    """`gains` are each row's fall of the loss to first order, and `rises` its real rise. Both are weighted."""
+    (gain, spread), (rise, error) = _means_and_errors(gains), _means_and_errors(rises)
+    return list(
+        map(
+            Evidence,
+            [float(torch.linalg.vector_norm(update.values)) for update in updates],
+            effects.tolist(),
+            torch.where(spread == 0, 0.0, gain / spread).tolist(),
+            ((rise - 2 * error) / guessing).tolist(),
+            torch.nn.functional.normalize(change.flatten(1)),
+        )
+    )
+
+
+class ByLosses(UpdateEvaluator):
+    """For any task. The model is moved some way along the update and as far against it, at two passes an update.
+
+    The difference of the two is the update's first-order effect. The noise in honest work raises both losses alike.
+    """
+
+    def examine(self, updates: Sequence[Update]) -> list[Evidence]:
+        validation = self.validation
+        pairs = each(lambda u: validation.losses([u.scaled(PROBED_SHARE), u.scaled(-PROBED_SHARE)]), updates)
+        ahead, behind = torch.stack(pairs, 1)
+        gains = (behind - ahead) / (2 * PROBED_SHARE)
+        # Relative to each row's loss, since a loss that nears zero moves ever less for the same change of the outputs.
+        # Rows that have reached zero show nothing, and with only such rows any update has its full effect.
+        relative = ((behind - ahead) / (behind.abs() + ahead.abs())).double()
+        moved = torch.tensor([float(update.values.any()) for update in updates], dtype=torch.float64)
+        effects = relative.square().nanmean(1).sqrt().nan_to_num(1.0) * moved
+        centred = gains - gains.mean(1, keepdim=True) if gains.shape[1] > 1 else gains
+        return _evidence(updates, effects, centred, gains, ahead - validation.base_losses, validation.guessing_loss)
+
+
+class ByOutputs(UpdateEvaluator):
+    """For the built-in tasks, at one pass an update. It leaves aside that an update favours some classes over others.
+
+    An honest device with skewed rows shifts every output towards its own classes, which costs much loss and cancels in
+    the mean. With that shift taken out, what is left tells honest work from sabotage.
+    """
+
+    validation: SupervisedValidationSet
+
+    def __init__(self, validation: SupervisedValidationSet) -> None:
         # Outputs are (models, outputs, rows) throughout.
-        self.scorer, self._model, self._y = scorer, scorer.model, scorer.rows.y
-        self._triggers = TriggerCheck(scorer)
-        self._shares = scorer.row_weights / len(self._y)
-        self._outputs = scorer.outputs([scorer.unchanged()])
+        super().__init__(validation)
+        task, y = validation.task, validation.rows.y
+        self._triggers = TriggerCheck(validation)
+        self._shares = validation.row_weights / len(y)
+        self._outputs = validation.outputs([validation.unchanged()])
         # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
-        tempered = self._unbiased(self._outputs * torch.tensor(TEMPERINGS)[:, None, None])
-        losses = self._model.losses(tempered, self._y)
+        tempered = task.without_bias(self._outputs * torch.tensor(TEMPERINGS)[:, None, None], y, self._shares)
+        losses = task.losses(tempered, y)
         self._level, self._losses = tempered[:1], losses[:1]
-        self._downhill = -self._model.loss_gradient(tempered[(losses @ self._shares).argmin()][None], self._y)
-        spec = self._model.spec
-        self._guessing = math.log(spec.outputs) if spec.classes else float(self._y.var(correction=0)) or 1.0
-
-    def _mean(self, outputs: Tensor) -> Tensor:
-        return (outputs @ self._shares).unsqueeze(2)
-
-    def _unbiased(self, outputs: Tensor) -> Tensor:
-        """With the constant added to each output that suits these rows best."""
-        if not self._model.spec.classes:
-            return outputs.sub_(self._mean(outputs - self._y))
-        wanted = torch.bincount(self._y, self._shares, outputs.shape[1])[:, None]
-        for _ in range(10):  # these steps never overshoot: the loss is curved by no more than a half
-            outputs.add_(wanted - self._mean(outputs.softmax(1)), alpha=2)
-        return outputs
-
-    def _means_and_errors(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        spreads, means = torch.std_mean((values * self.scorer.row_weights).double(), 1, correction=0)
-        return means, spreads / math.sqrt(len(self._y))
+        self._downhill = -task.loss_gradient(tempered[(losses @ self._shares).argmin()][None], y)
 
     def examine(self, updates: Sequence[Update]) -> list[Evidence]:
         size = max(1, MOST_OUTPUTS // self._outputs.numel())
         return [found for at in range(0, len(updates), size) for found in self._examine(updates[at : at + size])]
 
     def _examine(self, updates: Sequence[Update]) -> list[Evidence]:
-        change = self.scorer.outputs(updates).sub_(self._outputs)
-        if self._model.spec.classes:
-            change -= change.mean(1, keepdim=True)  # which softmax does not see
+        validation = self.validation
+        task, y, weights = validation.task, validation.rows.y, validation.row_weights
+        change = task.visible(validation.outputs(updates).sub_(self._outputs))
         effects = torch.linalg.vector_norm(change, dim=(1, 2), dtype=torch.float64) / math.sqrt(change[0].numel())
-        if len(self._y) > 1:
-            change -= self._mean(change)
-        gains, spreads = self._means_and_errors((self._downhill * change).sum(1))
-        rises, errors = self._means_and_errors(self._model.losses(self._level + change, self._y) - self._losses)
-        return list(
-            map(
-                Evidence,
-                [float(torch.linalg.vector_norm(update.values)) for update in updates],
-                effects.tolist(),
-                torch.where(spreads == 0, 0.0, gains / spreads).tolist(),
-                ((rises - 2 * errors) / self._guessing).tolist(),
-                torch.nn.functional.normalize(change.flatten(1)),
-                map(self._triggers.pull, updates),
-            )
-        )
+        if len(y) > 1:
+            change -= (change @ self._shares).unsqueeze(2)
+        gains, rises = (self._downhill * change).sum(1), task.losses(self._level + change, y) - self._losses
+        found = _evidence(updates, effects, change, gains * weights, rises * weights, task.guessing_loss(y))
+        return [replace(one, pull=self._triggers.pull(update)) for one, update in zip(found, updates, strict=True)]

@@ -1,97 +1,113 @@
-"""Many candidates on the same rows: what the model would put out after each of several updates."""
+"""Many candidates on the same rows: how the model would do after each of several updates."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
+from fedtier.common.aggregation.sparse_scoring import FirstLayer
 from fedtier.common.compression.update import Update, Weights, applied
+from fedtier.common.model.metrics import over_batches, read_for_scoring, scoring_batches
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of_each
-from fedtier.common.runtime.hardware import CPU
+from fedtier.common.runtime.hardware import moved_to
 from fedtier.common.runtime.threads import each
-from fedtier.common.task.examples import Examples
-from fedtier.common.task.metrics import qualities
+from fedtier.common.task.datasets import in_memory
+from fedtier.common.task.examples import Examples, Indices, Rows
+from fedtier.common.task.supervised import Supervised
 from fedtier.common.training.batched.grouping import together
-
-WIDE = 1 << 15  # weights of a first layer that is worth working out only once
-SPARSE = 0.125  # share of the entries up to which an update is cheaper to apply to activations than to weights
 
 
 class ValidationSet:
-    def __init__(self, model: Model, base: Weights, rows: Examples) -> None:
+    """Some rows, and the weights that updates apply to. It needs nothing of a task but each row's loss."""
+
+    def __init__(self, model: Model, base: Weights, rows: Rows) -> None:
         self.model, self.base, self.rows = model, base, rows
         self.row_weights = model.spec.row_weights(rows.y)
-        self._first = model.layout.parameters[0]
-        perceptron = (
-            model.manual_backprop is not None
-            and not model.manual_backprop.paddings
-            and len(model.layout.parameters) > 2
+
+    def unchanged(self) -> Update:
+        nothing = self.base.parameters[:0]
+        return Update(nothing, nothing.long(), self.base.buffers)
+
+    def losses(self, updates: Sequence[Update]) -> Tensor:
+        """(updates, rows), weighted as training weighs the rows."""
+        return torch.stack(each(lambda update: self._losses_at(applied(self.base, update)), updates))
+
+    def qualities(self, updates: Sequence[Update]) -> list[float]:
+        """A score like R² for each: the share of `guessing_loss` that is gone. NaN if the loss is not finite."""
+        losses = self.losses(updates).mean(1).tolist()
+        return [1 - loss / self.guessing_loss if math.isfinite(loss) else math.nan for loss in losses]
+
+    @functools.cached_property
+    def base_losses(self) -> Tensor:
+        return self.losses([self.unchanged()])[0]
+
+    @functools.cached_property
+    def guessing_loss(self) -> float:
+        """What a change of the loss is measured against: the loss before any training, unless it is larger now."""
+        first, now = float(self._losses_at(self.model.initial).mean()), float(self.base_losses.mean())
+        return max((x for x in (abs(first), abs(now), first - now) if math.isfinite(x)), default=0.0) or 1.0
+
+    @functools.cached_property
+    def _batches(self) -> dict[int, Any]:
+        """By their first row."""
+        return {
+            rows[0]: read_for_scoring(self.model, self.rows, rows) for rows in scoring_batches(self.model, self.rows)
+        }
+
+    def _losses_at(self, weights: Weights) -> Tensor:
+        model, batches = self.model, self._batches
+
+        def score(module: nn.Module, rows: Indices) -> Tensor:
+            return model.row_losses(module, moved_to(batches[rows[0]], model.device, copy=True), len(rows))
+
+        return (
+            torch.cat(over_batches(model, weights, scoring_batches(model, self.rows), score)).cpu() * self.row_weights
         )
-        self._wide = perceptron and model.device == CPU and self._first.shape.numel() >= WIDE
+
+
+class SupervisedValidationSet(ValidationSet):
+    """Under a built-in task the outputs are known too, and many candidates go through the model in one pass."""
+
+    rows: Examples
+
+    def __init__(self, model: Model, task: Supervised, base: Weights, rows: Examples) -> None:
+        super().__init__(model, base, rows)
+        self.task, self._first_layer = task, FirstLayer(model, base, rows)
 
     def outputs(self, updates: Sequence[Update]) -> Tensor:
         """(updates, outputs, rows)"""
         size, numbers = together(self.model, len(self.rows)), range(len(updates))
-        sparse = [
-            self._wide and u.positions is not None and len(u.values) <= SPARSE * len(self.base.parameters)
-            for u in updates
-        ]
+        sparse = list(map(self._first_layer.suits, updates))
         kinds = ([i for i in numbers if sparse[i]], [i for i in numbers if not sparse[i]])
         groups = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
         found = torch.empty(len(updates), self.model.spec.outputs, len(self.rows))
 
         def score(group: list[int]) -> None:
-            found[group] = (self._after_sparse if sparse[group[0]] else self._after)([updates[i] for i in group])
+            found[group] = (self._first_layer.outputs if sparse[group[0]] else self._after)([updates[i] for i in group])
 
         each(score, groups)
         return found
 
-    def unchanged(self) -> Update:
-        return Update(torch.empty(0), torch.empty(0, dtype=torch.int64), self.base.buffers)
-
     def losses(self, updates: Sequence[Update]) -> Tensor:
-        """(updates, rows), weighted as the task weighs the classes."""
-        return self.model.losses(self.outputs(updates), self.rows.y) * self.row_weights
+        return self.task.losses(self.outputs(updates), self.rows.y) * self.row_weights
 
     def qualities(self, updates: Sequence[Update]) -> list[float]:
-        return qualities(self.model.spec, self.outputs(updates), self.rows.y)
+        """Accuracy or R²."""
+        outputs = self.outputs(updates)
+        found = self.task.qualities(outputs, self.rows.y)
+        scores: list[float] = np.where(np.isfinite(outputs.numpy()).all((1, 2)), found, math.nan).tolist()
+        return scores
 
     def _after(self, updates: Sequence[Update]) -> Tensor:
         return outputs_of_each(self.model, [applied(self.base, update) for update in updates], self.rows.x)
 
-    @functools.cached_property
-    def _first_layer(self) -> tuple[Tensor, Tensor]:
-        """Its inputs, and their product with its weights as they stand. Both have a column for each row."""
-        inputs = self.model.inputs(torch.from_numpy(self.rows.x.flatten(1).numpy().T.copy()))
-        return inputs, self.base.parameters[self._first.span].view(self._first.shape) @ inputs
 
-    def _after_sparse(self, updates: Sequence[Update]) -> Tensor:
-        """In the first layer, where most of the work is, only the weights that an update changes are multiplied."""
-        assert self.model.manual_backprop
-        (units, width), end, (inputs, product) = self._first.shape, self._first.span.stop, self._first_layer
-        owners = np.arange(len(updates)).repeat([len(update.values) for update in updates])
-        positions = np.concatenate([np.asarray(update.positions) for update in updates])
-        values, inside = np.concatenate([update.values.numpy() for update in updates]), positions < end
-
-        rest = self.base.parameters[end:].repeat(len(updates), 1)
-        rest.numpy()[owners[~inside], positions[~inside] - end] += values[~inside]
-        bias, *later = (
-            rest[:, slot.span.start - end : slot.span.stop - end].view(-1, *slot.shape)
-            for slot in self.model.layout.parameters[1:]
-        )
-        places = positions[inside] + end * owners[inside]
-        order = np.argsort(places, kind="stable") if (places[1:] < places[:-1]).any() else slice(None)
-        begins = np.searchsorted(places[order], np.arange(0, len(updates) * end, width))
-        change = functional.embedding_bag(
-            torch.from_numpy(places[order] % width),
-            inputs,
-            torch.from_numpy(begins),
-            mode="sum",
-            per_sample_weights=torch.from_numpy(values[inside][order]),
-        )
-        hidden = change.view(len(updates), units, -1).add_(product).add_(bias.unsqueeze(2)).relu_()
-        return self.model.manual_backprop.forward(later, hidden)[-1].outputs
+def validation_set(model: Model, base: Weights, rows: Rows) -> ValidationSet:
+    if model.supervised:
+        return SupervisedValidationSet(model, model.supervised, base, in_memory(rows))
+    return ValidationSet(model, base, rows)

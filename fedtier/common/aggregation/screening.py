@@ -3,16 +3,23 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 import torch
 
-from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator
+from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
+from fedtier.common.aggregation.reputation import Reputations, Scale
 from fedtier.common.aggregation.scoring import ValidationSet
-from fedtier.common.compression.update import Update
-from fedtier.common.runtime.seeds import generator
+from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
+from fedtier.common.compression.update import Update, difference
+from fedtier.common.config.settings import DEFAULT_STEPS
+from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.sampling import batches_by_steps
+from fedtier.common.training.job import job_under
+from fedtier.common.training.trainer import train
 
 MOST_HARM = 0.15  # of the loss of a model that guesses
 LEAST_EFFECT = 0.01  # of the reference update's
@@ -26,6 +33,7 @@ ALIKE = 0.995  # cosine above which updates share one vote
 COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
 SCALE_GROWTH = 1.5  # of the round's number, at which a new reference is due: the scale settles as the model does
 SCALE_ROUNDS = 8  # after which one is due in any case
+MOST_REFERENCE_STEPS = 200
 BLOCK = 512  # updates compared with each other
 
 # A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
@@ -38,21 +46,35 @@ MOST_REPUTATION = 12.0
 LEAST_REPUTATION = -2.5
 
 
-class Scale(msgspec.Struct, frozen=True):
-    """What a reference update did."""
+class Screen(Step):
+    """Reject the updates that the held rows find fault with. Clip the others, and set their shares of the mean."""
 
-    length: float = math.nan
-    effect: float = math.nan
-    buffers: tuple[float, ...] = ()  # how far it moved each
-    round: int = 0  # of the server
+    needs_single_updates = True
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        evaluator = evaluator_for(round.validation)
+        record = msgspec.structs.replace(state.reputations, reputation=dict(state.reputations.reputation))
+        if due(record.scale, round.id.server):
+            reference = reference_update(round, round.validation.rows)
+            record.scale = scale_of(evaluator, reference, round.id.server)
+        passed = screen(evaluator, {name: one.update for name, one in updates.items()}, record)
+        kept = {
+            name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
+            for name, update in passed.updates.items()
+        }
+        return StepResult(replace(state, reputations=record), kept, Measurements(passed.reasons))
 
 
-class Reputations(msgspec.Struct):
-    """What an aggregator remembers from round to round."""
-
-    reputation: dict[str, float] = msgspec.field(default_factory=dict, name="standing")
-    length: float = 0.0  # of recent reference updates
-    scale: Scale = Scale()  # of the last
+def reference_update(round: Round, rows: Rows) -> Update:
+    """What a device would send if these were its rows."""
+    client, base = round.settings.client, round.start.weights
+    keys = (round.settings.seed, "reference", *round.id, round.aggregator)
+    steps = min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS)
+    batches = batches_by_steps(len(rows), client.batch, steps, generator(*keys))
+    job = job_under(client, round.model, base, rows, batches, derive(*keys), round.lr_factor)
+    return difference(train([job])[0].weights, base)
 
 
 @dataclass(frozen=True)
@@ -116,17 +138,17 @@ def due(scale: Scale, server_round: int) -> bool:
 
 def scale_of(evaluator: UpdateEvaluator, reference: Update, server_round: int) -> Scale:
     """`reference` was trained on the held rows."""
-    (found,), moved = evaluator.examine([reference]), reference.buffers - evaluator.scorer.base.buffers
-    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in evaluator.scorer.model.layout.buffers)
+    (found,), moved = evaluator.examine([reference]), reference.buffers - evaluator.validation.base.buffers
+    buffers = (float(moved[slot.span].norm().nan_to_num(0, 0)) for slot in evaluator.validation.model.layout.buffers)
     return Scale(found.length, found.effect, tuple(buffers), server_round)
 
 
-def with_bounded_buffers(update: Update, scorer: ValidationSet, scale: Scale) -> Update:
+def with_bounded_buffers(update: Update, validation: ValidationSet, scale: Scale) -> Update:
     """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
     if not scale.buffers:
         return update
-    buffers, base = update.buffers.clone(), scorer.base.buffers
-    for slot, usual in zip(scorer.model.layout.buffers, scale.buffers, strict=True):
+    buffers, base = update.buffers.clone(), validation.base.buffers
+    for slot, usual in zip(validation.model.layout.buffers, scale.buffers, strict=True):
         span = slot.span
         most = LONGEST * (float(base[span].norm()) + usual)
         if slot.dtype.is_floating_point and (moved := float((buffers[span] - base[span]).norm())) > most > 0:
@@ -137,7 +159,7 @@ def with_bounded_buffers(update: Update, scorer: ValidationSet, scale: Scale) ->
 def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], record: Reputations) -> Screened:
     """`record` gives the scale, and is brought up to date."""
     scale = record.scale
-    updates = {name: with_bounded_buffers(update, evaluator.scorer, scale) for name, update in updates.items()}
+    updates = {name: with_bounded_buffers(update, evaluator.validation, scale) for name, update in updates.items()}
     evidence = evaluator.examine(list(updates.values()))
     if math.isfinite(scale.length):
         record.length = max(scale.length, REFERENCE_FADING * record.length)
@@ -161,7 +183,5 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], record: Re
     kept, shares = {}, {}
     for name, vote in zip(passed, votes(list(passed.values())), strict=True):
         presence = min(1.0, effects[name] / full) if full > 0 and effects[name] else 1.0
-        update, factor = updates[name], clips[name] / presence
-        kept[name] = update if factor == 1 else Update(update.values * factor, update.positions, update.buffers)
-        shares[name] = vote * presence
+        kept[name], shares[name] = updates[name].scaled(clips[name] / presence), vote * presence
     return Screened(kept, shares, reasons)

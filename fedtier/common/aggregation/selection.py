@@ -3,10 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
+from fedtier.common.aggregation.verdicts import OUTRANKED
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.config.settings import Keep
 
@@ -15,6 +18,24 @@ STANDARD_ERRORS = 2.0
 MOST_EXCESS = 0.5  # as a share of the lowest loss
 EVERY_PREFIX = 32  # up to this length. From there each that is tried is longer by a sixteenth
 MOST_VALUES = 1 << 23  # of the prefixes' averages that are scored at once
+
+
+@dataclass(frozen=True)
+class Select(Step):
+    """Score each candidate on the held rows, and keep the best."""
+
+    keep: Keep
+    needs_single_updates = True
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        each, shares = {n: one.update for n, one in updates.items()}, {n: one.share for n, one in updates.items()}
+        losses = candidate_losses(each, round.validation.losses)
+        kept = {n: updates[n] for n in select(state.weights, each, losses, self.keep, round.validation.losses, shares)}
+        finite = {name: loss for name, loss in losses.items() if math.isfinite(loss)}
+        rejected = {n: OUTRANKED if n in finite else "its loss is not finite" for n in updates if n not in kept}
+        return StepResult(state, kept, Measurements(rejected, finite))
 
 
 def candidate_losses(updates: Mapping[str, Update], loss: Loss) -> dict[str, float]:
@@ -67,7 +88,7 @@ def clearly_worse(losses: Tensor, than: Tensor) -> bool:
     excess = (losses - than).double()
     chance = STANDARD_ERRORS * float(excess.std(correction=0)) / math.sqrt(len(excess))
     # Ruin on a few rows has a large spread of its own, and must not pass as chance for that.
-    return float(excess.mean()) > min(chance, MOST_EXCESS * float(than.mean()))
+    return float(excess.mean()) > min(chance, MOST_EXCESS * abs(float(than.mean())))
 
 
 def select(

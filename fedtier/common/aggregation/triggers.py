@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.scoring import SupervisedValidationSet
 from fedtier.common.compression.update import Update
 from fedtier.common.task.examples import Examples
 
@@ -21,12 +21,14 @@ UNEXPLAINED = 30.0  # times the change that their brightness explains, from whic
 class TriggerCheck:
     """For images, and a model whose first weights are those of a fully connected layer. Otherwise it finds nothing."""
 
-    def __init__(self, scorer: ValidationSet) -> None:
-        self._scorer, self._first = scorer, scorer.model.layout.parameters[0]
-        self._pixel_max, self._pixels = scorer.model.spec.pixel_max, math.prod(scorer.model.spec.shape)
-        self._able = bool(self._pixel_max and scorer.model.spec.classes) and self._first.shape[1:] == (self._pixels,)
+    def __init__(self, validation: SupervisedValidationSet) -> None:
+        self._validation, self._first = validation, validation.model.layout.parameters[0]
+        self._pixel_max, self._pixels = validation.model.spec.pixel_max, math.prod(validation.model.spec.shape)
+        self._able = bool(self._pixel_max and validation.model.spec.classes) and self._first.shape[1:] == (
+            self._pixels,
+        )
         if self._able:
-            pixels = scorer.rows.x.flatten(1).numpy().astype(np.float32)
+            pixels = validation.rows.x.flatten(1).numpy().astype(np.float32)
             energy = np.einsum("ij,ij->j", pixels, pixels)
             energy += FLOOR * energy.mean() or 1.0
             self._explained = energy / energy.sum()
@@ -35,22 +37,22 @@ class TriggerCheck:
         """By how much the update lets its unexplained pixels raise one class's output on all rows. 0 if it has none."""
         if not self._able or (patch := self._unexplained(update)) is None:
             return 0.0
-        scorer, lit = self._scorer, self._scorer.rows.x.clone()
+        validation, lit = self._validation, self._validation.rows.x.clone()
         lit.view(len(lit), -1)[:, patch] = self._pixel_max or 0
-        pair = [update, scorer.unchanged()]
-        gained = ValidationSet(scorer.model, scorer.base, Examples(lit, scorer.rows.y)).outputs(pair) - scorer.outputs(
-            pair
-        )
+        pair = [update, validation.unchanged()]
+        gained = SupervisedValidationSet(
+            validation.model, validation.task, validation.base, Examples(lit, validation.rows.y)
+        ).outputs(pair) - validation.outputs(pair)
         by_class = (gained[0] - gained[1]).mean(1)
         return float(by_class.max() - by_class.mean())
 
     def _unexplained(self, update: Update) -> torch.Tensor | None:
         if update.positions is None:
-            changes = update.values[self._first.span].view(self._first.shape).square().sum(0).double().numpy()
+            changes = update.values[self._first.span].view(self._first.shape).square().sum(0).double().cpu().numpy()
         else:
-            positions = update.positions.numpy()
+            positions = update.positions.cpu().numpy()
             inside = positions < self._first.span.stop
-            squares = np.square(update.values.numpy()[inside], dtype=np.float64)
+            squares = np.square(update.values.cpu().numpy()[inside], dtype=np.float64)
             changes = np.bincount(positions[inside] % self._pixels, squares, self._pixels)
         if not 0 < (total := changes.sum()) < math.inf:
             return None

@@ -17,6 +17,7 @@ Kind = Literal[
     "failed",  # the node could not do the work
     "missing",  # it did not answer in time
 ]
+TRAIN_LOSS = "train_loss"  # the one metric that every device of ours reports
 OUTRANKED = "others have a lower loss"  # the one reason for a rejection that finds no fault
 
 

@@ -1,9 +1,11 @@
 """Whole numbers as bits: of a fixed width, or ascending positions as Rice-coded gaps, which is near their entropy."""
 
 import numpy as np
+import numpy.typing as npt
 
 from fedtier.common.errors import MalformedError
-from fedtier.common.task.examples import Indices
+
+Indices = npt.NDArray[np.int64]
 
 
 def pack_fixed(numbers: np.ndarray, width: int) -> bytes:

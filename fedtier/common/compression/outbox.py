@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedtier.common.compression.codec import decode, encode
+from fedtier.common.compression.serialising import decode, encode
 from fedtier.common.compression.top_k import Rate, compress
 from fedtier.common.compression.update import Update, sparse
 from fedtier.common.protocol.inbox import TrainInstruction
@@ -22,8 +22,8 @@ FADING = 0.97
 
 
 class _Last(msgspec.Struct):
-    round_id: tuple[int, int] = msgspec.field(name="turn")
     sent: bytes | None  # until its fate is settled
+    round_id: RoundId = msgspec.field(name="turn")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Outbox:
         """`delta`, which is dense, with what is left over from earlier updates added in place."""
         if about := self._store.get(ChildKey.RESIDUAL_OF):
             delta.values.add_(
-                self._residual(), alpha=FADING ** _rounds_between(unpack(about, _Last).round_id, instruction)
+                self._residual(instruction), alpha=FADING ** _rounds_between(unpack(about, _Last).round_id, instruction)
             )
         return delta
 
@@ -57,11 +57,11 @@ class Outbox:
 
     def sent(self, instruction: TrainInstruction, draft: Draft) -> None:
         if draft.residual is not None:
-            self._keep(draft.residual, _Last(instruction.round_id, draft.encoded))
+            self._keep(draft.residual, _Last(draft.encoded, instruction.round_id))
 
     def _keep(self, residual: Tensor, last: _Last) -> None:
         # Half the size. Its rounding error is a few thousandths of what compression itself left out.
-        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16)}))
+        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16).cpu()}))
         self._store.put(ChildKey.RESIDUAL_OF, pack(last))
 
     def settle(self, instruction: TrainInstruction) -> None:
@@ -79,11 +79,16 @@ class Outbox:
             self._store.put(ChildKey.RESIDUAL_OF, None)
         else:
             self._keep(
-                decode(last.sent, instruction.setup.model.layout).add_to(self._residual()), _Last(last.round_id, None)
+                decode(last.sent, instruction.setup.model.layout).add_to(self._residual(instruction)),
+                _Last(None, last.round_id),
             )
 
-    def _residual(self) -> Tensor:
-        return safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"].float()
+    def _residual(self, instruction: TrainInstruction) -> Tensor:
+        return (
+            safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"]
+            .to(instruction.setup.model.device)
+            .float()
+        )
 
 
 def drafts(setup: RunSetup, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
@@ -99,5 +104,5 @@ def drafts(setup: RunSetup, owed: Sequence[Update], rate: Rate | None) -> list[D
 
 
 def _rounds_between(last: RoundId, instruction: TrainInstruction) -> int:
-    per_round = instruction.setup.settings.edge.rounds if instruction.round_id[1] else 1
-    return max(0, (instruction.round_id[0] - last[0]) * per_round + instruction.round_id[1] - last[1] - 1)
+    per_round = instruction.setup.settings.edge.rounds if instruction.round_id.edge else 1
+    return max(0, (instruction.round_id.server - last.server) * per_round + instruction.round_id.edge - last.edge - 1)

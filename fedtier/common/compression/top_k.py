@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from fedtier.common.compression.codec import Selection, dense_size, encode, encode_selection, selection_size
+from fedtier.common.compression.codec import MOST_WHOLE, Packet, encode_packet
+from fedtier.common.compression.serialising import encode, update_of
 from fedtier.common.compression.update import Update
 from fedtier.common.config.settings import Sender
 from fedtier.common.model.layout import Layout
@@ -25,7 +26,7 @@ FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
 BLOCK = 1 << 16  # values worked on at once, so that their temporaries stay in the cache
 TOGETHER = 1 << 18  # entries of the updates that are compressed in one go, for the same reason
-ENVELOPE = 32  # bytes of a reply around its update, at most
+ENVELOPE = 48  # bytes of a reply around its update, at most
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate |
     """None: updates travel exactly. With a `budget` of bytes for the whole reply, the most entries sure to fit."""
     if not lossy(sender, budget):
         return None
-    sizes = np.array([slot.shape.numel() for slot in layout.by_size])
+    sizes = np.array([span.stop - span.start for span in layout.wire.by_size[:MOST_WHOLE]])
 
     def with_entries(entries: int, bits: int = sender.bits) -> Rate:
         return Rate(entries, bits, int(((sizes <= SMALL_TENSOR) & (np.cumsum(sizes) <= entries / SMALL_SHARE)).sum()))
@@ -56,13 +57,13 @@ def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate |
         return with_entries(max(entries, min(sender.least, FEWEST)))
     # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
     rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
-    return rate if 2 * most_bytes(rate, layout) <= dense_size(layout) else None
+    return rate if 2 * most_bytes(rate, layout) <= layout.wire.dense_size else None
 
 
 def most_bytes(rate: Rate, layout: Layout) -> int:
-    whole = len(layout.positions_of_smallest(rate.exact))
+    whole = len(layout.wire.positions_of_smallest(rate.exact))
     levels = 0 if rate.bits == 32 else 1 << (rate.bits - 1)
-    return ENVELOPE + min(dense_size(layout), selection_size(layout, whole, rate.entries - whole, levels))
+    return ENVELOPE + min(layout.wire.dense_size, layout.wire.packet_size(whole, rate.entries - whole, levels))
 
 
 def _contenders(sizes: Floats, k: int) -> Indices:
@@ -121,25 +122,44 @@ def compress(updates: Sequence[Update], layout: Layout, rate: Rate) -> list[tupl
     """
     for update in updates:
         update.values.nan_to_num_()  # finite terms can sum to infinity, which the receiver would refuse
-    if most_bytes(rate, layout) - ENVELOPE >= dense_size(layout):
+    if most_bytes(rate, layout) - ENVELOPE >= layout.wire.dense_size:
         return [(encode(u, layout), Update(u.values.clone(), None, u.buffers)) for u in updates]
     size = max(1, TOGETHER // layout.size)
     chosen = [one for at in range(0, len(updates), size) for one in _select(updates[at : at + size], layout, rate)]
-    return [(encode_selection(selection, layout), selection.update(layout)) for selection in chosen]
+    return [(encode_packet(packet, layout.wire), update_of(packet, layout)) for packet in chosen]
 
 
-def _select(updates: Sequence[Update], layout: Layout, rate: Rate) -> Iterator[Selection]:
-    values = np.stack([u.values.numpy() for u in updates]) if len(updates) > 1 else updates[0].values.numpy()[None]
-    whole, sizes = layout.positions_of_smallest(rate.exact), np.abs(values)
-    sizes[:, whole] = 0
-    positions = top_k(sizes, rate.entries - len(whole))
-    bounds = np.searchsorted(positions, np.arange(len(updates) + 1) * layout.size)
-    chosen, tables = values.ravel()[positions], None
+def _select(updates: Sequence[Update], layout: Layout, rate: Rate) -> Iterator[Packet]:
+    values = torch.stack([update.values for update in updates]) if len(updates) > 1 else updates[0].values[None]
+    whole = layout.wire.positions_of_smallest(rate.exact)
+    chosen: np.ndarray
+    exact, positions, chosen = (_pick if values.is_cpu else _pick_on_gpu)(values, whole, rate.entries - len(whole))
+    bounds, tables = np.searchsorted(positions, np.arange(len(updates) + 1) * layout.size), None
     if rate.bits < 32 and len(positions):
         tables, bins = quantise(np.abs(chosen), np.diff(bounds), 1 << (rate.bits - 1))
         chosen = 2 * bins + (chosen < 0)
     for i, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
         levels = tables[i] if tables is not None and stop > start else None
         own = chosen[start:stop] if stop > start else np.empty(0, np.float32)
-        exact = torch.from_numpy(values[i, whole])
-        yield Selection(rate.exact, exact, positions[start:stop] - i * layout.size, own, levels, updates[i].buffers)
+        places, buffers = positions[start:stop] - i * layout.size, updates[i].buffers.numpy()
+        yield Packet(own, places, buffers, levels, rate.exact, np.ascontiguousarray(exact[i]))
+
+
+def _pick(values: torch.Tensor, whole: Indices, k: int) -> tuple[Floats, Indices, Floats]:
+    """Of each line, the values at `whole`. Then the `k` largest others of each: their places in all, and values."""
+    lines = values.numpy()
+    sizes = np.abs(lines)
+    sizes[:, whole] = 0
+    positions = top_k(sizes, k)
+    return lines[:, whole], positions, lines.ravel()[positions]
+
+
+def _pick_on_gpu(values: torch.Tensor, whole: Indices, k: int) -> tuple[Floats, Indices, Floats]:
+    """The same entries as `_pick` gives. Only they leave the GPU."""
+    index = torch.from_numpy(whole).to(values.device)
+    sizes = values.abs().index_fill_(1, index, 0)
+    lowest = sizes.topk(max(1, k), sorted=False).values.amin(1, keepdim=True)
+    above, tied = sizes > lowest, (sizes == lowest) & (sizes > 0)
+    chosen = above | (tied & (tied.cumsum(1) <= k - above.sum(1, keepdim=True)))
+    positions = chosen.flatten().nonzero()[:, 0]
+    return values[:, index].cpu().numpy(), positions.cpu().numpy(), values.flatten()[positions].cpu().numpy()

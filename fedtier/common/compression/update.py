@@ -12,8 +12,8 @@ from torch import Tensor
 class Weights:
     """What training changes. The tensors are shared freely, so nothing writes to them."""
 
-    parameters: Tensor  # float32: the trained parameters end to end, tied ones once
-    buffers: Tensor  # float64, which holds BatchNorm's statistics and integer counters exactly
+    parameters: Tensor  # float32, on the model's device: the trained parameters end to end, tied ones once
+    buffers: Tensor  # float64, on the CPU, which holds BatchNorm's statistics and integer counters exactly
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Update:
             return parameters.add_(self.values, alpha=scale)
         return parameters.index_add_(0, self.positions, self.values, alpha=scale)
 
+    def scaled(self, factor: float) -> "Update":
+        return self if factor == 1 else Update(self.values * factor, self.positions, self.buffers)
+
 
 def difference(new: Weights, old: Weights) -> Update:
     return Update(new.parameters - old.parameters, None, new.buffers)
@@ -37,9 +40,8 @@ def difference(new: Weights, old: Weights) -> Update:
 
 def sparse(update: Update) -> Update:
     """A dense update without its exact zeros."""
-    values = update.values.numpy()
-    positions = np.flatnonzero(values != 0)
-    return Update(torch.from_numpy(values[positions]), torch.from_numpy(positions), update.buffers)
+    positions = update.values.nonzero()[:, 0]
+    return Update(update.values[positions], positions, update.buffers)
 
 
 def applied(weights: Weights, update: Update) -> Weights:
@@ -58,4 +60,4 @@ def mean(base: Weights, updates: Sequence[Update], shares: Sequence[float] | Non
 
 
 def finite(*tensors: Tensor) -> bool:
-    return all(np.isfinite(tensor.numpy()).all() for tensor in tensors)
+    return all(np.isfinite(t.numpy()).all() if t.is_cpu else t.isfinite().all().item() for t in tensors)

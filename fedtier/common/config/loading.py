@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 
 from fedtier.common.config.presets import DEMO, PRESETS, Layer
-from fedtier.common.config.settings import BUILT_IN, SECTIONS, Section, Settings, dotted
+from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -34,6 +34,10 @@ _STRING_OR_COMMENT = re.compile(
     r'''"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|''' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
 )
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_KEY_PARTS}}}")
+
+
+class NoPublicRows(str):
+    """The problem that a method needs public rows, and that the settings give it none."""
 
 
 def load_settings(
@@ -55,7 +59,11 @@ def load_settings(
         layers["settings"] = dotted(dict(overrides))
     else:
         layers["--set"] = _read_assignments(overrides, problems)
-    if demo and not config and not any({"data.source", "data.label"} & layer.keys() for layer in layers.values()):
+    if (
+        demo
+        and not config
+        and not any({"data.source", "data.label", "data.loader"} & layer.keys() for layer in layers.values())
+    ):
         layers = {"defaults": DEMO, **layers}
     folders = {str(config): config.parent} if config else {}
     return resolve(
@@ -125,7 +133,9 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
     if preset not in PRESETS:
         problems.append(f"{places['preset']}: preset = {preset!r:.80} is unknown. Use one of {', '.join(PRESETS)}.")
     values = PRESETS.get(preset, {}) | _displaced(given) | given
-    if not any(key in given for key in ("data.source", "data.label")) and not isinstance(given.get("data.test"), str):
+    if not any(key in given for key in ("data.source", "data.label", "data.loader")) and not isinstance(
+        given.get("data.test"), str
+    ):
         values["data.source"] = "digits"
     try:
         settings = _validated(values)
@@ -217,6 +227,8 @@ def _nearest(key: str) -> str:
 def _displaced(given: Layer) -> Layer:
     """What of the preset gives way to the user's choices. A stock strategy replaces all that it does on its tier."""
     layer: Layer = {f"{tier}.least": 0 for tier in ("client", "edge", "server") if f"{tier}.density" in given}
+    if given.get("client.optimizer") == "adamw":
+        layer["client.lr"] = ADAMW_RATE
     if given.get("server.strategy"):
         layer |= {
             "server.keep": "all",
@@ -275,7 +287,9 @@ def conflicts(settings: Settings) -> Iterator[str]:
     if edges and devices and edges > devices:
         yield f"topology.edges = {edges} is above topology.devices = {devices}. Every edge needs a device."
     if settings.data.public == 0 and (users := public_users(settings)):
-        yield f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset fedavg or sparse."
+        yield NoPublicRows(
+            f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset fedavg or sparse."
+        )
     if settings.server.strategy and settings.server.keep != "all":
         yield "server.keep has no effect beside server.strategy. Remove one."
     if settings.edge.strategy and edges == 0:
@@ -283,7 +297,11 @@ def conflicts(settings: Settings) -> Iterator[str]:
     for name, tier in (("server", settings.server), ("edge", settings.edge)):
         if tier.options and not tier.strategy:
             yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
+    if settings.client.optimizer == "adamw" and settings.client.momentum:
+        yield "client.momentum is SGD's, and has no effect under client.optimizer = 'adamw'. Remove it."
     attack = settings.attack
+    if attack.kind and settings.client.source:
+        yield "attack.kind works on the devices' rows, which your own clients keep. Make some of those bad instead."
     if bool(attack.kind) != bool(attack.fraction or attack.edges) and not (
         attack.kind and attack.model_fields_set & {"fraction", "edges"}
     ):
@@ -294,7 +312,7 @@ def conflicts(settings: Settings) -> Iterator[str]:
     if data.source in BUILT_IN:
         idle = [
             f"data.{key}"
-            for key in ("label", "device", "site", "drop", "categories", "values", "image")
+            for key in ("label", "device", "site", "drop", "categories", "values", "image", "loader")
             if getattr(data, key)
         ]
         if idle := idle + ["data.test"] * isinstance(data.test, float) + ["data.task"] * (data.task == "regression"):

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 BUILT_IN = ("digits", "fashion-mnist")
 DEFAULT_STEPS = 20
+ADAMW_RATE = 0.001
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
@@ -13,6 +14,7 @@ Rate = Annotated[float, Field(gt=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], Field(max_length=100_000)]
+Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 Keep = Positive | Literal["auto", "half", "all"]
 Weighting = Literal["examples", "equal"]
 StockName = Literal[
@@ -30,8 +32,10 @@ class Data(Section):
     """`digits`, `fashion-mnist`, or a file, folder or glob. Unset: `digits`, unless `public` and `test` are paths."""
     label: str | None = None
     """The column to predict. Unset: `label`."""
-    task: Literal["classification", "regression"] | None = None
-    """`classification` or `regression`. Unset: inferred, where that is clear."""
+    task: Literal["classification", "regression"] | Code | None = None
+    """`classification`, `regression`, or `module:Class` for a `fedtier.Task`. Unset: inferred, where that is clear."""
+    loader: Code | None = None
+    """`module:function` that turns a path into a dataset, in place of our own readers."""
     device: str | None = None
     """The column that names a row's device. Unset: each of several files is a device."""
     site: str | None = None
@@ -61,7 +65,7 @@ class Data(Section):
     public: Count | str | None = None
     """A path, or a number of rows taken class-wise out of the source. Unset: a tenth of the rows, at most 1,000."""
     balance: bool = True
-    """Whether the classes in your files are weighted so that each counts the same."""
+    """Whether classes are weighted to count the same. Unset: only for a table or images under a built-in task."""
     shares: dict[str, Rate] = Field(default_factory=dict)
     """How common each class is in the fleet, for probabilities. Unset: as in the rows that the server sees."""
     dirichlet: Rate | None = None
@@ -77,6 +81,17 @@ class Data(Section):
     @property
     def categorical(self) -> list[str]:
         return [*self.categories, *self.values]
+
+    @property
+    def kind(self) -> Literal["classification", "regression"] | None:
+        """What the label is, if `task` says so."""
+        return (
+            "classification" if self.task == "classification" else "regression" if self.task == "regression" else None
+        )
+
+    @property
+    def asks_for_balance(self) -> bool:
+        return self.balance and ("balance" in self.model_fields_set or bool(self.shares))
 
     def missing_spellings(self) -> tuple[str, ...]:
         return tuple(map(str, self.missing))
@@ -124,8 +139,8 @@ class Aggregation(Sender):
     """Weights of the mean: the `examples` that each sender claims, or `equal`."""
     screen: bool = False
     """Whether updates are screened on held rows before they are averaged."""
-    strategy: StockName | None = None
-    """One of Flower's own strategies in place of ours, such as `FedMedian`."""
+    strategy: StockName | Code | None = None
+    """A Flower strategy in place of our mean: a name such as `FedMedian`, `module:Class`, or in Python an object."""
     options: dict[str, int | float] = Field(default_factory=dict)
     """Arguments of that strategy, as a table such as { beta = 0.3 }."""
     deadline: Annotated[float, Field(gt=0, le=1e9)] | None = None
@@ -147,6 +162,8 @@ class Server(Aggregation):
     """Whether momentum looks a step ahead, which keeps it steady although compression delays the updates."""
     averaging: bool = False
     """Whether the run's model is a running average of the last rounds' models, which evens out their noise."""
+    baseline: bool | None = None
+    """Whether the public rows alone are scored first. Unset: yes, unless that would take a large part of the run."""
     wait: Annotated[float, Field(ge=0, le=1e9)] = 60.0
     """Seconds after the last node has joined at which a deployed run starts with only a quorum of its fleet."""
 
@@ -163,14 +180,22 @@ class Edge(Aggregation):
 
 
 class Client(Sender):
+    source: Code | None = None
+    """`module:function` that turns a device's name and path into a NumPyClient, which trains in place of ours."""
     steps: Positive | None = None
     """Training steps per request. With neither this nor `epochs`: 20."""
     epochs: Positive | None = None
     """Passes over the device's rows per request, in place of `steps`."""
     batch: Positive = 32
     """Rows per step."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """`sgd` or `adamw`. It starts afresh at every request."""
     lr: Rate = 0.05
-    """Learning rate of SGD, above 0."""
+    """Learning rate, above 0. Under `adamw` its default is 0.001."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """`cosine` lowers the learning rate from round to round, towards 0 after `server.rounds`."""
+    proximal: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """FedProx's μ: the loss gains μ/2 times the squared distance from the model received."""
     momentum: Momentum = 0.0
     """Momentum of SGD, from 0 to below 1. It starts from rest at every request."""
     decay: Annotated[float, Field(ge=0, le=1e3)] | None = None
@@ -190,7 +215,7 @@ class Client(Sender):
     calibrate: bool = False
     """Whether a device allows for its own mix of classes, so that its update does not pull the model towards it."""
     tolerance: Annotated[float, Field(ge=0)] = 0.2
-    """Accuracy (or R²) on the first sample that an update may lose and still be sent."""
+    """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
     train: Annotated[list[str], Field(min_length=1)] = Field(default_factory=lambda: ["*"])
     """Globs of the parameters to train, as a list. The others stay frozen."""
 

@@ -1,9 +1,8 @@
 """The built-in models, and the user's own `module:function`."""
 
-import importlib
+import inspect
 import itertools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,12 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedtier.common.config.importing import imported, names_code, not_here
 from fedtier.common.config.settings import Architecture
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import Stream, derive
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 
-Factory = Callable[[tuple[int, ...], int], nn.Module]
+Factory = Callable[..., nn.Module]  # takes the shape of one input and the number of outputs, or nothing
 MAX_BUILT_IN_PARAMETERS = 10**9
 
 
@@ -54,18 +54,9 @@ def initialise(module: nn.Module, seed: int) -> None:
 
 def own_factory(architecture: Architecture, folder: Path) -> Factory | None:
     """The user's function, looked for in `folder` first; None for a built-in model. For local settings only."""
-    module, colon, name = architecture.source.partition(":")
-    if not colon:
+    if not names_code(architecture.source):
         return None
-    if str(folder.resolve()) not in sys.path:
-        sys.path.insert(0, str(folder.resolve()))
-    try:
-        factory: Factory = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise InputError(
-            f"model.source = {architecture.source!r} cannot be loaded: {error!r}. "
-            f"Put {module}.py, with a function {name}(shape, outputs), in {folder.resolve()} or install it."
-        ) from error
+    factory: Factory = imported("model.source", architecture.source, folder, "a function {}(shape, outputs)")
     return factory
 
 
@@ -76,10 +67,9 @@ def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | 
             return _call(own, spec)
         built_in = {"mlp": mlp, "cnn": cnn}.get(architecture.source)
         if built_in is None:
-            raise InputError(
-                f"the run uses model.source = {architecture.source!r}, and no node takes code from another. "
-                "Start this node with a CONFIG that sets model.source."
-            )
+            raise not_here("model.source", architecture.source)
+        if not spec.shape and spec.own_task:
+            raise InputError(f"model.source = {architecture.source!r} needs (input, label) pairs. Give your own model.")
         hidden = () if architecture.hidden is None else (architecture.hidden,)
         module = built_in(spec.shape, spec.outputs, *hidden)
     initialise(module, seed)
@@ -87,9 +77,9 @@ def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | 
 
 
 def _call(own: Factory, spec: TaskSpec) -> nn.Module:
-    remedy = "It must take (shape of one input, outputs) and return a torch.nn.Module."
+    remedy = "It must take (shape of one input, outputs), or nothing, and return a torch.nn.Module."
     try:
-        module = own(spec.shape, spec.outputs)
+        module = own(spec.shape, spec.outputs) if inspect.signature(own).parameters else own()
     except Exception as error:
         raise InputError(f"model.source: the function raised {error!r}. {remedy}") from error
     if not isinstance(module, nn.Module):

@@ -3,17 +3,17 @@
 import fnmatch
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
+from fedtier.common.compression.codec import WireLayout
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.runtime.hardware import CPU
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,12 @@ class Layout:
     buffers: tuple[Slot, ...]
     frozen: tuple[Slot, ...]  # these stay in the module
     signature: int  # 32 bits that differ between models with other names, shapes or types
+    total: int  # parameters, trained or frozen
+    device: torch.device  # where the parameters are kept
 
     @classmethod
-    def of(cls, module: nn.Module, train: Sequence[str]) -> Self:
-        """Parameters that match no glob of `train`, or need no gradient, are frozen."""
+    def of(cls, module: nn.Module, train: Sequence[str], constants: Collection[str] = ()) -> Self:
+        """Parameters that match no glob of `train`, or need no gradient, are frozen. So are the `constants`."""
         state = module.state_dict(keep_vars=True)
         ties: dict[int, list[str]] = {}
         for name, tensor in state.items():
@@ -51,31 +53,27 @@ class Layout:
         for names in ties.values():
             tensor = state[names[0]]
             # A buffer that holds infinities is a constant, such as an attention mask, and no statistic.
-            constant = isinstance(tensor, nn.Parameter) or not tensor.isfinite().all()
+            constant = isinstance(tensor, nn.Parameter) or names[0] in constants or not tensor.isfinite().all()
             group = groups[0 if trained.intersection(names) else 2 if constant else 1]
             start = length(group)
             group.append(Slot(tuple(names), tensor.shape, tensor.dtype, slice(start, start + tensor.numel())))
         described = [[(slot.names, tuple(slot.shape), str(slot.dtype)) for slot in group] for group in groups]
-        return cls(tuple(groups[0]), tuple(groups[1]), tuple(groups[2]), zlib.crc32(repr(described).encode()))
+        total = sum(parameter.numel() for parameter in module.parameters())
+        signature, device = zlib.crc32(repr(described).encode()), state[groups[0][0].names[0]].device
+        return cls(tuple(groups[0]), tuple(groups[1]), tuple(groups[2]), signature, total, device)
 
     @functools.cached_property
     def size(self) -> int:
         """Trained parameters."""
         return length(self.parameters)
 
-    @property
-    def total(self) -> int:
-        """Parameters, trained or frozen."""
-        return self.size + length(self.frozen)
-
     @functools.cached_property
-    def by_size(self) -> tuple[Slot, ...]:
-        """The trained parameters, smallest first."""
-        return tuple(sorted(self.parameters, key=lambda slot: slot.shape.numel()))
-
-    def positions_of_smallest(self, count: int) -> npt.NDArray[np.int64]:
-        spans = [np.arange(slot.span.start, slot.span.stop) for slot in self.by_size[:count]]
-        return np.concatenate(spans) if spans else np.empty(0, np.int64)
+    def wire(self) -> WireLayout:
+        """As the codec needs it."""
+        buffers = tuple((slot.shape.numel(), torch.empty(0, dtype=slot.dtype).numpy().dtype) for slot in self.buffers)
+        by_size = sorted(self.parameters, key=lambda slot: slot.shape.numel())
+        variances = tuple((slot.names[0], slot.span) for slot in self.buffers if slot.names[0].endswith("running_var"))
+        return WireLayout(self.signature, self.size, tuple(slot.span for slot in by_size), buffers, variances)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """By name: views of the parameters, and copies of the buffers in their own types."""
@@ -85,7 +83,8 @@ class Layout:
         )
 
     def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
-        return Weights(join(self.parameters, tensors, torch.float32), join(self.buffers, tensors, torch.float64))
+        parameters = join(self.parameters, tensors, torch.float32, self.device)
+        return Weights(parameters, join(self.buffers, tensors, torch.float64))
 
     def rounded(self, buffers: Tensor) -> Tensor:
         """Averaged buffers as their own types hold them: counters are whole again."""
@@ -107,8 +106,10 @@ def split(slots: Sequence[Slot], vector: Tensor) -> list[Tensor]:
     return tensors
 
 
-def join(slots: Sequence[Slot], tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-    vector = torch.empty(length(slots), dtype=dtype)
+def join(
+    slots: Sequence[Slot], tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device = CPU
+) -> Tensor:
+    vector = torch.empty(length(slots), dtype=dtype, device=device)
     for slot in slots:
         vector[slot.span].view(slot.shape).copy_(tensors[slot.names[0]].detach())
     return vector

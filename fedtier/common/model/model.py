@@ -1,75 +1,107 @@
-"""A torch module as a function of its weights."""
+"""A torch module and its task, as a function of the weights."""
 
 import copy
 import re
-import threading
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import InputError
-from fedtier.common.model.layout import Layout, check_fit, named, split
-from fedtier.common.runtime.hardware import CPU, processor
-from fedtier.common.runtime.seeds import Stream, derive, draws
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.model.layout import Layout, check_fit, named
+from fedtier.common.model.replica import Replica
+from fedtier.common.model.traits import Traits, observe
+from fedtier.common.runtime.hardware import CPU, moved_to, processor
+from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.task.examples import Examples, Indices, Rows, in_batches
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.supervised import Supervised, built_in_task
+from fedtier.common.task.task import Task, overrides
 from fedtier.common.training.batched.manual_backprop import ManualBackprop
+
+PROBED_ROWS = 3
 
 
 class Model:
-    """Takes the module over. Safe to call from several threads; if `random`, inside a `Stream`."""
+    """Takes the module over. Safe to call from several threads; if `traits.random`, inside a `Stream`.
 
-    def __init__(self, module: nn.Module, spec: TaskSpec, train: Sequence[str] = ("*",), seed: int = 0) -> None:
-        self.spec, self.device = spec, processor()
-        self.module = module.cpu().float()
-        self._local = threading.local()
-        with Stream(derive(seed, "lazy layers")):
-            self._check_outputs()
+    A user's `task` needs a `sample` of rows to be tried on, or else the `traits` that another node has found.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        spec: TaskSpec,
+        train: Sequence[str] = ("*",),
+        seed: int = 0,
+        *,
+        task: Task | None = None,
+        sample: Rows | None = None,
+        traits: Traits | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.spec, self.task, self.device = spec, task or built_in_task(spec), device or processor()
+        self.supervised = self.task if isinstance(self.task, Supervised) else None
+        self.module = module.float().to(self.device)
+        if self.supervised:
+            with Stream(derive(seed, "lazy layers")):
+                self._check_outputs()
+            sample = Examples(self._zeros(2), torch.zeros(2, dtype=torch.int64 if spec.classes else None))
+        elif any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise InputError("the model has lazy layers whose sizes are not known yet. Call it once on a batch first.")
         self.layout = Layout.of(self.module, train)
-        self.module.requires_grad_(False)
-        self._resident = self.module if self.device == CPU else copy.deepcopy(self.module).to(self.device)
-        self.manual_backprop = ManualBackprop.of(self.module, spec.shape, self.layout)
+        trained = {id(self.module.get_parameter(slot.names[0])) for slot in self.layout.parameters}
+        for parameter in self.module.parameters():
+            parameter.requires_grad_(id(parameter) in trained)
+        self.manual_backprop = ManualBackprop.of(self.module, spec.shape, self.layout) if self.supervised else None
+        self.assume(Traits((), False, False, False) if self.manual_backprop else traits or self._observe(sample))
+
+    def assume(self, traits: Traits) -> None:
+        """Lay the weights out for these traits. Only before any weights have been made of the model."""
+        self.traits, self.layout = traits, Layout.of(self.module, ("*",), traits.constants)
         self.initial = self.layout.weights(self.module.state_dict())
-        self.random_when_scoring = self._draws(training=False)
-        self.random = self._draws(training=True) or self.random_when_scoring
+        self._idle: list[Replica] = []
 
-    def on_cpu(self) -> Self:
-        """The same model with the same weights, computed on the CPU."""
-        twin = copy.copy(self)
-        twin.device, twin._resident, twin._local = CPU, self.module, threading.local()
-        return twin
-
-    def _draws(self, training: bool) -> bool:
-        @torch.enable_grad()
-        def trial() -> None:
-            tensors = self.tensors(self.initial)
-            leaves = self.leaves(tensors) if training and not self.manual_backprop else []
-            outputs = self.forward(tensors, self.probe(), training)
-            if leaves:
-                torch.autograd.grad(outputs.sum(), leaves, allow_unused=True)
-
+    def _observe(self, sample: Rows | None) -> Traits:
+        if not sample:
+            return Traits()
+        rows = in_batches(sample, PROBED_ROWS)[0]
+        rows = rows.repeat(2) if len(rows) == 1 else rows
         try:
-            return draws(trial)
+            replica = Replica(self.module, self.layout)
+            optimizer = self.task.optimizer(replica.parameters)
+            return observe(
+                replica,
+                lambda: self.row_losses(replica.module, self.batch(sample, rows), len(rows)),
+                optimizer.step if optimizer else lambda: None,
+                lambda: self.row_metrics(replica.module, self.batch(sample, rows), len(rows)),
+            )
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(
-                f"the model cannot be copied and called with other weights{' in training mode' * training}: "
-                f"{error!r:.400}. Give a plain torch.nn.Module that returns one tensor."
+                f"a trial step of the model and its task fails: {error!r:.400}. "
+                "Give a torch.nn.Module that can be copied and trained on these rows."
             ) from error
+
+    def _zeros(self, rows: int) -> Tensor:
+        return torch.zeros(rows, *self.spec.shape, dtype=self.spec.dtype)
 
     def probe(self, rows: int = 2) -> Tensor:
         """Inputs to try the model on."""
-        return self.inputs(torch.zeros(rows, *self.spec.shape, dtype=self.spec.dtype))
+        return self.inputs(self._zeros(rows))
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
         return re.sub(r"0x[0-9a-f]+", "", repr(self.module))
 
     def _check_outputs(self) -> None:
-        probe = self.probe().cpu()
+        probe, modes = self.probe(), [(layer, layer.training) for layer in self.module.modules()]
         try:
             with torch.no_grad():
                 outputs = self.module.eval()(probe)
@@ -78,51 +110,76 @@ class Model:
                 f"the model fails on a batch of shape {tuple(probe.shape)}: {error!r}. "
                 f"It must accept inputs of shape {self.spec.shape}."
             ) from error
+        for layer, training in modes:
+            layer.training = training
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         if shape != (2, self.spec.outputs) and (self.spec.classes or shape != (2,)):
             raise InputError(f"the model gives {shape} for 2 rows. It must give a tensor of (2, {self.spec.outputs}).")
 
-    def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        """By name, as `forward` takes them. They are copies, for a module may write to its own weights."""
-        layout = self.layout
-        parts = split(layout.parameters, weights.parameters) + split(layout.buffers, weights.buffers)
-        return named(layout.parameters + layout.buffers, [part.to(self.device, copy=True) for part in parts])
+    @contextmanager
+    def replica(self, weights: Weights | None, *, training: bool) -> Iterator[Replica]:
+        """A working copy with these weights, for this thread alone until the block ends."""
+        try:
+            replica = self._idle.pop()
+        except IndexError:
+            replica = Replica(self.module, self.layout)
+        replica.set_mode(training)
+        if weights:
+            replica.load(weights)
+        yield replica
+        self._idle.append(replica)
 
-    def leaves(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """The trained ones, tied ones once. From now on autograd follows them."""
-        return [tensors[slot.names[0]].requires_grad_() for slot in self.layout.parameters]
+    def check_constants(self, replica: Replica) -> None:
+        """After training. What a constant buffer has learnt would otherwise be lost without a word."""
+        for name in self.traits.constants:
+            if not torch.equal(replica.module.get_buffer(name), self.module.get_buffer(name)):
+                raise InputError(
+                    f"training changed the buffer {name!r}, which a trial step had left alone, so it does not travel. "
+                    "Have its layer write to one of its buffers in every step, such as a counter."
+                )
 
     def inputs(self, x: Tensor) -> Tensor:
         return self.spec.inputs(x.to(self.device))
 
+    def batch(self, rows: Rows, numbers: Indices) -> Any:
+        """Those rows, collated and on the model's device. Lazy rows must be read inside a `Stream`."""
+        as_tensors = self.supervised or not overrides(self.task, "collate")
+        if isinstance(rows, Examples):
+            some = rows.take(numbers)
+            if as_tensors:
+                return [self.inputs(some.x), some.y.to(self.device)]
+            read = list(zip(self.spec.inputs(some.x), some.y, strict=True))
+        elif as_tensors and not self.supervised and [type(source) for source in rows.sources] == [TensorDataset]:
+            return moved_to(list(rows.sources[0][rows.numbers[numbers]]), self.device)  # type: ignore[index]
+        else:
+            read = rows.read(numbers)
+        return moved_to(self.task.collate(read), self.device)
+
+    def row_losses(self, module: nn.Module, batch: Any, rows: int, task: Task | None = None) -> Tensor:
+        """`task` stands in for the model's own."""
+        return self._per_row((task or self.task).loss(module, batch), rows, "loss")
+
+    def row_metrics(self, module: nn.Module, batch: Any, rows: int) -> dict[str, Tensor]:
+        """With `loss` as the first. Each of the task's methods gets a batch of its own, which it may change."""
+        found = {"loss": self.row_losses(module, moved_to(batch, self.device, copy=True), rows)}
+        metrics = self.task.metrics(module, batch).items()
+        return found | {str(k): self._per_row(v, rows, f"metrics[{k!r}]") for k, v in metrics if k != "loss"}
+
+    def _per_row(self, values: Any, rows: int, what: str) -> Tensor:
+        values = values if isinstance(values, Tensor) or what == "loss" else torch.as_tensor(values)
+        if not isinstance(values, Tensor) or values.numel() != rows or values.shape[:1] != (rows,):
+            given = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise InputError(
+                f"{type(self.task).__name__}.{what} gives {given} for {rows} rows. It must give one value for each "
+                'row: use reduction="none", and average over any other dimensions.'
+            )
+        return values.reshape(rows).float()
+
     def forward(self, tensors: dict[str, Tensor], inputs: Tensor, training: bool = False) -> Tensor:
-        """Outputs of shape (rows, outputs), with all on `device`. Training updates the buffers in `tensors`."""
-        module = self._own_copy()
-        if module.training != training:
-            module.train(training)
-        outputs: Tensor = functional_call(module, tensors, (inputs,), tie_weights=False)
+        """A supervised model as a pure function of its trained parameters, for `vmap`. Gives (rows, outputs)."""
+        with self.replica(None, training=training) as replica:
+            outputs: Tensor = functional_call(replica.module, tensors, (inputs,), tie_weights=False)
         return outputs.reshape(len(inputs), self.spec.outputs).float()
-
-    def _own_copy(self) -> nn.Module:
-        """A call swaps tensors into the module, so each thread has its own. The copies share their storage."""
-        if not hasattr(self._local, "module"):
-            shared = {id(tensor): tensor for tensor in self._resident.state_dict(keep_vars=True).values()}
-            self._local.module = copy.deepcopy(self._resident, shared)
-        module: nn.Module = self._local.module
-        return module
-
-    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Each row's cross-entropy or squared error. `outputs` is (rows, outputs) or (models, outputs, rows)."""
-        if self.spec.classes:
-            return functional.cross_entropy(outputs, y.expand_as(outputs[:, 0]), reduction="none")
-        return (outputs[:, 0] - y).square()
-
-    def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The derivative of `losses` by `outputs`, which is (models, outputs, rows)."""
-        y = y.expand(len(outputs), -1).unsqueeze(1)
-        if self.spec.classes:
-            return outputs.softmax(1).scatter_add_(1, y, outputs.new_full(y.shape, -1.0))
-        return 2 * (outputs - y)
 
     def frozen(self) -> dict[str, Tensor]:
         state = self.module.state_dict()
@@ -130,10 +187,23 @@ class Model:
 
     def load_frozen(self, tensors: Mapping[str, Tensor]) -> None:
         check_fit(self.layout.frozen, tensors)
-        for module in {self.module, self._resident}:
-            module.load_state_dict(tensors, strict=False)
+        self.module.load_state_dict(tensors, strict=False)
+        if self.traits.constants:
+            self._idle.clear()  # each has copies of those
+
+    def take_over(self, tensors: Mapping[str, Tensor]) -> Weights:
+        """From a whole `state_dict` that an ordinary Flower app has sent. Its frozen tensors become the module's."""
+        self.load_frozen({name: tensors[name] for name in self.frozen()})
+        return self.layout.weights(tensors)
+
+    def on_cpu(self) -> "Model":
+        """The same model with the same weights, computed on the CPU."""
+        if self.device == CPU:
+            return self
+        return Model(copy.deepcopy(self.module), self.spec, task=self.task, traits=self.traits, device=CPU)
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
-        """What `load_state_dict` takes, in the module's order. Tied weights appear under each name, as copies."""
+        """What `load_state_dict` takes, on the CPU and in the module's order. Tied weights appear under each name."""
         tensors = self.frozen() | self.layout.tensors(weights)
-        return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self.module.state_dict()}
+        form = torch.contiguous_format
+        return {name: tensors[name].to("cpu", copy=True, memory_format=form) for name in self.module.state_dict()}

@@ -1,4 +1,4 @@
-"""What a model puts out on any number of rows, under one set of weights or several."""
+"""What a supervised model puts out on any number of rows, under one set of weights or several."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,8 +12,8 @@ from fedtier.common.model.layout import named, split
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.hardware import CPU, memory_budget
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.runtime.threads import each
-from fedtier.common.training.batched.grouping import traits
+from fedtier.common.runtime.threads import each, in_groups
+from fedtier.common.training.batched.grouping import footprint
 
 SCORING_VALUES = 1 << 20  # activations per forward pass on the CPU, which keeps them in its cache
 ROWS = 16  # a forward pass takes a multiple of this, which suits the products
@@ -27,23 +27,30 @@ def outputs_of(model: Model, weights: Weights, x: Tensor) -> Tensor:
 def outputs_of_each(model: Model, sets: Sequence[Weights], x: Tensor) -> Tensor:
     """(sets, outputs, rows), on the CPU. Several must be few enough to go `together`."""
     values = SCORING_VALUES if model.device == CPU else memory_budget(model.device) // 8
-    parts = torch.split(x, ROWS * max(1, values // (ROWS * len(sets) * traits(model).activations)))
+    parts = torch.split(x, ROWS * max(1, values // (ROWS * len(sets) * footprint(model).activations)))
+    if len(sets) == 1 and not model.manual_backprop:
+        return torch.cat(in_groups(lambda some: _one_by_one(model, sets[0], some), parts)).T[None].cpu()
     stacked = torch.stack([one.parameters for one in sets]) if len(sets) > 1 else sets[0].parameters[None]
     weights = split(model.layout.parameters, stacked.to(model.device))
 
     @torch.no_grad()
-    def outputs(part: Tensor) -> Tensor:
+    def together(part: Tensor) -> Tensor:
         inputs = model.inputs(part)
         if model.manual_backprop:
-            return model.manual_backprop.forward(weights, inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim()))[
-                -1
-            ].outputs
-        inputs = inputs.clone()  # the rows are shared, and a module may work in place
-        if len(sets) > 1:
-            mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs)
-            return mapped.mT
-        tensors = model.tensors(sets[0])
-        with Stream(0) if model.random_when_scoring else nullcontext():
-            return model.forward(tensors, inputs).T[None]
+            inputs = inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim())
+            return model.manual_backprop.forward(weights, inputs)[-1].outputs
+        mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs.clone())
+        return mapped.mT
 
-    return torch.cat(each(outputs, parts), 2).cpu()
+    return torch.cat(each(together, parts), 2).cpu()
+
+
+@torch.no_grad()
+def _one_by_one(model: Model, weights: Weights, parts: Sequence[Tensor]) -> list[Tensor]:
+    found = []
+    with model.replica(weights, training=False) as replica:
+        for part in parts:
+            with Stream(0) if model.traits.random_when_scoring else nullcontext():
+                outputs = replica.module(model.inputs(part).clone())  # the rows are shared, and it may work in place
+            found.append(outputs.reshape(len(part), model.spec.outputs).float())
+    return found

@@ -14,12 +14,12 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory, build, own_factory
 from fedtier.common.model.model import Model
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 CODE_FILE = "code.json"
-FORMAT = 1
+FORMAT = 2  # adds users' tasks and inputs in bytes. Any other model is still written as 1
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -49,7 +49,12 @@ def note_code(run: Path, code: Code | None) -> None:
 
 def saved_model(model: Model, weights: Weights, architecture: Architecture) -> bytes:
     """One file, so that replacing it can never pair new weights with an old description."""
-    card = Card(FORMAT, architecture.source, architecture.hidden, model.spec)
+    card = Card(
+        FORMAT if model.spec.own_task or model.spec.raw_bytes else 1,
+        architecture.source,
+        architecture.hidden,
+        model.spec,
+    )
     return safetensors.torch.save(model.state_dict(weights), {"fedtier": msgspec.json.encode(card).decode()})
 
 
@@ -107,7 +112,7 @@ def load_saved(run: Path) -> Saved:
         with safetensors.safe_open(file, "pt") as opened:
             header = (opened.metadata() or {})["fedtier"]
             tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
-        if (version := msgspec.json.decode(header)["format"]) != FORMAT:
+        if (version := msgspec.json.decode(header)["format"]) not in range(1, FORMAT + 1):
             raise InputError(f"{file} has format {version}, and this release reads {FORMAT}. Upgrade fedtier.")
         card = msgspec.json.decode(header, type=Card)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, msgspec.DecodeError) as error:

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from fedtier.common.compression.codec import dense_size, encode_weights, shrink
+from fedtier.common.compression.serialising import encode_weights, shrink
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.messages import Route, pack, unpack
-from fedtier.common.storage.store import Store
+from fedtier.common.storage.store import ParentKey, Store
 
 
 def digest_of_weights(weights: Weights) -> bytes:
-    digest = hashlib.sha256(weights.parameters.numpy().data)
+    digest = hashlib.sha256(weights.parameters.cpu().numpy().data)
     digest.update(weights.buffers.numpy().tobytes())
     return digest.digest()[:16]
 
@@ -69,7 +69,7 @@ class Feed:
             path.digests += [*[b""] * (len(changes) - 1), digest] if changes else []
         # A path that is longer than the model is of no use to anyone.
         total = sum(map(len, self._changes))
-        while total > dense_size(self._layout):
+        while total > self._layout.wire.dense_size:
             total -= len(self._changes.pop(0))
             del path.digests[0]
             path.dropped += 1
@@ -86,7 +86,7 @@ class Feed:
         at = max((i for i, digest in enumerate(digests) if digest and digest in holds), default=None)
         behind, model = sum(map(len, self._changes[at:lasting])), b""
         # Trained weights do not shrink to a quarter, so a short path need not be compared.
-        if at is None or (4 * behind > dense_size(self._layout) and behind > len(self._model())):
+        if at is None or (4 * behind > self._layout.wire.dense_size and behind > len(self._model())):
             at, model = lasting, self._model()
         changes = tuple(self._changes[at:])
         base, anchor = digests[at] if changes else None, self.anchor if self.anchor != self.tip else None
@@ -102,15 +102,15 @@ class Feed:
         wanted = dict(enumerate(self._changes, self._path.dropped))
         for number in self._stored.keys() | wanted.keys():
             if self._stored.get(number) is not wanted.get(number):
-                store.put(f"feed/{number}", wanted.get(number))
+                store.put(f"{ParentKey.FEED}/{number}", wanted.get(number))
         self._stored = wanted
-        store.put("feed", pack(self._path))
+        store.put(ParentKey.FEED, pack(self._path))
 
     def restore(self, store: Store) -> None:
         """The lasting model itself comes with the next `follow` or `resume`."""
-        self._path = unpack(store.get("feed") or pack(_Path()), _Path)
+        self._path = unpack(store.get(ParentKey.FEED) or pack(_Path()), _Path)
         numbers = range(self._path.dropped, self._path.dropped + len(self._path.digests) - 1)
-        self._stored = {number: store.get(f"feed/{number}") or b"" for number in numbers}
+        self._stored = {number: store.get(f"{ParentKey.FEED}/{number}") or b"" for number in numbers}
         self._changes = list(self._stored.values())
 
     def resume(self, lasting: Weights) -> None:

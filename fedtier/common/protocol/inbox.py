@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fedtier.common.compression.codec import decode, decode_weights
+from fedtier.common.compression.serialising import decode, decode_weights
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import digest_of_weights
@@ -26,6 +26,7 @@ class TrainInstruction:
     run: str = ""
     route: Route = field(default_factory=Route)
     unused: Unused | None = None
+    lr_factor: float = 1.0
 
 
 class Inbox:
@@ -56,7 +57,14 @@ class Inbox:
                 request.route.digest, lambda: decode_weights(request.model, setup.model.layout)
             ).weights
         return TrainInstruction(
-            setup, request.round_id, weights, request.final, request.run, request.route, request.unused
+            setup,
+            request.round_id,
+            weights,
+            request.final,
+            request.run,
+            request.route,
+            request.unused,
+            request.lr_factor,
         )
 
     def _set_up(self, request: Request) -> RunSetup | Reply:
@@ -123,7 +131,7 @@ class Inbox:
         if cached.get("lasting") != anchor and (lasting or start == anchor):
             keep["lasting"] = after(anchor, changes[:lasting])
         reached = after(route.digest, changes)
-        if route.anchor and request.round_id[1] < setup.settings.edge.rounds:  # a later edge round may build on it
+        if route.anchor and request.round_id.edge < setup.settings.edge.rounds:  # a later edge round may build on it
             keep["passing"] = reached
         for key, known in keep.items():
             self._store.put(ChildKey(f"held/{key}"), known.encoded)

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 import zstandard
 
-from fedtier.common.aggregation.verdicts import Natural, Reason, Verdict, untimed
+from fedtier.common.aggregation.verdicts import TRAIN_LOSS, Natural, Reason, Verdict, untimed
 from fedtier.common.errors import MalformedError
 from fedtier.common.storage.status import FileDigest
 
@@ -16,8 +17,14 @@ MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow
 _TIMES = [0.0, *(0.001 * 2 ** (step / 10) for step in range(255))]  # seconds by code: 1 ms to 12 h, 7% apart
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]
 Digest = Annotated[bytes, msgspec.Meta(max_length=16)]
-RoundId = tuple[int, int]  # (server round, edge round); the server's own turns have edge round 0
+MOST_METRICS, LONGEST_METRIC = 100, 100  # that a node may report, and the characters of a name
+MetricName = Annotated[str, msgspec.Meta(max_length=LONGEST_METRIC)]
 T = TypeVar("T")
+
+
+class RoundId(NamedTuple):
+    server: Natural
+    edge: Natural = 0  # within that round of the server; 0 in the server's own rounds
 
 
 class Wire(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -37,13 +44,13 @@ class Route(Wire, frozen=True):
 class Unused(Wire, frozen=True):
     """The parent has used no update of this child's from that turn on."""
 
-    round_id: tuple[Natural, Natural]
+    round_id: RoundId
     rejected: bool  # that turn's; any other came too late
 
 
 class Request(Wire, frozen=True):
     run: RunId
-    round_id: tuple[Natural, Natural]  # (server round, edge round)
+    round_id: RoundId
     model: memoryview  # whole; empty for a child that holds a model on the route
     final: bool = False  # the run is over: keep this model
     setup_message: bytes | None = None  # sent once
@@ -51,10 +58,11 @@ class Request(Wire, frozen=True):
     route: Route = Route()
     unused: Unused | None = None
     file: FileDigest = ""  # with `final`: of the RUN's model file
+    lr_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # where the schedule stands
 
 
 class Reply(Wire, frozen=True):
-    round_id: tuple[Natural, Natural]
+    round_id: RoundId
     # `lacks` asks for the request again, with what `reason` names: the brief, frozen weights or model.
     kind: Literal["update", "abstained", "failed", "lacks", "stored"]
     update: memoryview | None = None
@@ -63,6 +71,28 @@ class Reply(Wire, frozen=True):
     verdicts: bytes | None = None  # an edge's, on its devices
     holds: Annotated[tuple[Digest, ...], msgspec.Meta(max_length=4)] = ()  # when it lacks the model
     times: bytes = b""  # a byte for each of the verdicts
+    train_loss: float | None = None  # apart from the other metrics, so that its name need not travel
+    metrics: Annotated[dict[MetricName, float], msgspec.Meta(max_length=MOST_METRICS)] | None = None
+
+    def with_metrics(self, metrics: Mapping[str, float]) -> "Reply":
+        others = [(name[:LONGEST_METRIC], value) for name, value in metrics.items() if name != TRAIN_LOSS]
+        return msgspec.structs.replace(
+            self, train_loss=metrics.get(TRAIN_LOSS), metrics=dict(others[:MOST_METRICS]) or None
+        )
+
+    def all_metrics(self) -> dict[str, float]:
+        return (self.metrics or {}) | ({} if self.train_loss is None else {TRAIN_LOSS: self.train_loss})
+
+
+def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
+    """From each node's number of rows and its metrics: the mean of each metric, over the nodes where it is finite."""
+    sums: dict[str, tuple[float, float]] = {}
+    for rows, metrics in reports:
+        for name, value in metrics.items():
+            if math.isfinite(value) and (name in sums or name == TRAIN_LOSS or len(sums) < MOST_METRICS):
+                total, weight = sums.get(name, (0.0, 0.0))
+                sums[name] = total + max(1, rows) * value, weight + max(1, rows)
+    return {name: total / weight for name, (total, weight) in sums.items()}
 
 
 def pack(value: object) -> bytes:

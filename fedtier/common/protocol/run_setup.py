@@ -1,28 +1,33 @@
 """What a child is told once per run: the settings, the task and its share of the public rows."""
 
 import functools
-import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import safetensors.torch
-import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from fedtier.common.compression.codec import encode_weights
+from fedtier.common.compression.serialising import encode_weights
 from fedtier.common.compression.top_k import Rate, rate_of
 from fedtier.common.compression.update import Weights
+from fedtier.common.config.importing import not_here
 from fedtier.common.config.settings import FREE_KEYS, SECTIONS, Settings
 from fedtier.common.errors import InputError, MalformedError
-from fedtier.common.model.architectures import Factory, build
+from fedtier.common.model.architectures import build
 from fedtier.common.model.layout import Layout
 from fedtier.common.model.model import Model
+from fedtier.common.model.traits import Traits
 from fedtier.common.protocol.feed import digest_of_weights
 from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsqueeze
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.protocol.own_code import OwnCode
+from fedtier.common.task.datasets import encoded_rows
+from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, Rows
+from fedtier.common.task.fingerprints import digest_of
+from fedtier.common.task.spec import TaskSpec
 
 # What may change while the run goes on cannot be in what travels once.
 _LEFT_OUT: dict[str, Any] = {
@@ -37,7 +42,9 @@ class SetupMessage(Wire, frozen=True):
     spec: TaskSpec
     signature: int  # of the model's layout
     frozen: bytes  # SHA-256 of the frozen weights
-    rows: bytes  # safetensors
+    rows: bytes  # safetensors: `x` and `y` of each pool
+    traits: Traits = Traits()
+    trees: dict[str, list[bytes]] = msgspec.field(default_factory=dict)  # a user's rows by pool, in place of `x`
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +64,8 @@ class Known:
 class RunSetup:
     settings: Settings
     model: Model
-    shared: Examples
-    held: Examples  # an edge's; never a device's
+    shared: Rows
+    held: Rows  # an edge's; never a device's
     frozen_digest: bytes
     _known: dict[bytes, Known] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
@@ -102,28 +109,27 @@ class RunSetup:
             self.shared if needed else self.shared.none(), self.held if self.settings.edge.screen else self.held.none()
         )
 
-    def _message(self, shared: Examples, held: Examples) -> bytes:
-        rows = safetensors.torch.save({"shared.x": shared.x, "shared.y": shared.y, "held.x": held.x, "held.y": held.y})
+    def _message(self, shared: Rows, held: Rows) -> bytes:
+        pools = {"shared": shared, "held": held}
+        tensors = {f"{pool}.y": rows.y for pool, rows in pools.items()}
+        tensors |= {f"{pool}.x": rows.x for pool, rows in pools.items() if isinstance(rows, Examples)}
+        trees = {pool: encoded_rows(rows) for pool, rows in pools.items() if isinstance(rows, LazyRows)}
         settings = self.settings.without_paths().model_dump_json(exclude=_LEFT_OUT, exclude_defaults=True)
-        model = self.model
-        return squeeze(pack(SetupMessage(settings, model.spec, model.layout.signature, self.frozen_digest, rows)))
+        model, rows = self.model, safetensors.torch.save(tensors)
+        message = SetupMessage(
+            settings, model.spec, model.layout.signature, self.frozen_digest, rows, model.traits, trees
+        )
+        return squeeze(pack(message))
 
 
 def frozen_bytes(model: Model) -> bytes:
-    return safetensors.torch.save({name: tensor.clone().contiguous() for name, tensor in model.frozen().items()})
+    return safetensors.torch.save(
+        {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.frozen().items()}
+    )
 
 
 def frozen_digest(model: Model) -> bytes:
     return digest_of(model.frozen())
-
-
-def digest_of(tensors: Mapping[str, Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
-        if tensors[name].numel():
-            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.digest()
 
 
 def load_tensors(data: bytes) -> dict[str, Tensor]:
@@ -134,12 +140,13 @@ def load_tensors(data: bytes) -> dict[str, Tensor]:
 
 
 class RunSetups:
-    """Opens briefs. The nodes of one process share one, and so share the model and the rows."""
+    """Opens set-up messages. The nodes of one process share one, and so share the model and the rows."""
 
-    def __init__(self, own: Factory | None = None) -> None:
-        self._own = own
+    def __init__(self, own: OwnCode | None = None, model: Model | None = None) -> None:
+        """`model` is the server's, where that runs in this process, so that its frozen weights are held only once."""
+        self.own, self._model = own or OwnCode(), model
         self._lock = threading.Lock()
-        self._open = functools.lru_cache(maxsize=2)(self._read)  # an edge's brief and a device's
+        self._open = functools.lru_cache(maxsize=2)(self._read)  # an edge's message and a device's
         self._complete: RunSetup | None = None
 
     def open(self, data: bytes, frozen: bytes | None) -> RunSetup | None:
@@ -159,21 +166,33 @@ class RunSetups:
         try:
             settings = Settings.model_validate_json(setup_message.settings)
         except ValidationError as error:
-            raise MalformedError(f"the brief's settings are not valid: {error.errors()[0]['loc']}") from None
-        module = build(settings.model, setup_message.spec, settings.seed, self._own)
-        model = Model(module, setup_message.spec, settings.client.train, settings.seed)
+            raise MalformedError(f"the run's settings are not valid: {error.errors()[0]['loc']}") from None
+        model = self._model or self._built(settings, setup_message)
         if model.layout.signature != setup_message.signature:
             raise InputError(
                 f"this node's model has other names, shapes or types than the run's ({settings.model.source}). "
                 "Give it the same model.source, and the same code, as the server."
             )
-        rows = load_tensors(setup_message.rows)
-        shared, held = (_examples(rows, pool, setup_message.spec) for pool in ("shared", "held"))
+        tensors = load_tensors(setup_message.rows)
+        shared, held = (_pool(setup_message, tensors, pool) for pool in ("shared", "held"))
         return RunSetup(settings, model, shared, held, setup_message.frozen)
 
+    def _built(self, settings: Settings, message: SetupMessage) -> Model:
+        spec = message.spec
+        if spec.own_task and not self.own.task:
+            raise not_here("data.task", settings.data.task)
+        module, task = (
+            build(settings.model, spec, settings.seed, self.own.model),
+            self.own.task if spec.own_task else None,
+        )
+        return Model(module, spec, settings.client.train, settings.seed, task=task, traits=message.traits)
 
-def _examples(rows: Mapping[str, Tensor], pool: str, spec: TaskSpec) -> Examples:
-    x, y = rows.get(f"{pool}.x"), rows.get(f"{pool}.y")
-    if x is None or y is None or y.dim() != 1 or x.shape != (len(y), *spec.shape) or x.dtype != spec.dtype:
-        raise MalformedError(f"the brief's {pool} rows do not fit its task")
-    return Examples(x, y)
+
+def _pool(message: SetupMessage, tensors: Mapping[str, Tensor], pool: str) -> Rows:
+    spec, trees, x, y = message.spec, message.trees.get(pool), tensors.get(f"{pool}.x"), tensors.get(f"{pool}.y")
+    if y is not None and y.dim() == 1:
+        if trees is not None and len(trees) == len(y) and spec.own_task:
+            return LazyRows.of(EncodedRows(trees), y)
+        if x is not None and x.shape == (len(y), *spec.shape) and x.dtype == spec.dtype:
+            return Examples(x, y)
+    raise MalformedError(f"the run's {pool} rows do not fit its task")

@@ -1,9 +1,13 @@
-"""Where models are trained and scored. Everything else, the weights between two steps included, stays on the CPU."""
+"""The processor on which models are trained and scored, and their parameters are kept and averaged."""
 
 import functools
 import logging
+from collections.abc import Mapping
+from copy import copy as shallow_copy
+from typing import Any
 
 import torch
+from torch import Tensor
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -41,3 +45,22 @@ def memory_budget(device: torch.device) -> int:
     return (
         int(torch.cuda.get_device_properties(device).total_memory) // GPU_SHARE if device.type == "cuda" else CPU_MEMORY
     )
+
+
+def resident(x: Tensor, device: torch.device) -> Tensor:
+    """On the device if it is small enough to stay there while it is used. Otherwise it is moved a batch at a time."""
+    return x.to(device) if x.nbytes <= memory_budget(device) else x
+
+
+def moved_to(batch: Any, device: torch.device, *, copy: bool = False) -> Any:
+    """With every tensor in it on `device`, in containers of the same types."""
+    if isinstance(batch, Tensor):
+        return batch.to(device, copy=copy)
+    if isinstance(batch, tuple | list):
+        items = [moved_to(item, device, copy=copy) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        moved: Any = shallow_copy(batch) if hasattr(batch, "__setitem__") else {}
+        moved.update({key: moved_to(value, device, copy=copy) for key, value in batch.items()})
+        return moved
+    return shallow_copy(batch).to(device) if hasattr(batch, "to") else batch

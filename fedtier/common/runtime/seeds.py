@@ -1,9 +1,10 @@
 """Random draws that depend on what they are for, never on what was drawn before."""
 
 import hashlib
+import random
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,16 +24,24 @@ def _generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators[:1]]
 
 
-class Stream:
-    """A seeded stream for what modules draw, such as initial weights and dropout. Each `with` goes on from the last.
+def global_states() -> list[Any]:
+    """The states of Python's, NumPy's and PyTorch's global generators, in that order. They compare with `==`."""
+    _, words, *rest = np.random.get_state()
+    return [random.getstate(), (bytes(words), *rest), *(g.get_state().numpy().tobytes() for g in _generators())]  # type: ignore[arg-type]
 
-    PyTorch has one generator for the whole process, so threads take turns, and its state is put back afterwards.
+
+class Stream:
+    """A seeded stream for what users' code draws, such as initial weights, dropout and random transforms.
+
+    Each `with` goes on from the last. The global generators of Python, NumPy and PyTorch serve the whole process, so
+    threads take turns, and the generators' states are put back afterwards.
     """
 
     _lock = threading.RLock()
 
     def __init__(self, seed: int) -> None:
-        self._states = [torch.Generator(shared.device).manual_seed(seed).get_state() for shared in _generators()]
+        self._python, self._numpy = random.Random(seed).getstate(), np.random.RandomState(seed % 2**32).get_state()
+        self._torch = [torch.Generator(shared.device).manual_seed(seed).get_state() for shared in _generators()]
 
     def __enter__(self) -> Self:
         self._lock.acquire()
@@ -44,16 +53,18 @@ class Stream:
         self._lock.release()
 
     def _swap(self) -> None:
-        for i, (shared, state) in enumerate(zip(_generators(), self._states, strict=False)):
-            self._states[i] = shared.get_state()
+        python, numpy = random.getstate(), np.random.get_state()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._python, self._numpy = python, numpy
+        for i, (shared, state) in enumerate(zip(_generators(), self._torch, strict=False)):
+            self._torch[i] = shared.get_state()
             shared.set_state(state)
 
 
 def draws(work: Callable[[], object]) -> bool:
-    """Whether `work` takes random numbers from PyTorch."""
+    """Whether `work` takes numbers from a global generator."""
     with Stream(0):
-        before = [shared.get_state() for shared in _generators()]
+        before = global_states()
         work()
-        return any(
-            not torch.equal(state, shared.get_state()) for state, shared in zip(before, _generators(), strict=False)
-        )
+        return global_states() != before

@@ -12,7 +12,12 @@ import torch
 
 from fedtier.common.runtime.hardware import CPU, processor
 
-FEW_PARAMETERS = 1 << 20  # below which threads within an operation gain little, and would only change its sums
+FEW_PARAMETERS = (
+    1 << 20
+)  # below which threads within an operation gain little, and would only change its sumsGROUPS = 16
+
+GROUPS = 16  # at most, that `in_groups` deals the items into
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -88,3 +93,9 @@ def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
     count = -(-len(items) // most)
     count = min(len(items), count + count % 2 * (count > 1))
     return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+
+
+def in_groups(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """`each`, for work that has a cost of its own to begin. It is given several items, and gives a result for each."""
+    groups = dealt(items, -(-len(items) // GROUPS)) if items and processor() == CPU else [items]
+    return [result for results in each(work, groups) for result in results]

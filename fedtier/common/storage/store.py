@@ -45,6 +45,17 @@ class ChildKey(StrEnum):
     RESIDUAL_OF = "residual/of"
 
 
+class ParentKey(StrEnum):
+    """What an aggregator stores."""
+
+    STATE = "state"
+    AVERAGE = "average"
+    REPUTATIONS = "record"
+    CHILDREN = "children"
+    FEED = "feed"
+    STRATEGY = "strategy"
+
+
 class Store(Protocol):
     def get(self, key: str) -> bytes | None: ...
 

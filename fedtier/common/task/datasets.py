@@ -1,55 +1,211 @@
-"""Users' torch modules and datasets, as the models and examples that the rest works on."""
+"""Users' datasets as the rows that the rest works on, and the description of what they hold."""
 
 import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
+import msgspec
+import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from fedtier.common.compression.update import finite
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, Rows, in_batches
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.supervised import LABEL_KEYS, collate_pairs, pair_of, standard_types
+from fedtier.common.task.task import Task, overrides
+from fedtier.common.task.trees import encode_tree
+
+READ_AT_ONCE = 64  # rows
+_NO_PAIRS = (TypeError, ValueError, RuntimeError, KeyError)
 
 
-def examples_of(dataset: Dataset[Any], place: str) -> Examples | None:
-    """Read a dataset of (input, label) pairs into memory, once. None if it is empty."""
+def is_dataset(value: object) -> bool:
+    """Whether it is a dataset, and not one row of a dataset."""
+    if isinstance(value, list):
+        return all(isinstance(row, tuple | Mapping) for row in value[:1])
+    if isinstance(value, tuple | Mapping | str | bytes | Tensor | np.ndarray):
+        return False
+    return isinstance(value, Dataset) or (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
+
+
+def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
+    """`place` names the dataset in messages. Without a `task`, its rows must be (input, label) pairs."""
+    if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__len__")):
+        with Stream(derive("read", place)):  # a stream cannot be sampled from, so it is read into memory
+            dataset = list(dataset)
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, Mapping | str):
+        raise InputError(
+            f"{place} is a {type(dataset).__name__}. Give a dataset, which has a length and rows by number."
+        )
+    unformatted = hasattr(dataset, "with_format") and dataset.format["type"] is None
+    if unformatted and not (task and overrides(task, "collate")):
+        dataset = dataset.with_format("torch", columns=dataset.format["columns"])  # Hugging Face gives lists otherwise
+    rows = LazyRows.of(dataset)
+    if task or not len(rows):
+        return rows
+    if isinstance(dataset, TensorDataset) and _is_stored(dataset):
+        with _pairs_expected(place):
+            x, y = standard_types(*(tensor.detach().cpu() for tensor in pair_of(dataset.tensors)))
+            return _finite(Examples(x.contiguous(), y.reshape(len(x)).contiguous()), place)
+    if _is_stored(dataset):
+        return in_memory(rows, place)
+    return replace(rows, y=torch.cat([part.y for part in pairs_in_parts(rows, place)]))
+
+
+def _is_stored(dataset: object) -> bool:
+    """Whether its rows lie in memory as they are, so that reading them once loses nothing."""
+    if type(dataset) is Subset:
+        return _is_stored(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_stored, dataset.datasets))
+    return type(dataset) in (TensorDataset, list, tuple)
+
+
+@contextmanager
+def _pairs_expected(place: str) -> Iterator[None]:
     try:
-        if type(dataset) is TensorDataset:
-            batches = [dataset.tensors] if len(dataset) else []
-        else:
-            batches = list(DataLoader(dataset, batch_size=1024, generator=torch.Generator()))
-        if not batches:
-            return None
-        x, y = (torch.cat(parts).detach().cpu() for parts in zip(*batches, strict=True))
-        y = y.reshape(len(x))
-    except (TypeError, ValueError, RuntimeError, KeyError) as error:
-        raise InputError(f"{place}: {error}. Give a dataset of (input, label) pairs of one shape.") from error
-    x, y = (t.float() if t.is_floating_point() else t.long() for t in (x, y))
-    if not finite(x, y):
+        yield
+    except InputError:
+        raise
+    except _NO_PAIRS as error:
+        raise InputError(
+            f"{place}: {error}. Give a dataset of (input, label) pairs of one shape with one value as the label, "
+            "or a fedtier.Task that says what to do with other rows."
+        ) from error
+
+
+def _finite(rows: Examples, place: str) -> Examples:
+    if not all(np.isfinite(tensor.numpy()).all() for tensor in (rows.x, rows.y)):
         raise InputError(f"{place}: an input or a label is NaN or infinite. Fill or drop those rows.")
-    return Examples(x.contiguous(), y.contiguous())
+    return rows
 
 
-def spec_of(module: nn.Module, parts: dict[str, Examples]) -> TaskSpec:
-    """Whole-number labels mean classification, with a class per output of the module; others mean regression."""
-    (first, rows), *_ = parts.items()
-    kinds = {place: (tuple(part.x.shape[1:]), part.x.dtype, part.y.dtype) for place, part in parts.items()}
+def _read_in_parts(rows: LazyRows) -> Iterator[list[Any]]:
+    """Random transforms are drawn the same way every time."""
+    stream = Stream(derive("read"))
+    for batch in in_batches(rows, READ_AT_ONCE):
+        with stream:
+            part = rows.read(batch)
+        yield part
+
+
+def pairs_in_parts(rows: Rows, place: str = "the data") -> Iterator[Examples]:
+    """Rows that are (input, label) pairs, with only one part in memory at a time."""
+    if isinstance(rows, Examples):
+        yield rows
+        return
+    for part in _read_in_parts(rows):
+        with _pairs_expected(place):
+            pairs = _finite(Examples(*(tensor.detach().cpu() for tensor in collate_pairs(part))), place)
+        yield pairs
+
+
+def in_memory(rows: Rows, place: str = "the data") -> Examples:
+    """At least one row, of (input, label) pairs."""
+    if isinstance(rows, Examples):
+        return rows
+    parts = list(pairs_in_parts(rows, place))
+    with _pairs_expected(place):
+        return Examples(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
+
+
+def portable(rows: Rows, spec: TaskSpec) -> Rows:
+    """Public rows, read once into a form that can travel to other nodes."""
+    if isinstance(rows, Examples):
+        return rows
+    if not spec.own_task:
+        empty = Examples(
+            torch.empty(0, *spec.shape, dtype=spec.dtype), rows.y.to(torch.int64 if spec.classes else None)
+        )
+        return in_memory(rows, "public") if len(rows) else empty
+    return LazyRows.of(EncodedRows(encoded_rows(rows)), rows.y)
+
+
+def encoded_rows(rows: LazyRows) -> list[bytes]:
+    try:
+        return [encode_tree(row) for part in _read_in_parts(rows) for row in part]
+    except TypeError as error:
+        raise InputError(
+            f"public: its rows cannot travel, as {error}. Make your own objects in Task.collate."
+        ) from None
+
+
+def with_labels(rows: Rows, place: str, needed_by: str) -> Rows:
+    """Rows of a user's task, with the label that ends each tuple, or that each dict has as `label` or `labels`."""
+    if isinstance(rows, Examples):
+        return rows
+    try:
+        labels = [torch.as_tensor(_label_of(row)).reshape(()) for part in _read_in_parts(rows) for row in part]
+    except (*_NO_PAIRS, IndexError, StopIteration):
+        raise InputError(
+            f"{needed_by} goes by one label for each row, and {place} has none as the last of a tuple, or under the "
+            "key 'label'. Remove the setting, or give a dataset for each device."
+        ) from None
+    return replace(rows, y=standard_types(torch.empty(0), torch.stack(labels))[1])
+
+
+def _label_of(row: Any) -> Any:
+    return next(row[key] for key in LABEL_KEYS if key in row) if isinstance(row, Mapping) else row[-1]
+
+
+def spec_of(parts: Mapping[str, Rows], module: nn.Module | None) -> TaskSpec:
+    """For pairs. Whole-number labels mean classification, with a class for each output of `module` if it is given."""
+    firsts = {place: in_memory(part.take(np.zeros(2, np.int64)), place) for place, part in parts.items()}
+    kinds = {place: (tuple(part.x.shape[1:]), part.x.dtype, part.y.dtype) for place, part in firsts.items()}
+    (first, rows), *_ = firsts.items()
     if odd := [place for place, kind in kinds.items() if kind != kinds[first]]:
         raise InputError(
             f"{odd[0]} has (shape, input type, label type) {kinds[odd[0]]}, but {first} has {kinds[first]}."
         )
     classes = 0
     if not rows.y.is_floating_point():
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                classes = copy.deepcopy(module).cpu().float().eval()(rows.x[[0, 0]]).shape[1]
-        except Exception as error:
-            raise InputError(f"the model gives no (rows, classes) tensor for the rows of {first}: {error!r}") from error
-        if classes < 2:
-            raise InputError(
-                "the model has one output. Give it one per class, or give labels as floats for regression."
-            )
+        highest = max(int(part.y.max()) for part in parts.values())
+        classes = max(2, highest + 1) if module is None else _outputs(module, rows.x, first)
         if odd := [place for place, part in parts.items() if part.y.min() < 0 or part.y.max() >= classes]:
             raise InputError(f"{odd[0]} has a label outside 0 to {classes - 1}. The model needs an output per class.")
-    return TaskSpec(kinds[first][0], tuple(map(str, range(classes))), integers=not rows.x.is_floating_point())
+    names = tuple(map(str, range(classes)))
+    return TaskSpec(kinds[first][0], names, integers=rows.x.dtype == torch.int64, raw_bytes=rows.x.dtype == torch.uint8)
+
+
+def check_fit(rows: Rows, spec: TaskSpec, place: str) -> None:
+    """Refuse pairs that are not of the kind that the run's model takes."""
+    first = in_memory(rows.take(np.zeros(1, np.int64)), place)
+    found, wanted = (tuple(first.x.shape[1:]), first.x.dtype), (spec.shape, spec.dtype)
+    if found != wanted:
+        raise InputError(f"{place} has inputs of (shape, type) {found}, but the run's model takes {wanted}.")
+    in_range = not spec.classes or 0 <= rows.y.min() <= rows.y.max() < spec.outputs
+    if bool(spec.classes) == rows.y.is_floating_point() or not in_range:
+        labels = f"whole numbers from 0 to {spec.outputs - 1}" if spec.classes else "floats"
+        raise InputError(f"{place} has other labels than the run's, which are {labels}.")
+
+
+def _outputs(module: nn.Module, x: Tensor, place: str) -> int:
+    try:
+        with torch.no_grad(), Stream(0):
+            outputs: int = copy.deepcopy(module).cpu().float().eval()(x).shape[1]
+    except Exception as error:
+        advice = " Its inputs are uint8: scale them in the dataset or in the model." * (x.dtype == torch.uint8)
+        raise InputError(
+            f"the model gives no (rows, classes) tensor for the rows of {place}: {error!r}.{advice}"
+        ) from error
+    if outputs < 2:
+        raise InputError("the model has one output. Give it one per class, or give labels as floats for regression.")
+    return outputs
+
+
+def own_spec(parts: Sequence[Rows]) -> TaskSpec:
+    """For a user's task on datasets. If the rows are pairs, it has the shape and outputs to build a model with."""
+    spec = TaskSpec((), (), own_task=True)
+    with suppress(*_NO_PAIRS):
+        first = next(part for part in parts if isinstance(part, LazyRows) and len(part))
+        x, y = map(torch.as_tensor, pair_of(next(_read_in_parts(first.take(np.zeros(1, np.int64))))[0]))
+        spec = msgspec.structs.replace(spec, shape=tuple(x.shape), label_width=y.numel())
+        if not y.dim() and not y.is_floating_point():
+            highest = max(int(with_labels(part, "", "").y.max()) for part in parts if len(part))
+            spec = msgspec.structs.replace(spec, classes=tuple(map(str, range(max(2, highest + 1)))))
+    return spec

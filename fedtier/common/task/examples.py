@@ -1,18 +1,25 @@
-"""Labelled rows, and the description of what a model must make of them."""
+"""Rows of data: tensors in memory, or a view of datasets that are read only when a batch is needed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Protocol, Self, TypeAlias, cast
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fedtier.common.task.schema import Schema
+from fedtier.common.task.trees import decode_tree
 
 Indices = npt.NDArray[np.int64]
+
+
+class Indexed(Protocol):
+    """A map-style dataset, from PyTorch, Hugging Face or anywhere else."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.y)
 
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.x[index], self.y[index]
+
     def take(self, rows: Indices) -> Self:
         index = torch.from_numpy(rows)
         return type(self)(self.x.index_select(0, index), self.y.index_select(0, index))
@@ -31,53 +41,81 @@ class Examples:
         return self.take(np.empty(0, np.int64))
 
 
-def joined(parts: Sequence[Examples]) -> Examples:
+@dataclass(frozen=True)
+class EncodedRows:
+    """A dataset of rows as they travel. Each read makes a new copy, which a task is free to change."""
+
+    rows: Sequence[bytes]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return decode_tree(self.rows[index])
+
+
+@dataclass(frozen=True, eq=False)
+class LazyRows:
+    """Some rows of one or more datasets. They are read anew for every batch, so random transforms are drawn anew."""
+
+    sources: tuple[Indexed, ...]
+    numbers: Indices  # of the rows, counted through the sources end to end
+    y: Tensor  # what samples are stratified by: the labels, or zeros where the rows have none
+
+    @classmethod
+    def of(cls, dataset: Indexed, y: Tensor | None = None) -> Self:
+        return cls(
+            (dataset,), np.arange(len(dataset)), torch.zeros(len(dataset), dtype=torch.int64) if y is None else y
+        )
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: Indices) -> Self:
+        return type(self)(self.sources, self.numbers[rows], self.y[torch.from_numpy(rows)])
+
+    def none(self) -> Self:
+        return self.take(np.empty(0, np.int64))
+
+    def read(self, rows: Indices) -> list[Any]:
+        """Call this inside a `Stream`, which seeds the transforms and lets one thread read at a time."""
+        numbers, starts = self.numbers[rows], np.cumsum([0, *map(len, self.sources)])
+        owners, found = np.searchsorted(starts, numbers, "right") - 1, dict[int, Any]()
+        for owner in np.unique(owners):
+            source, places = self.sources[owner], np.flatnonzero(owners == owner)
+            wanted, many = (numbers[places] - starts[owner]).tolist(), getattr(source, "__getitems__", None)
+            found.update(zip(places.tolist(), many(wanted) if many else [source[i] for i in wanted], strict=True))
+        return [found[place] for place in range(len(numbers))]
+
+
+Rows: TypeAlias = Examples | LazyRows
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
-    return Examples(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
+    y = torch.cat([part.y for part in parts])
+    if all(isinstance(part, Examples) for part in parts):
+        return Examples(torch.cat([part.x for part in cast(Sequence[Examples], parts)]), y)
+    views = [part if isinstance(part, LazyRows) else LazyRows.of(part, part.y) for part in parts]
+    starts = np.cumsum([0, *(sum(map(len, view.sources)) for view in views)])
+    numbers = np.concatenate([view.numbers + start for view, start in zip(views, starts, strict=False)])
+    return LazyRows(tuple(source for view in views for source in view.sources), numbers, y)
+
+
+def in_batches(rows: Rows, size: int) -> list[Indices]:
+    """All the rows' numbers, in order."""
+    return [np.arange(start, min(start + size, len(rows))) for start in range(0, len(rows), size)]
 
 
 @dataclass(frozen=True)
 class Pools:
     """Public data in three parts that never mix. A device sees only `shared`."""
 
-    shared: Examples
-    edge_held: Examples
-    server_held: Examples
+    shared: Rows
+    edge_held: Rows
+    server_held: Rows
 
     @property
-    def parts(self) -> list[Examples]:
+    def parts(self) -> list[Rows]:
         return [self.shared, self.edge_held, self.server_held]
-
-
-class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    shape: tuple[int, ...]  # of one input
-    classes: tuple[str, ...]  # empty for regression
-    # For pixels, which are kept as bytes: the value that the model sees as 1.
-    pixel_max: int | None = msgspec.field(default=None, name="white")
-    integers: bool = False  # the model takes whole numbers, such as tokens
-    schema: Schema = Schema()
-    shares: tuple[float, ...] = ()  # of each class in the fleet. Given, the classes are weighted to count the same
-    prior: tuple[float, ...] = ()  # the same, weighted or not, if it is known and not just taken from the public rows
-    centre: float = 0.0  # for regression: label = centre + scale · output
-    scale: float = 1.0
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) or 1
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of `Examples.x`."""
-        return torch.uint8 if self.pixel_max else torch.int64 if self.integers else torch.float32
-
-    def row_weights(self, y: Tensor) -> Tensor:
-        """With a mean of 1 and the same sum for every class among these rows."""
-        if not self.shares:
-            return torch.ones(len(y))
-        weights = (np.bincount(y.numpy()).clip(1) ** -1.0)[y.numpy()]
-        return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
-
-    def inputs(self, x: Tensor) -> Tensor:
-        """Rows as the model sees them."""
-        return x.div(self.pixel_max) if self.pixel_max else x

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, Indices, Pools
+from fedtier.common.task.examples import Indices, Pools, Rows
 
 QUANTILES = 10
 
@@ -50,17 +50,17 @@ def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0
     return np.sort(rows[np.arange(len(rows)) < (counts.cumsum() - counts + quotas).repeat(counts)])
 
 
-def first_sample(shared: Examples, size: int, seed: int, server_round: int) -> Examples:
+def first_sample(shared: Rows, size: int, seed: int, server_round: int) -> Rows:
     """The round's sample for the devices. Each draws it from its copy of the shared pool, so no row travels twice."""
     return shared.take(class_wise(shared.y, size, generator(seed, "first sample", server_round)))
 
 
-def second_sample(held: Examples, size: int, seed: int, server_round: int) -> Examples:
+def second_sample(held: Rows, size: int, seed: int, server_round: int) -> Rows:
     """The round's sample for scoring candidates."""
     return held.take(class_wise(held.y, size, generator(seed, "second sample", server_round)))
 
 
-def split_public(public: Examples, seed: int) -> Pools:
+def split_public(public: Rows, seed: int) -> Pools:
     """Half shared, a quarter each held by the edges and by the server, class by class."""
     # Dealt like cards, and on across classes, so that the remainders even out.
     rows = _by_class(public.y, generator(seed, "pools"))[0]

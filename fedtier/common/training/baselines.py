@@ -2,19 +2,18 @@
 
 import math
 from contextlib import nullcontext
-
-import torch
-from torch import Tensor
-from torch.optim.adam import adam  # the optimiser's class would import dynamo, which takes over a second
+from dataclasses import replace
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
-from fedtier.common.runtime.seeds import Stream, derive, generator
+from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.runtime.threads import FEW_PARAMETERS, one_thread_per_operation
-from fedtier.common.task.examples import Examples
+from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import batches_by_steps
 from fedtier.common.training.decay import decay_for, effective_rows, follows_data
+from fedtier.common.training.job import Job
+from fedtier.common.training.reference import train_one
 
 BATCH = 64
 EPOCHS = 20
@@ -27,30 +26,36 @@ MOST_RATE = 0.02
 WARM_UP = 0.1  # share of the steps
 
 
-def trained_alone(model: Model, rows: Examples, settings: Settings, name: str) -> Weights:
-    """Adam on the loss that the fleet minimises, from its initial weights. `name` keys the random draws."""
+def trained_alone(model: Model, rows: Rows, settings: Settings, name: str) -> Weights:
+    """Minimise the fleet's loss from its initial weights. `name` keys the random draws.
+
+    The optimiser is the task's own, or the devices' AdamW, or else Adam at a rate that suits the model's size.
+    """
     if not len(rows):
         return model.initial
-    layout, importance = model.layout, model.spec.row_weights(rows.y)
-    tensors = model.tensors(model.initial)
-    optimiser = _Adam(model.leaves(tensors), decay := decay_alone(model, rows, settings))
-    steps = steps_for(len(rows), layout.total, decay)
-    batches = batches_by_steps(len(rows), BATCH, steps, generator(settings.seed, "alone", name))
-    with (
-        one_thread_per_operation() if layout.total < FEW_PARAMETERS else nullcontext(),
-        Stream(derive(settings.seed, "alone", name)) if model.random else nullcontext(),
-        torch.enable_grad(),
-    ):
-        for step, batch in enumerate(batches):
-            batch = batch.repeat(2) if len(batch) == 1 else batch  # BatchNorm refuses a single row
-            some = rows.take(batch)
-            outputs = model.forward(tensors, model.inputs(some.x), training=True).cpu()
-            loss = model.losses(outputs, some.y) @ importance[batch] / len(batch)
-            optimiser.step(loss, rate(step, steps, layout.size))
-    return layout.weights(tensors)
+    keys, steps = (settings.seed, "alone", name), steps_alone(model, rows, settings)
+    batches = batches_by_steps(len(rows), batch_alone(model, settings), steps, generator(*keys))
+    peak = min(MOST_RATE, 1.4 / math.sqrt(model.layout.size))  # Adam moves every weight alike, so wide layers need less
+    job = Job(
+        model, model.initial, rows, batches, peak, seed=derive(*keys), decay=decay_alone(model, rows, settings),
+        optimizer="adam", step_factor=lambda step: rate_factor(step, steps),
+    )  # fmt: skip
+    if settings.client.optimizer == "adamw":
+        job = replace(job, optimizer="adamw", lr=settings.client.lr)
+    with one_thread_per_operation() if model.layout.total < FEW_PARAMETERS else nullcontext():
+        return train_one(job).weights
 
 
-def decay_alone(model: Model, rows: Examples, settings: Settings) -> float:
+def batch_alone(model: Model, settings: Settings) -> int:
+    """Under a user's task, the devices' batch is the only one known to fit in memory."""
+    return BATCH if model.supervised else settings.client.batch
+
+
+def steps_alone(model: Model, rows: Rows, settings: Settings) -> int:
+    return steps_for(len(rows) / batch_alone(model, settings), model.layout.total, decay_alone(model, rows, settings))
+
+
+def decay_alone(model: Model, rows: Rows, settings: Settings) -> float:
     """The fleet's decay suits all of its rows, and fewer need more. Halfway there did best on held-out rows."""
     fleet = settings.client.decay or 0.0
     if not follows_data(settings, model.spec):
@@ -58,33 +63,12 @@ def decay_alone(model: Model, rows: Examples, settings: Settings) -> float:
     return max(fleet, math.sqrt(fleet * decay_for(effective_rows(rows.y, bool(model.spec.shares)))))
 
 
-def steps_for(rows: int, parameters: int, decay: float) -> int:
-    epoch = rows / BATCH
+def steps_for(epoch: float, parameters: int, decay: float) -> int:
+    """`epoch` is the number of steps that one pass over the rows takes."""
     wanted = max(EPOCHS * epoch, LEAST_STEPS_WITH_DECAY if decay else LEAST_STEPS)
     return math.ceil(min(wanted, MOST_STEPS, max(MOST_WORK / parameters, FEW_EPOCHS * math.ceil(epoch))))
 
 
-def rate(step: int, steps: int, parameters: int) -> float:
-    """A short rise, then a cosine to zero. Adam moves every weight alike, so wider layers need a lower peak."""
-    peak = min(MOST_RATE, 1.4 / math.sqrt(parameters))
-    return peak * min(1.0, (step + 1) / (WARM_UP * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-class _Adam:
-    def __init__(self, parameters: list[Tensor], decay: float) -> None:
-        self._parameters, self._decay = parameters, decay
-        self._means, self._squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
-        self._counts = [p.new_zeros(()) for p in parameters]  # the fused step wants them on the parameters' device
-
-    def step(self, loss: Tensor, lr: float) -> None:
-        found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        # The fused step pairs entries by their place in memory.
-        gradients = [
-            g if not g.is_sparse and g.stride() == p.stride() else torch.empty_like(p).copy_(g.to_dense())
-            for g, p in zip(found, self._parameters, strict=True)
-        ]
-        with torch.no_grad():
-            adam(
-                self._parameters, gradients, self._means, self._squares, [], self._counts, fused=True,
-                lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=self._decay, amsgrad=False, maximize=False,
-            )  # fmt: skip
+def rate_factor(step: int, steps: int) -> float:
+    """A short rise, then a cosine to zero."""
+    return min(1.0, (step + 1) / (WARM_UP * steps)) * (1 + math.cos(math.pi * step / steps)) / 2

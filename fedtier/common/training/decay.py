@@ -2,15 +2,21 @@
 
 import torch
 
+from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import Settings
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 
 DECAY_ROWS = 18.0  # decay = this / effective rows: a fixed prior, which more data outweighs
 MOST_DECAY = 0.04
 
 
 def follows_data(settings: Settings, spec: TaskSpec) -> bool:
-    return bool(spec.schema.features) and settings.model.source == "mlp"
+    return (
+        bool(spec.schema.features)
+        and settings.model.source == "mlp"
+        and settings.client.optimizer == "sgd"
+        and not names_code(settings.data.task)
+    )
 
 
 def effective_rows(y: torch.Tensor, weighted: bool) -> float:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fedtier.common.runtime.threads import each, one_thread_per_operation
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.levels import MISSING, UNSEEN, level, levels_of, look_up
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Indices, TaskSpec
+from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import Feature, Scaling, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import column_misfits
 from fedtier.data.schema.levels import level, levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of, why_personal, words_of
@@ -42,8 +43,8 @@ def label_name(settings: Data) -> str:
 
 
 def task_kind(label: Column, settings: Data) -> Literal["classification", "regression"]:
-    if settings.task:
-        return settings.task
+    if settings.kind:
+        return settings.kind
     numeric = ~np.isnan(label.numbers)
     values = np.unique(label.numbers[numeric][:100_000])
     if 2 * numeric.sum() < (numeric | (label.codes >= 0)).sum() or len(values) <= 2:
@@ -203,8 +204,8 @@ def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
     kind = "classification" if start.classes else "regression"
     if key(label_name(settings)) != key(schema.label):
         problems.append(f"model.start predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
-    if settings.task not in (None, kind):
-        problems.append(f"model.start was trained for {kind}, not {settings.task}. Remove it, or data.task.")
+    if settings.kind not in (None, kind):
+        problems.append(f"model.start was trained for {kind}, not {settings.kind}. Remove it, or data.task.")
     dropped = set(map(key, settings.drop))
     if needed := [repr(feature.name) for feature in schema.features if key(feature.name) in dropped]:
         problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")

@@ -11,6 +11,7 @@ from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Indices
 from fedtier.common.task.sampling import class_wise, strata
 
+TEST_SHARE = 0.2
 MOST_PUBLIC = 1000  # unless the settings say otherwise
 
 

@@ -1,9 +1,8 @@
 """What the server's and the edge's strategies have in common: ask children, and make one model of their answers."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from logging import INFO
 from typing import Any, Self
 
@@ -13,115 +12,160 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
+from torch import Tensor
 
-from fedtier.common.aggregation.screening import Reputations
-from fedtier.common.aggregation.steps import State, Tier, aggregate
-from fedtier.common.aggregation.verdicts import Verdict
+from fedtier.common.aggregation.reputation import Reputations
+from fedtier.common.aggregation.steps import Contribution, Round, State, Step, aggregate
+from fedtier.common.aggregation.verdicts import Verdict, worded
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import Aggregation
-from fedtier.common.protocol.messages import RoundId, pack, unpack
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import RunError
+from fedtier.common.model.model import Model
+from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.storage.store import Store
+from fedtier.common.storage.store import ParentKey, Store
+from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import asked
+from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.children import Children
-from fedtier.link.flower.messages import wait_for_nodes
+from fedtier.link.flower.messages import NamedNodes, wait_for_nodes
 from fedtier.link.flower.ordinary import OrdinaryChildren, arrays_of, tensors_of
 from fedtier.link.flower.poll import Exchange, Poll
-from fedtier.link.flower.stock import Stock, stock_strategy
 
 
 @dataclass(frozen=True)
 class Outcome:
-    verdicts: list[Verdict]  # on this aggregator's children
-    below: list[Verdict]  # its edges' verdicts on their devices
-    examples: int  # claimed by the updates that were kept
+    verdicts: list[Verdict] = field(default_factory=list)  # on this aggregator's children
+    below: list[Verdict] = field(default_factory=list)  # its edges' verdicts on their devices
+    examples: int = 0  # claimed by the updates that were kept
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of the devices' training, as means
 
 
 class Aggregator(Strategy):
-    """`round` is how fedtier's carriers run it; Flower's `start` runs the same two halves on ordinary clients."""
+    """A round begins in `configure_train` and ends in `aggregate_train`, whoever carries its messages."""
 
-    def __init__(self, tier: Tier, own: Aggregation, children: Children, fraction: float) -> None:
-        self._stock = (
-            Stock(stock_strategy(tier.name, own), tier.model.layout, tier.settings.edge.rounds)
-            if own.strategy
-            else None
-        )
-        self.tier = dataclasses.replace(tier, combine=self._stock)
-        self.state = State(tier.model.initial)
-        self.outcome = Outcome([], [], 0)  # of the last round
-        self.children, self._fraction = children, fraction
-        self._record = Reputations()
+    def __init__(
+        self, name: str, settings: Settings, model: Model, held: Rows, steps: list[Step], children: Children
+    ) -> None:
+        self.name, self.settings, self.model, self.held = name, settings, model, held
+        self.steps, self.children = steps, children
+        self.state = State(model.initial)
+        self.outcome = Outcome()  # of the last round
         self._evaluation: Strategy | None = None
+        self._returned: ArrayRecord | None = None
 
-    def round(self, round_id: RoundId, roster: Mapping[str, int]) -> Exchange[Outcome]:
-        """`roster` gives each child's node id by its name."""
-        self._open(round_id, roster)
+    @property
+    def fraction(self) -> float:
+        """The share of its children that it asks."""
+        return self.settings.topology.fraction
+
+    def result(self) -> Weights:
+        """The model that the rounds so far have made."""
+        return self.state.weights
+
+    def round(self, round_id: RoundId, roster: Mapping[str, int], factor: float) -> Exchange[Outcome]:
+        """What `Strategy.start` does in a round, for carriers that may ask a child again or wait for a quorum.
+
+        `roster` gives each child's node id by its name, and `factor` scales the learning rate. The weights stay in
+        `state`, so the array records are empty. The poll reads each reply as it arrives, so none is left for the end.
+        """
+        config = ConfigRecord({"edge-round": round_id.edge, "lr-factor": factor})
+        self._poll.ready = list(self.configure_train(round_id.server, ArrayRecord(), config, NamedNodes(roster)))
         yield self._poll
-        return self._close()
-
-    def _open(self, round_id: RoundId, roster: Mapping[str, int]) -> None:
-        names = asked(roster, self._fraction, generator(self.tier.settings.seed, "asked", *round_id, self.tier.name))
-        self.children.begin(round_id, self.state.weights)
-        self._round_id, self._poll = round_id, Poll(self.children, {name: roster[name] for name in names})
-
-    def _close(self) -> Outcome:
-        answers = dict(sorted(self._poll.answers.items()))
-        updates = {name: answer.update for name, answer in answers.items() if answer.update}
-        examples = {name: answers[name].examples for name in updates}
-        after, judged = aggregate(self.tier, self.state, updates, examples, self._round_id, self._record)
-        below = [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below]
-        kept = sum(examples[verdict.node] for verdict in judged if verdict.verdict == "kept")
-        self.outcome = Outcome(self._poll.verdicts(judged), below, kept)
-        self.state = self.children.conclude(self.outcome.verdicts, self.state, after)
-        del self._poll  # and with it the round's updates
+        self.aggregate_train(round_id.server, [])
         return self.outcome
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if isinstance(grid, NamedNodes):
+            round_id, factor, nodes = (
+                RoundId(server_round, int(str(config["edge-round"]))),
+                config["lr-factor"],
+                grid.ids,
+            )
+        else:
+            self._take_over(server_round, arrays)
+            present = wait_for_nodes(grid, self.settings.topology.devices or 1)
+            round_id, nodes = RoundId(server_round, 0), {str(node): node for node in present}
+            factor = lr_factor(self.settings, server_round)
+        if isinstance(self.children, OrdinaryChildren):
+            self.children.config = config
+        self._round = Round(round_id, self.name, self.settings, self.model, self.state, self.held, float(str(factor)))
+        names = asked(nodes, self.fraction, generator(self.settings.seed, "asked", *round_id, self.name))
+        self.children.begin(round_id, self.state.weights, self._round.lr_factor)
+        self._poll = Poll(self.children, {name: nodes[name] for name in names})
+        return self._poll.requests()
+
+    def _take_over(self, server_round: int, arrays: ArrayRecord) -> None:
+        """Go on from the app's weights. Our own last result may be an average, which training does not start from."""
+        if arrays is not self._returned or server_round == 1:
+            weights = self.model.take_over(tensors_of(arrays, self.model))
+            self.state = replace(self.state, weights=weights) if server_round > 1 else State(weights)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord | None, MetricRecord]:
+        """The next model, the means of the clients' metrics, and how many replies got each verdict."""
+        self._poll.receive(replies)
+        answers = dict(sorted(self._poll.answers.items()))
+        updates = {name: Contribution(a.update, a.examples, a.metrics) for name, a in answers.items() if a.update}
+        self.state, judged, change = aggregate(self.steps, self._round, updates)
+        self.outcome = Outcome(
+            self._poll.verdicts(judged),
+            [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below],
+            sum(updates[verdict.node].examples for verdict in judged if verdict.verdict == "kept"),
+            mean_metrics((one.examples, one.metrics) for one in updates.values()),
+        )
+        self.children.conclude(self.outcome.verdicts, change, self.state.weights)
+        del self._poll, self._round  # and with them the round's updates
+        if isinstance(self.children, OrdinaryChildren):
+            self._explain(server_round)
+            self._returned = arrays_of(self.result(), self.model)
+        counts = Counter[str](verdict.verdict for verdict in self.outcome.verdicts)
+        return self._returned, MetricRecord({**self.outcome.metrics, **counts})
+
+    def _explain(self, server_round: int) -> None:
+        """An ordinary app writes no RUN to look the reasons up in."""
+        verdicts = self.outcome.verdicts
+        for verdict in verdicts:
+            if verdict.verdict != "kept":
+                log(INFO, "\t> node %s was %r", verdict.node, worded(verdict.verdict, verdict.reason))
+        if all(verdict.verdict in ("failed", "missing") for verdict in verdicts):
+            reason = next((verdict.reason for verdict in verdicts if verdict.reason), "no answer")
+            raise RunError(f"all {len(verdicts)} clients failed in round {server_round}. The first said: {reason}")
 
     def save(self, store: Store, *, weights: bool = True) -> None:
         """Put into `store` all that the next round depends on."""
-        tensors = {"parameters": self.state.weights.parameters, "buffers": self.state.weights.buffers}
-        tensors |= {name: t for name in ("velocity", "residual") if (t := getattr(self.state, name)) is not None}
-        store.put("state", safetensors.torch.save(tensors) if weights else None)
-        store.put("record", pack(self._record))
+        state = self.state
+        if weights:
+            store.put(ParentKey.STATE, _saved(**vars(state.weights), velocity=state.velocity, residual=state.residual))
+        else:
+            store.put(ParentKey.STATE, None)
+        if state.average:
+            store.put(ParentKey.AVERAGE, _saved(**vars(state.average)))
+        store.put(ParentKey.REPUTATIONS, pack(state.reputations))
         self.children.save(store)
-        if self._stock:
-            self._stock.save(store)
+        for step in self.steps:
+            step.save(store)
 
     def restore(self, store: Store) -> None:
-        if saved := store.get("state"):
-            tensors = safetensors.torch.load(saved)
-            self.state = State(
-                Weights(tensors["parameters"], tensors["buffers"]), tensors.get("velocity"), tensors.get("residual")
-            )
-        self._record = unpack(store.get("record") or pack(Reputations()), Reputations)
+        state = self.state
+        if saved := self._loaded(store.get(ParentKey.STATE)):
+            state = State(Weights(saved["parameters"], saved["buffers"]), saved.get("velocity"), saved.get("residual"))
+        average = self._loaded(store.get(ParentKey.AVERAGE))
+        reputations = unpack(store.get(ParentKey.REPUTATIONS) or pack(Reputations()), Reputations)
+        self.state = replace(state, average=Weights(**average) if average else None, reputations=reputations)
         self.children.restore(store)
-        if self._stock:
-            self._stock.restore(store)
+        for step in self.steps:
+            step.restore(store)
+
+    def _loaded(self, saved: bytes | None) -> dict[str, Tensor]:
+        tensors = safetensors.torch.load(saved) if saved else {}
+        return {name: tensor if name == "buffers" else tensor.to(self.model.device) for name, tensor in tensors.items()}
 
     def with_evaluation(self, **arguments: Any) -> Self:
         """Also have ordinary clients evaluate each round's model, as Flower's FedAvg does given `arguments`."""
         self._evaluation = FedAvg(**{"min_evaluate_nodes": 1, "min_available_nodes": 1, **arguments})
         return self
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        model = self.tier.model
-        tensors = tensors_of(arrays, model)
-        model.load_frozen({name: tensors[name] for name in model.frozen()})
-        self.state = State(model.layout.weights(tensors), self.state.velocity if server_round > 1 else None)
-        if isinstance(self.children, OrdinaryChildren):
-            self.children.config = config
-        self._open(
-            (server_round, 0),
-            {str(node): node for node in wait_for_nodes(grid, self.tier.settings.topology.devices or 1)},
-        )
-        return self._poll.requests()
-
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        """The next model, and how many replies got each verdict."""
-        self._poll.receive(replies)
-        counts = Counter(verdict.verdict for verdict in self._close().verdicts)
-        return arrays_of(self.state.weights, self.tier.model), MetricRecord({str(k): n for k, n in counts.items()})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -132,5 +176,8 @@ class Aggregator(Strategy):
         return self._evaluation.aggregate_evaluate(server_round, replies) if self._evaluation else None
 
     def summary(self) -> None:
-        tier = self.tier
-        log(INFO, "\t└──> keep %s, %d fine-tuning steps, momentum %s", tier.keep, tier.steps, tier.momentum)
+        log(INFO, "\t└──> steps: %s", ", ".join(type(step).__name__ for step in self.steps))
+
+
+def _saved(**tensors: Tensor | None) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None})

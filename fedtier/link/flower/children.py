@@ -1,26 +1,25 @@
 """A parent's side of the protocol: what each child must be sent, and what its reply amounts to."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
 from flwr.app import Message, RecordDict
 
-from fedtier.common.aggregation.steps import State
 from fedtier.common.aggregation.verdicts import Kind, Verdict
-from fedtier.common.compression.codec import decode, dense_size
-from fedtier.common.compression.publishing import owed, published
-from fedtier.common.compression.update import Update, Weights, applied
+from fedtier.common.compression.serialising import decode
+from fedtier.common.compression.top_k import Rate
+from fedtier.common.compression.update import Update, Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import Feed, digest_of_weights
 from fedtier.common.protocol.messages import Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
 from fedtier.common.protocol.run_setup import RunSetup, frozen_bytes
-from fedtier.common.storage.store import Store
+from fedtier.common.storage.store import ParentKey, Store
 from fedtier.link.flower.messages import body_of, record
 from fedtier.link.grpc.frames import Final
 
-ENVELOPE = 1 << 12
+ENVELOPE = 1 << 16  # with room for a client's own metrics
 MAX_VERDICTS = 1 << 22  # compressed
 
 
@@ -33,18 +32,20 @@ class Answer:
     verdict: Kind = "kept"
     reason: str = ""
     below: Sequence[Verdict] = ()  # an edge's verdicts on its devices
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Children(Protocol):
     reply_limit: int  # bytes that no honest reply exceeds
+    way_down: Rate | None  # how far the model's changes are compressed for them
 
-    def begin(self, round_id: RoundId, weights: Weights, *, final: bool = False) -> None:
-        """Start a round in which `weights` are handed out: to train on, or to keep."""
+    def begin(self, round_id: RoundId, weights: Weights, lr_factor: float) -> None:
+        """Start a round in which `weights` are handed out to train on."""
 
     def request(self, name: str) -> RecordDict: ...
 
-    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
-        """End the round. The state to go on from, which is as near to `after` as the children can be told."""
+    def conclude(self, verdicts: Iterable[Verdict], change: bytes | None, weights: Weights) -> None:
+        """End the round. On a compressed link, `change` leads the children to `weights`."""
 
     def read(self, name: str, reply: Message) -> Answer | None:
         """None: the child must be asked again. Raises MalformedError."""
@@ -68,31 +69,32 @@ class OurChildren:
     def __init__(self, run: str, setup: RunSetup, *, edges: bool) -> None:
         self._run, self._setup, self._edges = run, setup, edges
         layout = setup.model.layout
-        self.reply_limit = dense_size(layout) + (MAX_VERDICTS if edges else 0) + ENVELOPE
-        self._rate = setup.way_down
+        self.reply_limit = layout.wire.dense_size + (MAX_VERDICTS if edges else 0) + ENVELOPE
+        self.way_down = setup.way_down
         up = setup.from_edges if edges else setup.from_devices
         self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
-        self.feed, self._ledger = Feed(layout, shrunk=self._rate is not None), _Ledger()
+        self.feed, self._ledger = Feed(layout, shrunk=self.way_down is not None), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
         self._requests: dict[Hashable, RecordDict] = {}
 
-    def begin(self, round_id: RoundId, weights: Weights, *, final: bool = False) -> None:
-        self._round_id, self._final, self._file, self._requests = round_id, final, "", {}
-        if not self._rate or not self.feed.tip:
+    def begin(self, round_id: RoundId, weights: Weights, lr_factor: float) -> None:
+        self._round_id, self._lr_factor, self._requests = round_id, lr_factor, {}
+        self._final, self._file = False, ""
+        if not self.way_down or not self.feed.tip:
             self.feed.follow(b"", (), digest_of_weights(weights), weights)
         elif self.feed.anchor == self.feed.tip:
             self.feed.resume(weights)
 
     def hand_over(self, final: Final, weights: Weights) -> None:
         """Have the children keep `weights` as the run's model."""
-        self.begin((final.rounds, 0), weights, final=True)
-        self._file = final.file
+        self.begin(RoundId(final.rounds), weights, 1.0)
+        self._final, self._file = True, final.file
 
     def request(self, name: str) -> RecordDict:
         """Children that need the same are sent the same bytes."""
         setup, ledger = self._setup, self._ledger
         # A newcomer is taken to have built the first model from the seed.
-        holds = ledger.holds.get(name, (self.feed.first,)) if self._rate else ()
+        holds = ledger.holds.get(name, (self.feed.first,)) if self.way_down else ()
         needs = (name not in ledger.briefed, name in self._unfrozen, holds, ledger.unused.get(name))
         if needs not in self._requests:
             setup_message = (setup.for_edges if self._edges else setup.for_devices) if needs[0] else None
@@ -100,7 +102,16 @@ class OurChildren:
             way = self.feed.delivery(holds)
             model = memoryview(way.model)
             request = Request(
-                self._run, self._round_id, model, self._final, setup_message, frozen, way.route, needs[3], self._file
+                self._run,
+                self._round_id,
+                model,
+                self._final,
+                setup_message,
+                frozen,
+                way.route,
+                needs[3],
+                self._file,
+                self._lr_factor,
             )
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
@@ -120,18 +131,19 @@ class OurChildren:
             else:
                 self._ledger.holds[name] = said.holds
             return None
-        if self._rate and said.kind != "failed":
+        if self.way_down and said.kind != "failed":
             self._ledger.holds[name] = tuple(dict.fromkeys([self.feed.anchor, self.feed.tip]))
         below = unpack_verdicts(said.verdicts, said.times) if self._edges and said.verdicts else ()
         if said.kind != "update":
             return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
         try:
-            return Answer(decode(said.update or b"", self._setup.model.layout), said.examples, below=below)
+            update = decode(said.update or b"", self._setup.model.layout)
+            return Answer(update, said.examples, below=below, metrics=said.all_metrics())
         except MalformedError as error:
             return Answer(verdict="malformed", reason=str(error), below=below)
 
-    def conclude(self, verdicts: Iterable[Verdict], before: State, after: State) -> State:
-        settings, unused = self._setup.settings, self._ledger.unused
+    def conclude(self, verdicts: Iterable[Verdict], change: bytes | None, weights: Weights) -> None:
+        unused = self._ledger.unused
         if self._feedback:
             for verdict in verdicts:
                 if verdict.verdict in ("missing", "failed"):
@@ -141,21 +153,15 @@ class OurChildren:
                 else:
                     unused.pop(verdict.node, None)
         self._requests = {}
-        if not self._rate:
-            return after
-        if self._round_id[1] == settings.edge.rounds:  # an edge's last round goes up, not down
-            return State(applied(before.weights, owed(before, after)))
-        state, change = published(before, after, self._setup.model.layout, self._rate)
-        if self._round_id[1]:
-            self.feed.extend(change, state.weights)
-        else:
-            self.feed.follow(self.feed.anchor, [change], digest_of_weights(state.weights), state.weights)
-        return state
+        if change and self._round_id.edge:
+            self.feed.extend(change, weights)
+        elif change:
+            self.feed.follow(self.feed.anchor, [change], digest_of_weights(weights), weights)
 
     def save(self, store: Store) -> None:
-        store.put("children", pack(self._ledger))
+        store.put(ParentKey.CHILDREN, pack(self._ledger))
         self.feed.save(store)
 
     def restore(self, store: Store) -> None:
-        self._ledger = unpack(store.get("children") or pack(_Ledger()), _Ledger)
+        self._ledger = unpack(store.get(ParentKey.CHILDREN) or pack(_Ledger()), _Ledger)
         self.feed.restore(store)

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
@@ -95,3 +95,17 @@ class ThinGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+
+class NamedNodes(ThinGrid):
+    """A Grid that only says who is there. Someone else carries the messages."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        super().__init__()
+        self.ids = ids
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.ids.values())
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        return []

@@ -31,6 +31,7 @@ class Poll:
         self.answers: dict[str, Answer] = {}
         self.waiting: set[str] = set()  # asked or still to be asked, and not answered
         self.to_ask: list[str] = []
+        self.ready: list[Message] = []  # requests that are made, and that the carrier has yet to take
         self._names: dict[int, str] = {}
         self._failed: set[str] = set()
         self._asks: Counter[str] = Counter()
@@ -62,14 +63,14 @@ class Poll:
         return set(self._failed)
 
     def requests(self) -> list[Message]:
-        names, self.to_ask = self.to_ask, []
+        names, ready, self.to_ask, self.ready = self.to_ask, self.ready, [], []
         contents = {name: self._children.request(name) for name in names}
         self._asks.update(names)
         self._down.update({name: _size(content) for name, content in contents.items()})
         now = time.monotonic()
         for name in names:
             self._began.setdefault(name, now)
-        return [instruction(content, self.nodes[name]) for name, content in contents.items()]
+        return ready + [instruction(content, self.nodes[name]) for name, content in contents.items()]
 
     def receive(self, replies: Iterable[Message]) -> None:
         now = time.monotonic()
@@ -129,7 +130,7 @@ def drive(exchange: Exchange[T], complete: Callable[[Poll], None]) -> T:
 
 def ask_everyone(polls: Sequence[Poll], grid: Grid) -> None:
     """Complete polls over a Grid that returns when its nodes have answered. Their messages travel together."""
-    while asking := [poll for poll in polls if poll.to_ask]:
+    while asking := [poll for poll in polls if poll.to_ask or poll.ready]:
         replies = {
             r.metadata.src_node_id: r for r in grid.send_and_receive([m for poll in asking for m in poll.requests()])
         }

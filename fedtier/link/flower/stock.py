@@ -1,86 +1,137 @@
-"""One of Flower's own strategies in place of our mean."""
+"""A Flower strategy in place of our mean: one of Flower's own by name, or the user's."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
 
-import numpy as np
 import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.common import Code, FitRes, Parameters, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.serverapp import strategy as flower
 
+from fedtier.common.aggregation.averaging import moved_by
+from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates, without
 from fedtier.common.compression.update import Update, Weights, applied, mean
+from fedtier.common.config.importing import names_code, not_here
 from fedtier.common.config.settings import Aggregation
 from fedtier.common.errors import InputError
 from fedtier.common.model.layout import Layout, join, split
-from fedtier.common.protocol.messages import RoundId
-from fedtier.common.storage.store import Store
-from fedtier.link.flower.messages import ThinGrid, instruction
+from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.storage.store import ParentKey, Store
+from fedtier.common.task.trees import decode_tree, encode_tree
+from fedtier.link.flower.messages import NamedNodes, instruction
 
 # Who is asked, and how many are enough, stays our decision.
 _OURS = ("fraction_", "min_", "weighted_by", "arrayrecord", "configrecord", "train_metrics", "evaluate_", "selection")
-_MEMORY = ("momentum_vector", "m_t", "v_t")  # where those with momentum keep it
+_FIRST_RELEASE = ("momentum_vector", "m_t", "v_t")  # the attributes that it stored, each under its own key
 
 
-def stock_strategy(tier: str, settings: Aggregation) -> flower.FedAvg:
-    kind: type[flower.FedAvg] = getattr(flower, str(settings.strategy))
+def stock_step(tier: str, settings: Aggregation, own: Callable[..., Any] | None) -> "Stock | None":
+    """`own` makes the user's strategy from its options."""
+    if not settings.strategy:
+        return None
+    if names_code(settings.strategy) and not own:
+        raise not_here(f"{tier}.strategy", settings.strategy)
+    kind = own if own and names_code(settings.strategy) else getattr(flower, settings.strategy)
     known = [name for name in inspect.signature(kind).parameters if not name.startswith(_OURS)]
-    if unknown := [name for name in settings.options if name not in known]:
+    if not names_code(settings.strategy) and (unknown := [name for name in settings.options if name not in known]):
         choice = f"Choose from {', '.join(known)}." if known else "It has none: remove it."
         raise InputError(*(f"{tier}.options: {settings.strategy} has no option {name}. {choice}" for name in unknown))
     try:
-        strategy = kind(**settings.options)  # type: ignore[arg-type]
-    except ValueError as error:
+        strategy = kind(**settings.options)
+    except (TypeError, ValueError) as error:
         raise InputError(f"{tier}.options: {error}") from None
-    strategy.fraction_train = 0.0  # so that it does not sample, which it would do with the global `random`
-    return strategy
+    if not (isinstance(strategy, flower.Strategy) or hasattr(strategy, "aggregate_fit")):
+        raise InputError(f"{tier}.strategy is a {type(strategy).__name__}. Give a Flower Strategy.")
+    if getattr(strategy, "proximal_mu", 0):
+        raise InputError(f"{tier}.strategy: FedProx works on the devices, not here. Set client.proximal in its place.")
+    return Stock(strategy)
 
 
-class _Nobody(ThinGrid):
-    def get_node_ids(self) -> list[int]:
-        return []
+class Stock(Step):
+    """Gives the strategy the trained parameters, dense and in name order. Buffers get a plain mean."""
 
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        return []
+    needs_single_updates = True
 
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
 
-class Stock:
-    """Gives the strategy dense parameters in name order. Buffers never reach it: they get a plain mean."""
-
-    def __init__(self, strategy: flower.FedAvg, layout: Layout, edge_rounds: int) -> None:
-        self._strategy, self._layout, self._edge_rounds = strategy, layout, edge_rounds
-
-    def __call__(self, base: Weights, updates: list[Update], examples: list[int], round_id: RoundId) -> Update | None:
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        _, updates, found = without(state, updates, {n: "no examples" for n, u in updates.items() if not u.examples})
+        if not updates:
+            return StepResult(state, updates, found)
         # Counted from 1 across edge rounds: FedAdam corrects its bias by it.
-        number = (round_id[0] - 1) * self._edge_rounds + round_id[1] if round_id[1] else round_id[0]
-        if isinstance(self._strategy, flower.FedAvgM):
-            self._strategy.current_arrays = None  # else it would step from its own last result
-        self._strategy.configure_train(number, self._arrays(base), ConfigRecord(), _Nobody())
-        replies = [self._reply(i, applied(base, u), n) for i, (u, n) in enumerate(zip(updates, examples, strict=True))]
-        arrays, _ = self._strategy.aggregate_train(number, replies)
+        server, edge = round.id
+        number, layout = (server - 1) * round.settings.edge.rounds + edge if edge else server, round.model.layout
+        with Stream(derive(round.settings.seed, "strategy", *round.id, round.aggregator)):
+            modern = isinstance(self._strategy, flower.Strategy)
+            arrays = (self._by_messages if modern else self._by_results)(number, state.weights, updates, layout)
         if arrays is None:
-            return None
+            reasons = dict.fromkeys(updates, "too few updates for the strategy")
+            return StepResult(state, {}, Measurements({**found.rejected, **reasons}))
         tensors = {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}
-        values = join(self._layout.parameters, tensors, torch.float32) - base.parameters
-        return Update(values, None, mean(base, updates, examples).buffers)
+        values = join(layout.parameters, tensors, torch.float32, layout.device) - state.weights.parameters
+        each = list(updates.values())
+        buffers = mean(state.weights, [one.update for one in each], [one.examples for one in each]).buffers
+        return StepResult(moved_by(round, state, Update(values, None, buffers)), updates, found)
 
-    def _arrays(self, weights: Weights) -> ArrayRecord:
-        slots = self._layout.parameters
-        return ArrayRecord({s.names[0]: Array(t) for s, t in zip(slots, split(slots, weights.parameters), strict=True)})
+    def _by_messages(self, number: int, base: Weights, updates: Updates, layout: Layout) -> ArrayRecord | None:
+        strategy, replies = self._strategy, []
+        if isinstance(strategy, flower.FedAvgM):
+            strategy.current_arrays = None  # else it would step from its own last result
+        waited_for = (getattr(strategy, f"min_{what}_nodes", 0) for what in ("train", "available"))
+        present = NamedNodes({str(node): node for node in range(max(len(updates), *waited_for))})
+        strategy.configure_train(number, _record(base, layout), ConfigRecord(), present)
+        shared = set.intersection(*(set(one.metrics) for one in updates.values()))  # Flower wants the same from all
+        for node, one in enumerate(updates.values()):
+            metrics = MetricRecord({**{key: one.metrics[key] for key in sorted(shared)}, "num-examples": one.examples})
+            content = RecordDict({"arrays": _record(applied(base, one.update), layout), "metrics": metrics})
+            replies.append(Message(content, reply_to=instruction(RecordDict(), node)))
+        arrays: ArrayRecord | None = strategy.aggregate_train(number, replies)[0]
+        return arrays
 
-    def _reply(self, node: int, weights: Weights, examples: int) -> Message:
-        content = RecordDict({"arrays": self._arrays(weights), "metrics": MetricRecord({"num-examples": examples})})
-        return Message(content, reply_to=instruction(RecordDict(), node))
+    def _by_results(self, number: int, base: Weights, updates: Updates, layout: Layout) -> ArrayRecord | None:
+        """For a strategy of `flwr.server.strategy`, the API that goes with NumPyClients."""
+        strategy, start = self._strategy, _record(base, layout)
+        if hasattr(strategy, "current_weights"):  # else these would step from their own last result
+            strategy.current_weights = start.to_numpy_ndarrays()
+        strategy.initial_parameters = ndarrays_to_parameters(start.to_numpy_ndarrays())
+        results = []
+        for name, one in updates.items():
+            sent = ndarrays_to_parameters(_record(applied(base, one.update), layout).to_numpy_ndarrays())
+            results.append(
+                (SimpleNamespace(cid=name), FitRes(Status(Code.OK, ""), sent, one.examples, {**one.metrics}))
+            )
+        parameters: Parameters | None = strategy.aggregate_fit(number, results, [])[0]
+        if parameters is None:
+            return None
+        return ArrayRecord(dict(zip(start, map(Array, parameters_to_ndarrays(parameters)), strict=True)))
 
     def save(self, store: Store) -> None:
-        for name in _MEMORY:
-            if memory := getattr(self._strategy, name, None):
-                items = memory.items() if isinstance(memory, dict) else enumerate(memory)
-                store.put(name, safetensors.numpy.save({str(key): np.asarray(value) for key, value in items}))
+        """Every attribute that is made of arrays and plain values, such as momentum."""
+        memory = {}
+        for name, value in vars(self._strategy).items():
+            record = isinstance(value, ArrayRecord)
+            with suppress(TypeError, OverflowError):
+                memory[name] = (record, encode_tree({k: a.numpy() for k, a in value.items()} if record else value))
+        store.put(ParentKey.STRATEGY, encode_tree(memory))
 
     def restore(self, store: Store) -> None:
-        for name in _MEMORY:
+        if saved := store.get(ParentKey.STRATEGY):
+            for name, (record, encoded) in decode_tree(saved).items():
+                value = decode_tree(encoded)
+                setattr(self._strategy, name, ArrayRecord({k: Array(a) for k, a in value.items()}) if record else value)
+            return
+        for name in _FIRST_RELEASE:
             if hasattr(self._strategy, name) and (saved := store.get(name)):
                 arrays = safetensors.numpy.load(saved)
                 listed = name == "momentum_vector"
                 setattr(self._strategy, name, [arrays[str(i)] for i in range(len(arrays))] if listed else arrays)
+
+
+def _record(weights: Weights, layout: Layout) -> ArrayRecord:
+    tensors = split(layout.parameters, weights.parameters.cpu())
+    return ArrayRecord({slot.names[0]: Array(tensor) for slot, tensor in zip(layout.parameters, tensors, strict=True)})

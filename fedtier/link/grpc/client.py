@@ -151,7 +151,7 @@ class LinkClient:
                 log.warning("moving to %s", self.parent, extra={"parent": self.parent})
             # At once after a good connection, then ever more rarely; at random, so that a fleet does not dial as one.
             pause = 0.2 if self._left - began > 2 else min(max(1.0, waited / 10), PATIENCE)
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
 
     def _explain(self, problem: str, welcomed: bool) -> None:
         """Once for each new kind of trouble."""

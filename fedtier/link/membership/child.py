@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedtier.common.errors import InputError, MalformedError, UnfitError
-from fedtier.common.protocol.messages import Reply, Request, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.messages import Reply, Request, RoundId, pack, unpack, unpack_verdicts
 from fedtier.common.storage.status import Role
 from fedtier.common.storage.store import Checkpoint
 from fedtier.link.grpc.client import PATIENCE, LinkClient
@@ -93,7 +93,9 @@ class Child:
         except MalformedError as error:
             log.warning("refused a request: %r", str(error))
             self.vitals.replied("failed")
-            body = pack(Reply(request.round_id if request else (0, 0), "failed", reason=f"bad request: {error!s:.500}"))
+            body = pack(
+                Reply(request.round_id if request else RoundId(0), "failed", reason=f"bad request: {error!s:.500}")
+            )
         except InputError as error:
             # Most messages can quote this node's files, so they stay here.
             reason = (
@@ -101,7 +103,9 @@ class Child:
                 if isinstance(error, UnfitError)
                 else "its model or data does not fit the run; its own log says why"
             )
-            self.uplink.reply(payload, pack(Reply(request.round_id if request else (0, 0), "failed", reason=reason)))
+            self.uplink.reply(
+                payload, pack(Reply(request.round_id if request else RoundId(0), "failed", reason=reason))
+            )
             self.vitals.replied("failed")
             if not self.place.stay:
                 raise
@@ -124,7 +128,7 @@ class Child:
         if worked:
             self.store.put("asked", asked)
             self.store.put("reply", body)
-        final = Final(request.run, request.round_id[0], request.file) if reply.kind == "stored" else None
+        final = Final(request.run, request.round_id.server, request.file) if reply.kind == "stored" else None
         self.hold(final if worked else self.uplink.holds)
         self._count(request, reply, time.monotonic() - began)
         return body
@@ -134,9 +138,9 @@ class Child:
         if reply.kind in ("update", "abstained"):
             fields: dict[str, object] = {"reply": reply.kind, "bytes": len(reply.update or b"")}
             fields |= {"reason": reply.reason} if reply.reason else {}
-            fields |= {"edge_round": request.round_id[1]} if request.round_id[1] else {}
+            fields |= {"edge_round": request.round_id.edge} if request.round_id.edge else {}
             fields |= {"verdicts": self.vitals.judged(unpack_verdicts(reply.verdicts))} if reply.verdicts else {}
-            self.vitals.round_done(request.run, request.round_id[0], seconds, **fields)
+            self.vitals.round_done(request.run, request.round_id.server, seconds, **fields)
 
     def over(self) -> bool:
         """Whether the run has ended for this node, and its parent has no later run or is no longer there to ask."""

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from torch.nn.functional import normalize
 
-from fedtier.common.aggregation.evidence import UpdateEvaluator
-from fedtier.common.aggregation.scoring import ValidationSet
-from fedtier.common.aggregation.screening import LONGEST, Scale, fault, scale_of
-from fedtier.common.aggregation.steps import reference_update
+from fedtier.common.aggregation.evidence import UpdateEvaluator, evaluator_for
+from fedtier.common.aggregation.reputation import Scale
+from fedtier.common.aggregation.scoring import validation_set
+from fedtier.common.aggregation.screening import LONGEST, fault, reference_update, scale_of
+from fedtier.common.aggregation.steps import Round, State
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.sampling import class_wise
 
 STAND_INS = 500  # rows, as many as a flat server scores on
@@ -23,7 +24,7 @@ LEAST_AGREEMENT = -0.25  # at which a sender's standing neither rises nor falls
 
 
 class Coalition:
-    def __init__(self, rows: Sequence[Examples], seed: int) -> None:
+    def __init__(self, rows: Sequence[Rows], seed: int) -> None:
         pooled = joined(rows)
         self._rows = pooled.take(class_wise(pooled.y, STAND_INS, generator(seed, "conspiracy")))
         self._study = functools.lru_cache(maxsize=8)(self._studied)
@@ -32,13 +33,9 @@ class Coalition:
         """A copy of the screening, and a cover: an update that is good for the shared rows and for half of theirs."""
         instruction = generator(setup.settings.seed, "conspiracy", *round_id).permutation(len(self._rows))
         tested, trained = self._rows.take(instruction[::2]), joined([self._rows.take(instruction[1::2]), setup.shared])
-        evaluator = UpdateEvaluator(ValidationSet(setup.model, weights, tested))
-        cover, reference = (
-            reference_update(
-                setup.model, setup.settings, weights, rows if len(rows) else tested, (*round_id, "conspiracy")
-            )
-            for rows in (trained, tested)
-        )
+        evaluator = evaluator_for(validation_set(setup.model, weights, tested))
+        pretended = Round(round_id, "conspiracy", setup.settings, setup.model, State(weights), tested)
+        cover, reference = (reference_update(pretended, rows if len(rows) else tested) for rows in (trained, tested))
         return evaluator, cover, scale_of(evaluator, reference, round_id[0])
 
     def disguised(self, instruction: TrainInstruction, poison: Update) -> Update:

@@ -11,10 +11,12 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedtier.client.device import Device
 from fedtier.client.local import Prepared, job_for
-from fedtier.common.compression.codec import decode, encode
-from fedtier.common.compression.update import Update, Weights, difference
+from fedtier.client.node import DeviceNode
+from fedtier.common.aggregation.averaging import FineTune
+from fedtier.common.aggregation.screening import Screen
+from fedtier.common.compression.serialising import decode, encode
+from fedtier.common.compression.update import Update, difference
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.inbox import TrainInstruction
@@ -22,7 +24,9 @@ from fedtier.common.protocol.messages import Reply, Request, pack, unpack
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.store import Store
-from fedtier.common.task.examples import Examples
+from fedtier.common.task.datasets import in_memory
+from fedtier.common.task.examples import Rows
+from fedtier.common.training.job import Trained
 from fedtier.data.trial import Trial
 from fedtier.edge.node import Edge
 from fedtier.edge.strategy import EdgeStrategy
@@ -31,7 +35,6 @@ from fedtier.server.plan import Plan
 from fedtier.simulation.attacks import faults as attacks
 from fedtier.simulation.attacks.adaptive import Coalition
 
-CLAIMED_ROWS = 1_000_000
 IN_THE_ROWS = ("label", "backdoor", "adaptive")  # the other kinds are made of updates
 
 
@@ -48,16 +51,17 @@ def cast(settings: Settings, trial: Trial) -> tuple[list[str], list[str]]:
     return sorted(edges), sorted(devices)
 
 
-class Attacker(Device):
+class Attacker(DeviceNode):
     """Trains on its own rows alone, poisoned or not, and leaves the rest to `Tampering`."""
 
-    def __init__(self, name: str, rows: Examples, store: Store, setups: RunSetups, plan: Plan) -> None:
+    def __init__(self, name: str, rows: Rows, store: Store, setups: RunSetups, plan: Plan) -> None:
         attack, spec = plan.settings.attack, plan.model.spec
-        if attack.kind == "backdoor":
-            rows = attacks.with_backdoor(rows, spec, generator(plan.settings.seed, "backdoor", name))
-        super().__init__(
-            name, attacks.flipped_labels(rows, spec) if attack.kind in ("label", "adaptive") else rows, store, setups
-        )
+        if attack.kind == "backdoor" and len(rows):
+            rows = attacks.with_backdoor(in_memory(rows), spec, generator(plan.settings.seed, "backdoor", name))
+        elif attack.kind in IN_THE_ROWS and len(rows):
+            rows = attacks.flipped_labels(in_memory(rows), spec)
+        super().__init__(name, rows, store, setups)
+        self._rows = rows
         # The other kinds are made of the honest devices' updates, as long as there are some.
         self._trains = attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
 
@@ -66,22 +70,21 @@ class Attacker(Device):
         if isinstance(step, Reply):
             return step
         if not self._trains:
-            return unchecked([step], [step.instruction.weights])[0]
-        assert isinstance(self._rows, Examples)
+            return unchecked([step], [Trained(step.instruction.weights, {})])[0]
         return dataclasses.replace(step, job=job_for(step.instruction, self.name, self._rows, self._rows.none()))
 
 
 def unchecked(
-    prepared: Sequence[Prepared], trained: Sequence[Weights], coalition: Coalition | None = None
+    prepared: Sequence[Prepared], trained: Sequence[Trained], coalition: Coalition | None = None
 ) -> list[Reply]:
     """How attackers finish a job."""
     replies = []
-    for one, weights in zip(prepared, trained, strict=True):
-        instruction, update = one.instruction, difference(weights, one.instruction.weights)
+    for one, result in zip(prepared, trained, strict=True):
+        instruction, update = one.instruction, difference(result.weights, one.instruction.weights)
         encoded = encode(
             coalition.disguised(instruction, update) if coalition else update, instruction.setup.model.layout
         )
-        replies.append(Reply(instruction.round_id, "update", memoryview(encoded), CLAIMED_ROWS))
+        replies.append(Reply(instruction.round_id, "update", memoryview(encoded), one.examples))
     return replies
 
 
@@ -91,16 +94,17 @@ class HostileEdge(Edge):
     def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:
         strategy = super()._strategy(instruction)
         if instruction.setup.settings.attack.kind in IN_THE_ROWS:
-            strategy.tier = dataclasses.replace(strategy.tier, screen=False, steps=0)
+            strategy.steps = [step for step in strategy.steps if not isinstance(step, Screen | FineTune)]
         return strategy
 
 
 class Tampering(ThinGrid):
     """Replaces the bad nodes' updates, knowing what every honest node of their tier has sent in that round."""
 
-    def __init__(self, grids: Sequence[Grid], bad: Collection[str], plan: Plan) -> None:
+    def __init__(self, grids: Sequence[Grid], bad: Collection[str], plan: Plan, claimed_rows: int) -> None:
         """A node is looked for in each of `grids` in turn."""
         super().__init__()
+        self._claimed_rows = claimed_rows
         self._homes = {node: grid for grid in reversed(grids) for node in grid.get_node_ids()}
         self._grids, self._bad, self._plan = grids, {node_id(name): name for name in bad}, plan
 
@@ -116,14 +120,16 @@ class Tampering(ThinGrid):
         bad = [node for node in said if node in self._bad and said[node].update]
         if kind in IN_THE_ROWS or not bad:
             for node in bad:
-                replies[node] = answer(sent[node], pack(msgspec.structs.replace(said[node], examples=CLAIMED_ROWS)))
+                replies[node] = answer(
+                    sent[node], pack(msgspec.structs.replace(said[node], examples=self._claimed_rows))
+                )
             return list(replies.values())
 
         dense: dict[int, Update] = {}
         for node, reply in said.items():
             with suppress(MalformedError):  # no update, or one from a model that the attack has already wrecked
                 update = decode(reply.update or b"", layout)
-                dense[node] = Update(update.add_to(torch.zeros(layout.size)), None, update.buffers)
+                dense[node] = Update(update.add_to(update.values.new_zeros(layout.size)).cpu(), None, update.buffers)
         others, bad = [node for node in dense if node not in self._bad], [node for node in bad if node in dense]
         if not bad:
             return list(replies.values())
@@ -134,7 +140,7 @@ class Tampering(ThinGrid):
             values = self._individual(own.values, honest, node, said[node]) if common is None else common
             forged = memoryview(encode(Update(values, None, own.buffers), layout))
             replies[node] = answer(
-                sent[node], pack(msgspec.structs.replace(said[node], update=forged, examples=CLAIMED_ROWS))
+                sent[node], pack(msgspec.structs.replace(said[node], update=forged, examples=self._claimed_rows))
             )
         return list(replies.values())
 

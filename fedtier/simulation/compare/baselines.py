@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from fedtier.common.compression.update import Weights
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.runtime.seeds import derive
-from fedtier.common.task.examples import Examples, joined
-from fedtier.common.task.metrics import Metrics, evaluate
+from fedtier.common.task.examples import Rows, joined
+from fedtier.common.task.supervised import Metrics
 from fedtier.common.training.baselines import trained_alone
 from fedtier.data.splits.cutting import Site
 from fedtier.report.comparison.summaries import LOCAL, POOLED
@@ -56,7 +57,7 @@ def reference(name: str, simulation: Simulation) -> Summary:
     }
 
 
-def _trained(simulation: Simulation, parts: Sequence[Examples], name: str) -> Weights:
+def _trained(simulation: Simulation, parts: Sequence[Rows], name: str) -> Weights:
     return trained_alone(simulation.plan.model, joined(parts), simulation.plan.settings, name)
 
 

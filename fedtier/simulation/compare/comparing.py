@@ -1,9 +1,11 @@
 """A comparison from its settings to its folder: every entry on the same split, seed by seed."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -16,11 +18,11 @@ from fedtier.common.storage.files import as_json, names_in, write_atomically
 from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
-from fedtier.report.comparison.summaries import LOCAL, PUBLIC, Comparison
+from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison
 from fedtier.report.files import HistoryLines, Numbered
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
-from fedtier.server.plan import origin_of
+from fedtier.server.plan import Origin
 from fedtier.server.rounds import Summary
 from fedtier.simulation.api import run
 from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
@@ -29,7 +31,7 @@ from fedtier.simulation.run import Simulation, default_out, prepare
 
 log = logging.getLogger(__name__)
 SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
-PAGE = "comparison.html"
+PAGE, SUMMARIES = "comparison.html", "comparison.json"
 
 
 class _Round(Numbered):
@@ -37,15 +39,19 @@ class _Round(Numbered):
 
 
 def compare(
-    settings: Settings, config: Path | None, names: Sequence[str], seeds: int, out: Path | None, progress: bool = False
+    settings: Settings,
+    origin: Origin,
+    title: str,
+    names: Sequence[str],
+    seeds: int,
+    out: Path | None,
+    progress: bool = False,
 ) -> tuple[Comparison, Path]:
     """Returns the folder too. What it holds already is not trained again."""
-    origin = origin_of(settings, config.parent if config else Path())
-    title = config.stem if config else Path(str(settings.data.source)).name
     trial = origin.trial(settings)
     possible = _possible(names, settings, trial)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
-    out = out or (usual := default_out(first.plan, title)).with_name(f"compare-{usual.name}")
+    out = out or default_out(first.plan, title, "compare-", SHARED)
     subject, notes = OWN if departures(settings) else settings.preset, list(_notes(first, settings, names, possible))
     summaries, curves = [], dict[str, list[list[float]]]()
     _check_folder(out)
@@ -56,7 +62,7 @@ def compare(
             trial = trial if seed == settings.seed else origin.trial(seeded)
             methods = federated(seeded)
             for name in possible:
-                simulation = prepare(methods.get(name, methods["fedavg"]), trial, origin)
+                simulation = prepare(methods.get(name, methods["fedavg"]), trial, _fresh(origin))
                 if name in REFERENCES:
                     summary = _remembered(name, simulation, shared)
                 else:
@@ -66,9 +72,14 @@ def compare(
                 score = f"{measure.label} {measure.phrase(measure.of(summary['metrics']))}"
                 log.info("%d/%d: %s, seed %d: %s", len(summaries), seeds * len(possible), name, seed, score)
         comparison = Comparison(title, summaries, measure, subject, notes, curves)
-        write_atomically(out / "comparison.json", as_json(summaries))
+        write_atomically(out / SUMMARIES, as_json(summaries))
         write_atomically(out / PAGE, comparison_page(comparison).encode(errors="replace"))  # names can be any bytes
     return comparison, out
+
+
+def _fresh(origin: Origin) -> Origin:
+    """A strategy that was given as an object must not take its momentum from one run into the next."""
+    return replace(origin, own=replace(origin.own, strategies=copy.deepcopy(origin.own.strategies)))
 
 
 def _check_folder(out: Path) -> None:
@@ -92,6 +103,9 @@ def _has_public(trial: Trial) -> bool:
 
 def _possible(names: Sequence[str], settings: Settings, trial: Trial) -> list[str]:
     needy = {PUBLIC, *(name for name, method in federated(settings).items() if public_users(method))}
+    names = [name for name in names if not trial.paths or name not in (POOLED, LOCAL)]  # the clients keep their rows
+    if not names:
+        raise InputError("--only: pooled and local-only need the devices' rows, which your own clients keep.")
     if possible := [name for name in names if _has_public(trial) or name not in needy]:
         return possible
     raise InputError(f"--only: {', '.join(names)} cannot run without 4 public rows or more. Raise data.public.")
@@ -132,7 +146,10 @@ def _kept(name: str, site: Site, trial: Trial, nodes: Summary) -> float | None:
 
 def _notes(first: Simulation, settings: Settings, names: Sequence[str], possible: Sequence[str]) -> Iterator[str]:
     devices, sites = len(first.trial.devices), len(first.trial.sites)
-    if skipped := [name for name in names if name not in possible]:
+    skipped = [name for name in names if name not in possible]
+    if private := [name for name in skipped if first.trial.paths and name in (POOLED, LOCAL)]:
+        yield f"Left out, as your own clients keep their rows: {', '.join(private)}."
+    if skipped := [name for name in skipped if name not in private]:
         yield f"Left out, for want of public rows: {', '.join(skipped)}. Set data.public to include them."
     if keys := departures(settings):
         yield f"Your {', '.join(keys)} would change what a preset is, so only the entry {OWN} has that."

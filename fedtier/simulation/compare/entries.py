@@ -1,13 +1,14 @@
 """What a comparison runs: its entries, and the settings of each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedtier.common.config.loading import load_settings, resolve
+from fedtier.common.config.loading import NoPublicRows, load_settings, resolve
 from fedtier.common.config.presets import PRESETS, Layer
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 
+MOST_SEEDS = 100
 OWN = "config"  # the CONFIG as `simulate` would run it, where it departs from its preset
 REFERENCES = ("pooled", "public-only", "local-only")
 METHODS: dict[str, Layer] = {
@@ -21,14 +22,21 @@ METHOD_KEYS = {key for layer in PRESETS.values() for key in layer} | {
 }  # fmt: skip
 
 
-def settings_to_compare(config: Path | None, overrides: Sequence[str]) -> Settings:
+def seed_problems(seeds: int) -> list[str]:
+    return [] if 1 <= seeds <= MOST_SEEDS else [f"--seeds {seeds} is out of range. Give 1 to {MOST_SEEDS}."]
+
+
+def settings_to_compare(
+    config: Path | None, overrides: Sequence[str] | Mapping[str, object], *, demo: bool = True
+) -> Settings:
     """As for `simulate`, except that `data.public = 0` need not come with a preset that can do without."""
     try:
-        return load_settings(config, overrides)
+        return load_settings(config, overrides, demo=demo)
     except InputError as error:
-        if not all(problem.startswith("data.public = 0") for problem in error.problems):
+        if not all(isinstance(problem, NoPublicRows) for problem in error.problems):
             raise
-        return load_settings(config, [*overrides, "preset=fedavg"])
+        plain = {**overrides, "preset": "fedavg"} if isinstance(overrides, Mapping) else [*overrides, "preset=fedavg"]
+        return load_settings(config, plain, demo=demo)
 
 
 def with_method(settings: Settings, name: str) -> Settings:

@@ -19,8 +19,9 @@ from fedtier.server.folder import RunFolder
 from fedtier.server.plan import origin_of
 from fedtier.server.progress import describe, progress_bar
 from fedtier.server.rounds import untrained
-from fedtier.simulation.flower.nodes import Fleet, NodeGrid, device_app, find_devices
+from fedtier.simulation.flower.nodes import NodeGrid, device_app, find_devices
 from fedtier.simulation.flower.offline import offline_ray
+from fedtier.simulation.grids import Fleet
 from fedtier.simulation.run import default_out, load, run_over
 
 _SIMULATED = Path(sys.argv[0]).stem == "flwr-simulation"
@@ -47,7 +48,8 @@ def _settings(config: Path | None, overrides: tuple[str, ...], devices: int) -> 
 def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int) -> Fleet:
     settings = _settings(config, overrides, devices)
     origin = origin_of(settings, config.parent if config else Path())
-    return Fleet(origin.trial(settings).devices, RunSetups(origin.own))
+    trial = origin.trial(settings)
+    return Fleet(trial.devices, trial.paths, RunSetups(origin.own))
 
 
 client = device_app(lambda context, devices: _fleet(*_arguments(context), devices))

@@ -9,13 +9,12 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from fedtier.client.device import Device
 from fedtier.common.protocol.messages import pack, unpack
 from fedtier.common.runtime.threads import one_core
 from fedtier.common.storage.store import ChildKey, MemoryStore, Scope, Store
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, instruction, node_id, record
-from fedtier.simulation.flower.nodes import Check, Fleet, ask, failure
-from fedtier.simulation.grids import DeviceGrid
+from fedtier.simulation.flower.nodes import Check, ask, failure
+from fedtier.simulation.grids import DeviceGrid, Fleet
 
 BATCH_BYTES = 1 << 26  # of dense weights for the devices of one message
 
@@ -38,7 +37,7 @@ class Batch(msgspec.Struct, frozen=True):
 def _served(batch: Batch, fleet: Fleet, together: int) -> Batch:
     before = {key: batch.values[place] for key, place in batch.state.items()}
     store = MemoryStore(before)
-    devices = [Device(name, fleet.rows[name], Scope(store, f"device/{name}"), fleet.setups) for name in batch.bodies]
+    devices = [fleet.node(name, Scope(store, f"device/{name}")) for name in batch.bodies]
     requests = [instruction(record(batch.values[place]), node_id(name)) for name, place in batch.bodies.items()]
     replies = {r.metadata.src_node_id: body_of(r) for r in DeviceGrid(devices, together).send_and_receive(requests)}
     changed = ((key, store.get(key, b"")) for key in before | store if store.get(key) is not before.get(key))

@@ -26,6 +26,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.telemetry import EventType
 
 from fedtier.common.errors import InputError, RunError
+from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.task.examples import Examples
 from fedtier.common.training.batched.grouping import together
@@ -33,9 +34,10 @@ from fedtier.link.flower.messages import wait_for_nodes
 from fedtier.server.folder import RunFolder
 from fedtier.server.rounds import Summary, Watcher
 from fedtier.simulation.flower.batches import BatchGrid, batch_app
-from fedtier.simulation.flower.nodes import Check, Fleet
+from fedtier.simulation.flower.nodes import Check
 from fedtier.simulation.flower.offline import offline_ray
 from fedtier.simulation.flower.shipping import own_modules, provide
+from fedtier.simulation.grids import Fleet
 from fedtier.simulation.run import Simulation, run_locally, run_over
 
 _RUNTIME = "flwr.simulation.run_simulation"  # by name, because its package has a function called the same
@@ -133,17 +135,23 @@ def _ray(devices: int) -> Iterator[None]:
 
 
 def _share(simulation: Simulation) -> Any:
-    """A reference to the rows and the model's code. The actors of a machine read one copy of the arrays."""
+    """A reference to the rows and the user's code. The actors of a machine read one copy of the arrays."""
     import ray
 
-    arrays = {name: (rows.x.numpy(), rows.y.numpy()) for name, rows in simulation.trial.devices.items()}
+    trial, own = simulation.trial, simulation.plan.own
+    arrays = {
+        name: (rows.x.numpy(), rows.y.numpy()) for name, rows in trial.devices.items() if isinstance(rows, Examples)
+    }
+    lazy = {name: rows for name, rows in trial.devices.items() if name not in arrays}
     try:
         # Pickled apart, because an actor can unpickle it only once it has the modules.
-        own = ray.cloudpickle.dumps(simulation.own)  # type: ignore[no-untyped-call]
-        return ray.put((arrays, own_modules() if simulation.own else {}, own))
+        needed = OwnCode(own.model, own.task, client=own.client)
+        code = ray.cloudpickle.dumps((needed, lazy))  # type: ignore[no-untyped-call]
+        return ray.put((arrays, trial.paths, own_modules() if needed != OwnCode() or lazy else {}, code))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
-            f"the model cannot be pickled for Ray: {error.__cause__ or error}. Remove that, or use the local engine."
+            f"the model, task or data cannot be pickled for Ray: {error.__cause__ or error}. "
+            "Remove that, or use the local engine."
         ) from error
 
 
@@ -151,11 +159,12 @@ def _share(simulation: Simulation) -> Any:
 def _fleet(shared: Any) -> Fleet:
     import ray
 
-    arrays, sources, own = ray.get(shared)
+    arrays, paths, sources, code = ray.get(shared)
     provide(sources)
     with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
         rows = {name: Examples(torch.from_numpy(x), torch.from_numpy(y)) for name, (x, y) in arrays.items()}
-    return Fleet(rows, RunSetups(pickle.loads(own)))
+    own, lazy = pickle.loads(code)
+    return Fleet(rows | lazy, paths, RunSetups(own))
 
 
 def actor_resources(machines: Sequence[Mapping[str, float]]) -> dict[str, float]:

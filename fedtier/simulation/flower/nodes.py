@@ -1,31 +1,21 @@
 """Devices on Flower's own nodes: what a node does with a message, and how the server finds and reaches it."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
 from flwr.serverapp import Grid
 
-from fedtier.client.device import Device
 from fedtier.common.errors import InputError, RunError
-from fedtier.common.protocol.run_setup import RunSetups
+from fedtier.common.protocol.messages import Request, pack, unpack
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.store import ChildKey, Scope, Store
-from fedtier.common.task.examples import Examples
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
+from fedtier.simulation.grids import Fleet
 
 Check = Callable[[], None]  # raises if there is no use in waiting any longer
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """What a process loads once, to stand in for any device: a Ray actor serves whichever node is next."""
-
-    rows: Mapping[str, Examples]
-    setups: RunSetups
 
 
 class ContextStore:
@@ -69,7 +59,7 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
                 for key, value in (saved or {}).items():
                     store.put(key, value if isinstance(value, bytes) else None)
                 store.changed.clear()
-                reply = answer(message, Device(name, fleet.rows[name], store, fleet.setups).respond(body_of(message)))
+                reply = answer(message, pack(fleet.node(name, store).reply(unpack(body_of(message), Request))))
                 if saved is not None:
                     reply.content["state"] = store.changed
                 return reply

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.aggregation.evidence import UpdateEvaluator
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.evidence import evaluator_for
+from fedtier.common.aggregation.scoring import validation_set
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 
 X = torch.tensor([[-3.0], [-1.0], [1.0], [3.0]])  # mean 0, mean square 5
 
@@ -18,7 +19,7 @@ def examine(values, y, x=X, positions=None, **spec):
     spec = TaskSpec((1,), **{"classes": (), **spec})
     model = Model(nn.Linear(1, spec.outputs), spec)
     base = Weights(torch.zeros(model.layout.size), model.initial.buffers)
-    return UpdateEvaluator(ValidationSet(model, base, Examples(x, y))).examine(
+    return evaluator_for(validation_set(model, base, Examples(x, y))).examine(
         [Update(torch.tensor(values), positions, base.buffers)]
     )[0]
 

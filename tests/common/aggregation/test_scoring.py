@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.scoring import validation_set
 from fedtier.common.compression.update import Update, applied
 from fedtier.common.model.architectures import cnn, mlp
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 
 SHAPE = (1, 16, 16)
 MODULES = {
@@ -33,7 +34,7 @@ def test_each_candidate_scores_as_the_module_does_with_its_weights(kind):
         positions = torch.from_numpy(rng.permutation(size)[:count]) if count < size else None
         updates.append(Update(torch.from_numpy(rng.normal(0, 0.1, count)).float(), positions, model.initial.buffers))
 
-    scorer = ValidationSet(model, model.initial, Examples(x, y))
+    scorer = validation_set(model, model.initial, Examples(x, y))
     found = zip(updates, scorer.outputs(updates), scorer.losses(updates), scorer.qualities(updates), strict=True)
     for update, outputs, losses, accuracy in found:
         module.load_state_dict(model.state_dict(applied(model.initial, update)))

@@ -6,21 +6,14 @@ from torch import nn
 
 from fedtier.common.aggregation import scoring
 from fedtier.common.aggregation import screening as rule
-from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator
-from fedtier.common.aggregation.scoring import ValidationSet
-from fedtier.common.aggregation.screening import (
-    Reputations,
-    Scale,
-    due,
-    fault,
-    reputation_after,
-    scale_of,
-    screen,
-    votes,
-)
+from fedtier.common.aggregation.evidence import Evidence, evaluator_for
+from fedtier.common.aggregation.reputation import Reputations, Scale
+from fedtier.common.aggregation.scoring import validation_set
+from fedtier.common.aggregation.screening import due, fault, reputation_after, scale_of, screen, votes
 from fedtier.common.compression.update import Update, Weights, mean
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 
 NOTHING = torch.zeros(0, dtype=torch.float64)
 BASE = Weights(torch.zeros(4), NOTHING)
@@ -38,7 +31,7 @@ def screened(updates, reference=(1, 0, 0, 0), record=None):
     """For w·x from w = 0, where y = x₀ + x₁ + x₂. Those three are ±1 and independent, and x₃ is always 0."""
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).repeat(8, 1)
     rows = Examples(nn.functional.pad(signs, (0, 1)), signs.sum(1))
-    evaluator = UpdateEvaluator(ValidationSet(Model(nn.Linear(4, 1, bias=False), TaskSpec((4,), ())), BASE, rows))
+    evaluator = evaluator_for(validation_set(Model(nn.Linear(4, 1, bias=False), TaskSpec((4,), ())), BASE, rows))
     record = record or Reputations()
     record.scale = scale_of(evaluator, update(*reference), 1)
     return screen(evaluator, {k: update(*v) for k, v in updates.items()}, record)
@@ -158,8 +151,8 @@ def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
     rng, spec = torch.Generator().manual_seed(0), TaskSpec((20,), tuple("abcd"))
     model = Model(nn.Linear(20, 4), spec)
     base = Weights(torch.zeros(84), NOTHING)
-    evaluator = UpdateEvaluator(
-        ValidationSet(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4))
+    evaluator = evaluator_for(
+        validation_set(model, base, Examples(torch.randn(40, 20, generator=rng), torch.arange(40) % 4))
     )
     values = torch.randn(128, 84, generator=rng)
     values[:8] = values[0] + 1e-4 * values[:8]

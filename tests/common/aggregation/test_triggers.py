@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import fedtier
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.scoring import validation_set
 from fedtier.common.aggregation.triggers import TriggerCheck
 from fedtier.common.compression.update import Update, sparse
 from fedtier.common.model.architectures import mlp
 from fedtier.common.model.model import Model
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 
 
 def pull(changes, form=lambda update: update, pixel_max=200):
@@ -20,7 +21,7 @@ def pull(changes, form=lambda update: update, pixel_max=200):
     values = torch.zeros(model.layout.size)
     for (label, pixel), value in changes.items():
         values[16 * label + pixel] = value
-    scorer = ValidationSet(model, model.initial, Examples(x, torch.arange(6) % 2))
+    scorer = validation_set(model, model.initial, Examples(x, torch.arange(6) % 2))
     return TriggerCheck(scorer).pull(form(Update(values, None, model.initial.buffers)))
 
 

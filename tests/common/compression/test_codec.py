@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedtier.common.compression.codec import decode, encode
+from fedtier.common.compression.serialising import decode, encode
 from fedtier.common.compression.update import Update, sparse
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import Layout

@@ -6,23 +6,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedtier.common.aggregation.steps import State
-from fedtier.common.compression.codec import decode
+from fedtier.common.aggregation.publishing import Publish
+from fedtier.common.aggregation.steps import Round, State
 from fedtier.common.compression.outbox import FADING, Outbox
-from fedtier.common.compression.publishing import published
+from fedtier.common.compression.serialising import decode
 from fedtier.common.compression.top_k import Rate
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.inbox import TrainInstruction
-from fedtier.common.protocol.messages import Unused
+from fedtier.common.protocol.messages import RoundId, Unused
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.store import MemoryStore
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 
 MODEL = Model(nn.Linear(20, 1, bias=False), TaskSpec((20,), ()))
 NO_ROWS, NO_BUFFERS = Examples(torch.empty(0, 20), torch.empty(0)), MODEL.initial.buffers
-BRIEFING = RunSetup(Settings(), MODEL, NO_ROWS, NO_ROWS, b"")  # with two edge rounds
+SETUP = RunSetup(Settings(), MODEL, NO_ROWS, NO_ROWS, b"")  # with two edge rounds
 ONE = Rate(1, 32, 0)
 
 
@@ -32,7 +33,7 @@ def vector(values):
 
 def send(store, round_id, delta=(), unused=None, *, valid=True, rate=ONE):
     """The first three entries as the parent reads them. Each call is a new process."""
-    outbox, instruction = Outbox(store), TrainInstruction(BRIEFING, round_id, MODEL.initial, unused=unused)
+    outbox, instruction = Outbox(store), TrainInstruction(SETUP, RoundId(*round_id), MODEL.initial, unused=unused)
     outbox.settle(instruction)
     draft = outbox.draft(instruction, Update(vector(delta), None, NO_BUFFERS), rate)
     if valid:
@@ -60,26 +61,26 @@ def test_an_update_that_fails_validation_leaves_no_trace(store):
 
 
 def test_a_rejected_update_takes_its_residual_with_it(store):
-    assert send(store, (1, 2), [0, 0, 1], Unused((1, 1), rejected=True)) == [0, 0, 1]
+    assert send(store, (1, 2), [0, 0, 1], Unused(RoundId(1, 1), rejected=True)) == [0, 0, 1]
 
 
 def test_a_late_update_is_sent_again(store):
-    assert send(store, (1, 2), [1, 0, 0], Unused((1, 1), rejected=False)) == [9, 0, 0]
+    assert send(store, (1, 2), [1, 0, 0], Unused(RoundId(1, 1), rejected=False)) == [9, 0, 0]
     assert send(store, (2, 1)) == [0, 4, 0]
 
 
 def test_a_late_update_goes_back_once_however_often_the_parent_says_so(store):
-    late = Unused((1, 1), rejected=False)
+    late = Unused(RoundId(1, 1), rejected=False)
     assert send(store, (1, 2), unused=late, valid=False) == send(store, (1, 2), unused=late) == [8, 0, 0]
     assert send(store, (2, 1), unused=late) == [8, 0, 0]  # that one was late too
 
 
 def test_a_request_that_never_arrived_does_not_bring_back_an_update_that_was_used(store):
-    assert send(store, (2, 1), unused=Unused((1, 2), rejected=False)) == pytest.approx([0, 4 * FADING, 0])
+    assert send(store, (2, 1), unused=Unused(RoundId(1, 2), rejected=False)) == pytest.approx([0, 4 * FADING, 0])
 
 
 def test_an_update_that_came_late_after_a_rejected_one_is_kept(store):
-    rejected = Unused((1, 1), rejected=True)
+    rejected = Unused(RoundId(1, 1), rejected=True)
     assert send(store, (1, 2), [0, 3, 1], rejected) == send(store, (2, 1), unused=rejected) == [0, 3, 0]
 
 
@@ -101,7 +102,7 @@ def test_all_that_was_trained_arrives_in_the_end_whichever_updates_come_late(del
     for number, delta in enumerate([*deltas, (), (), ()], 1):
         update = send(store, (number, 0), delta, unused)
         if delta and data.draw(st.booleans()):
-            unused = unused or Unused((number, 0), rejected=False)
+            unused = unused or Unused(RoundId(number, 0), rejected=False)
         else:
             arrived, unused = arrived + torch.tensor(update), None
     assert arrived.tolist() == [sum(column) for column in zip(*deltas, strict=True)]
@@ -118,5 +119,5 @@ def test_on_the_way_down_the_weights_and_the_residual_add_up_to_all_steps(steps)
     state = State(Weights(vector([]), NO_BUFFERS))
     for step in steps:
         after = State(Weights(state.weights.parameters + vector(step), NO_BUFFERS))
-        state, _ = published(state, after, MODEL.layout, Rate(2, 1, 0))
+        state = Publish(Rate(2, 1, 0))(Round(RoundId(1), "server", Settings(), MODEL, state, NO_ROWS), after, {}).state
     torch.testing.assert_close(state.weights.parameters + state.residual, sum(map(vector, steps)))

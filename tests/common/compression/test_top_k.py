@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedtier.common.compression.codec import decode, decode_weights, dense_size, encode_weights, shrink
+from fedtier.common.compression.serialising import decode, decode_weights, encode_weights, shrink
 from fedtier.common.compression.top_k import Rate, compress, most_bytes, quantise, rate_of, top_k
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.config.settings import Sender
@@ -100,7 +100,7 @@ def test_the_smaller_a_model_the_less_it_is_compressed(size, expected):
 def test_compression_never_adds_bytes_or_error(update, density, bits):
     rate = rate_of(Sender(density=density, bits=bits), LAYOUT) or Rate(LAYOUT.size, 32, 0)
     data = compressed(update, LAYOUT, rate)
-    assert len(data) <= dense_size(LAYOUT)
+    assert len(data) <= LAYOUT.wire.dense_size
     assert (update.values.double() - dense(data)).norm() <= update.values.double().norm()
     assert (dense(data).sign() * update.values.sign() >= 0).all()
 

@@ -8,16 +8,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.scoring import validation_set
 from fedtier.common.compression.update import difference
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.baselines import trained_alone
-from fedtier.common.training.trainer import Job, train
+from fedtier.common.training.job import Job
+from fedtier.common.training.trainer import train
 from tests.builders import blobs, network, tied_network
 
 CLASSES = ("a", "b", "c")
@@ -39,6 +41,7 @@ def embedding(**options):
 MEASURED = {
     "writes to its input": lambda: Around(lambda x, net: net(x.sub_(1))),
     "adds in place to what has no weights": lambda: Around(lambda x, net: (2 * x[:, :3]).add_(net(x))),
+    "checkpointed": lambda: Around(lambda x, net: checkpoint(net, x, use_reentrant=False)),
     "gives float64": lambda: Around(lambda x, net: net(x).double()),
     "has unused weights": lambda: Around(lambda x, net, _: net(x), network(), nn.Linear(2, 2)),
     "lstm": lambda: Around(lambda x, lstm: lstm(x[..., None])[0][:, -1], nn.LSTM(1, 3, batch_first=True)),
@@ -56,8 +59,8 @@ def test_an_unusual_model_trains_and_scores_as_in_torch_and_changes_nothing_shar
         Examples(x.clone(), y),
     )
     received = model.initial.parameters.clone()
-    ends = train([Job(model, model.initial, rows, [np.arange(8)], 0.1)] * 4)
-    scored = ValidationSet(model, model.initial, rows).outputs([difference(end, model.initial) for end in ends])
+    ends = [end.weights for end in train([Job(model, model.initial, rows, [np.arange(8)], 0.1)] * 4)]
+    scored = validation_set(model, model.initial, rows).outputs([difference(end, model.initial) for end in ends])
     nn.functional.cross_entropy(module(x.clone()), y).backward()
     torch.optim.SGD(module.parameters(), lr=0.1).step()
     torch.testing.assert_close(scored, module(x.clone()).float().T.expand(4, -1, -1))
@@ -69,9 +72,9 @@ def test_an_unusual_model_trains_and_scores_as_in_torch_and_changes_nothing_shar
     assert torch.equal(model.initial.parameters, received) and torch.equal(ends[0].parameters, trained)
 
 
-def test_a_model_whose_gradients_cannot_be_taken_is_refused_at_the_start():
-    with pytest.raises(InputError, match="in training mode"):
-        Model(Around(lambda x, net: checkpoint(net, x, use_reentrant=False)), TaskSpec((4,), CLASSES))
+def test_a_model_that_cannot_be_trained_is_refused_at_the_start():
+    with pytest.raises(InputError, match="a trial step"):
+        Model(Around(lambda x, net: net(x).detach()), TaskSpec((4,), CLASSES))
 
 
 def test_tied_weights_train_alone_as_one_layer_that_is_used_twice(monkeypatch):

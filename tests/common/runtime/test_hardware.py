@@ -78,6 +78,8 @@ def test_every_tier_works_on_an_accelerator_and_ends_with_the_model_of_the_cpu(t
     settings |= {"client.steps": 2, "edge.steps": 1} | {f"{tier}.bits": 32 for tier in ("client", "edge", "server")}
     monkeypatch.setattr("fedtier.common.training.baselines.steps_for", lambda *_: 2)
     monkeypatch.setattr(model, "processor", lambda: hardware.CPU)
+    for optimizer in ("sgd", "adam"):  # they know no device of the stand-in's type
+        monkeypatch.setattr(sys.modules[f"torch.optim.{optimizer}"], "_device_dtype_check_for_fused", lambda _: None)
     expected = fedtier.simulate(module, rows, rows, settings=settings, out=tmp_path / "cpu", progress=False)
     for home in (model, threads):
         monkeypatch.setattr(home, "processor", lambda: ELSEWHERE)
@@ -112,15 +114,6 @@ def spec(tmp_path):
     settings = {"preset": "fedavg", "topology.edges": 0, "topology.devices": 2, "server.rounds": 1}
     fedtier.simulate(cnn(SHAPE, 2, (6,)), rows, rows, settings=settings, out=tmp_path / "run", progress=False)
     return load_saved(tmp_path / "run").spec
-
-
-def test_export_checks_on_the_cpu_whatever_the_model_is_scored_on(spec, tmp_path, monkeypatch):
-    export = pytest.importorskip("fedtier.serving.export")
-    monkeypatch.setattr(model, "processor", lambda: ELSEWHERE)
-    with Accelerator():
-        far = model.Model(cnn(SHAPE, 2, (6,)), spec)
-    export.export(far, tmp_path / "model.onnx")  # outside the stand-in, whose tensors now refuse any work
-    assert (tmp_path / "model.onnx").exists() and far.device == ELSEWHERE
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")

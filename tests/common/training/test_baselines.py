@@ -5,12 +5,13 @@ from torch import nn
 from fedtier.common.config.loading import resolve
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.architectures import mlp
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, TaskSpec
-from fedtier.common.task.metrics import evaluate
+from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import Feature, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.baselines import decay_alone, steps_for, trained_alone
 
 CLASSES, AMOUNT = TaskSpec((2,), ("no", "yes")), TaskSpec((2,), ())
@@ -80,4 +81,4 @@ def test_few_rows_of_a_table_get_more_decay_than_the_fleet():
     ("rows", "parameters", "steps"), [(6400, 10**4, 2000), (10**7, 10**4, 20_000), (640, 10**9, 50), (10, 10**4, 200)]
 )
 def test_the_work_is_bounded_for_many_rows_and_for_large_models(rows, parameters, steps):
-    assert steps_for(rows, parameters, 0.0) == steps
+    assert steps_for(rows / 64, parameters, 0.0) == steps

@@ -10,14 +10,21 @@ from fedtier.common.model.architectures import cnn, mlp
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
 from fedtier.common.task.sampling import batches_by_epochs
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training import trainer as training
-from fedtier.common.training.batched import grouping
-from fedtier.common.training.trainer import Job, chunks, proximal_step, train
+from fedtier.common.training.batched import grouping, stepping
+from fedtier.common.training.job import Job, proximal_step
+from fedtier.common.training.reference import train_one
+from fedtier.common.training.trainer import chunks
 from tests.builders import blobs, network, tied_network
 
 TASK = TaskSpec((4,), ("a", "b", "c"))
+
+
+def train(jobs):
+    return [trained.weights for trained in training.train(jobs)]
 
 
 def jobs_for(model, **arguments):
@@ -159,7 +166,7 @@ def test_one_proximal_step_at_the_end_shrinks_by_what_all_steps_would():
 
 
 def test_a_long_job_is_laid_out_in_parts(monkeypatch):
-    monkeypatch.setattr(training, "STEPS_AHEAD", 3)
+    monkeypatch.setattr(stepping, "STEPS_AHEAD", 3)
     jobs = jobs_for(model := Model(perceptron(), TASK))
     for job, end in zip(jobs, train(jobs), strict=True):
         torch.testing.assert_close(model.state_dict(end), plain_loop(perceptron(), job))
@@ -176,3 +183,30 @@ def test_chunks_keep_to_the_memory_budget(monkeypatch):
     assert len(chunks(jobs := jobs_for(model) * 20)) == 1
     monkeypatch.setattr(grouping, "memory_budget", lambda device: 20_000)
     assert 1 < max(map(len, chunks(jobs))) <= 20_000 / (4 * (model.layout.size + 8 * (4 + 6 + 5)))
+
+
+@pytest.mark.parametrize("make", [network, perceptron], ids=["mapped", "by hand"])
+def test_the_batched_trainer_gives_the_weights_and_the_loss_of_the_reference(make):
+    model, importance = Model(make(), TASK), torch.linspace(0.5, 2, 30)
+    extras = {"momentum": 0.5, "decay": 0.1, "l1": 0.02, "lr_factor": 0.5, "offsets": torch.tensor([1.0, 0, -1])}
+    jobs = [dataclasses.replace(job, importance=importance[: len(job.rows)]) for job in jobs_for(model, **extras)]
+    assert len(chunks(jobs)) == 1
+    for batched, reference in zip(training.train(jobs), map(train_one, jobs), strict=True):
+        torch.testing.assert_close(batched.weights.parameters, reference.weights.parameters)
+        assert batched.metrics == pytest.approx(reference.metrics, rel=1e-5)
+
+
+@pytest.mark.parametrize("make", [network, perceptron])
+def test_adamw_with_a_proximal_term_trains_as_in_a_plain_torch_loop(make):
+    model = Model(make(), TASK)
+    for job in jobs_for(model, optimizer="adamw", decay=0.1, proximal=2.0):
+        module, losses = make(), []
+        optimiser, start = torch.optim.AdamW(module.parameters(), 0.1, weight_decay=0.1), job.start.parameters
+        for batch in job.batches:
+            optimiser.zero_grad()
+            losses.append(nn.functional.cross_entropy(module(job.rows.x[batch]), job.rows.y[batch]))
+            (losses[-1] + (nn.utils.parameters_to_vector(module.parameters()) - start).square().sum()).backward()
+            optimiser.step()
+        (trained,) = training.train([job])
+        torch.testing.assert_close(model.state_dict(trained.weights), module.state_dict(), rtol=1e-3, atol=1e-4)
+        assert trained.metrics["train_loss"] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedtier.common.task.examples import TaskSpec
 from fedtier.common.task.schema import Feature, Schema
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema import encoding
 from fedtier.data.schema.encoding import examples, inputs, misfits
 from tests.data.trials import table_of

@@ -6,19 +6,21 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedtier.common.aggregation.steps import State
+from fedtier.common.aggregation.publishing import Publish
+from fedtier.common.aggregation.steps import Measurements, Round, State
 from fedtier.common.aggregation.verdicts import Verdict
-from fedtier.common.compression.codec import dense_size
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.loading import load_settings
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.architectures import build
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.inbox import Inbox
-from fedtier.common.protocol.messages import Reply, Request, Unused, pack, unpack
+from fedtier.common.protocol.messages import Reply, Request, RoundId, Unused, pack, unpack
+from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups, frozen_digest
 from fedtier.common.storage.store import MemoryStore
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.link.flower.children import OurChildren
 from fedtier.link.flower.messages import answer, body_of, instruction
 
@@ -45,19 +47,23 @@ class Parent:
         checked = load_settings(None, SETTINGS | dict(changes))
         model = Model(build(checked.model, TASK, checked.seed, own), TASK, checked.client.train)
         self.setup = RunSetup(checked, model, ROWS, ROWS.none(), frozen_digest(model))
-        self.own, self.dense, self.rng = own, dense_size(model.layout), torch.Generator().manual_seed(0)
+        self.own, self.dense, self.rng = own, model.layout.wire.dense_size, torch.Generator().manual_seed(0)
         self.children, self.state = OurChildren("0123abcd", self.setup, edges=False), State(model.initial)
         self.store = MemoryStore()
         self.begin((1, 0))
 
     def begin(self, round_id):
-        self.round_id = round_id
-        self.children.begin(round_id, self.state.weights)
+        self.round_id = RoundId(*round_id)
+        self.children.begin(self.round_id, self.state.weights, 1.0)
 
     def conclude(self, *verdicts):
         old = self.state.weights
         new = Weights(old.parameters + torch.randn(len(old.parameters), generator=self.rng) / 100, old.buffers + 1)
-        self.state = self.children.conclude(verdicts, self.state, State(new))
+        round = Round(self.round_id, "parent", self.setup.settings, self.setup.model, self.state, ROWS)
+        self.state, found = State(new), Measurements()
+        if self.children.way_down:
+            self.state, _, found = Publish(self.children.way_down)(round, self.state, {})
+        self.children.conclude(verdicts, found.change, self.state.weights)
 
     def advance(self, rounds=1, *verdicts):
         for _ in range(rounds):
@@ -79,7 +85,7 @@ class Parent:
         for _ in range(4):
             message, request = self.request(name)
             requests.append(request)
-            self.order = order = Inbox(store, RunSetups(own or self.own)).open(request)
+            self.order = order = Inbox(store, RunSetups(OwnCode(own or self.own))).open(request)
             reply = order if isinstance(order, Reply) else Reply(self.round_id, "abstained")
             if self.children.read(name, answer(message, pack(reply))):
                 torch.testing.assert_close(vars(order.weights), vars(self.state.weights), rtol=0, atol=0)
@@ -122,7 +128,9 @@ def test_without_compression_every_request_is_the_dense_model():
         parent.advance()
 
 
-@pytest.mark.parametrize(("own", "first"), [(pretrained, ["setup_message"]), (seeded, ["brief", "frozen", "model"])])
+@pytest.mark.parametrize(
+    ("own", "first"), [(pretrained, ["setup_message"]), (seeded, ["setup_message", "frozen", "model"])]
+)
 def test_frozen_weights_travel_once_to_a_child_that_lacks_them_and_never_to_one_that_has_them(own, first):
     parent, store = Parent({"client.train": ["0.*"]}, pretrained), MemoryStore()
     assert parts(parent.serve(store, own=own)) == first
@@ -178,7 +186,7 @@ def test_a_model_that_does_not_match_its_digest_is_refused():
     parent.advance()
     request = Request("0123abcd", (2, 0), memoryview(whole.model), False, parent.setup.for_devices)
     with pytest.raises(MalformedError, match="digest"):
-        Inbox(MemoryStore(), RunSetups(seeded)).open(request)
+        Inbox(MemoryStore(), RunSetups(OwnCode(seeded))).open(request)
 
 
 def test_a_parent_hears_out_a_child_that_lost_everything():
@@ -221,7 +229,7 @@ def test_a_device_has_its_edges_weights_whatever_either_missed_or_lost(edge_roun
             edge.begin((server.round_id[0], edge_round))
             fate = data.draw(st.sampled_from(["answers", "absent", "late", "wiped"]))
             if fate == "late":
-                Inbox(device, RunSetups(seeded)).open(edge.request()[1])
+                Inbox(device, RunSetups(OwnCode(seeded))).open(edge.request()[1])
             elif fate != "absent":
                 edge.serve(device := MemoryStore() if fate == "wiped" else device)
             edge.conclude()

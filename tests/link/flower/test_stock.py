@@ -3,7 +3,11 @@ import math
 import typing
 
 import pytest
+from flwr.app import Array, ArrayRecord
+from flwr.server import strategy as legacy
+from flwr.serverapp import strategy as flower
 
+import fedtier
 from fedtier.common.config.settings import StockName
 from tests.builders import PLAIN, model_bytes, sends, serve, targets, train_blobs, train_scalar, weight
 
@@ -67,3 +71,34 @@ def test_a_stock_strategy_resumes_bit_for_bit(tmp_path, tier, name):
     earlier = model_bytes(tmp_path / "parts")
     train_blobs(tmp_path / "parts", settings | {"server.rounds": 3})
     assert earlier != model_bytes(tmp_path / "parts") == model_bytes(tmp_path / "whole")
+
+
+class Remembering(flower.FedAvg):
+    """Adds the number of its rounds so far to the mean."""
+
+    rounds = 0
+
+    def aggregate_train(self, server_round, replies):
+        self.rounds += 1
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        return ArrayRecord({name: Array(array.numpy() + self.rounds) for name, array in arrays.items()}), metrics
+
+
+def test_a_strategy_object_aggregates_and_its_memory_is_checkpointed(tmp_path):
+    for rounds, expected in [(1, 4 + 1), (2, 6.5 + 2)]:  # each round goes halfway to 8
+        strategy = Remembering(min_available_nodes=50)
+        result = train_scalar(tmp_path, [targets(8)], {"server.strategy": strategy, "server.rounds": rounds})
+        assert (weight(result), strategy.rounds) == (expected, rounds)
+
+
+def test_a_strategy_of_the_api_for_numpy_clients_works_too(tmp_path):
+    result = train_scalar(tmp_path, [targets(2), targets(8), targets(99)], {"server.strategy": legacy.FedMedian()})
+    assert weight(result) == 4
+
+
+@pytest.mark.parametrize(
+    ("strategy", "named"), [(flower.FedProx(proximal_mu=1.0), "client.proximal"), (3.5, "a float")]
+)
+def test_an_object_that_cannot_do_its_work_here_is_refused(tmp_path, strategy, named):
+    with pytest.raises(fedtier.InputError, match=named):
+        train_scalar(tmp_path, [targets(8)], {"server.strategy": strategy})

@@ -14,11 +14,11 @@ PARENT = """
 import resource, sys, threading
 from pathlib import Path
 from fedtier.link.pki.enrolment import Fleet
-from fedtier.link.grpc.server import Hub
+from fedtier.link.grpc.server import LinkServer
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 80))
 fleet = Fleet(Path(sys.argv[1]))
-with Hub("127.0.0.1:0", fleet.server_credentials(), "client", threading.Event()) as hub:
+with LinkServer("127.0.0.1:0", fleet.server_credentials(), "client", threading.Event()) as hub:
     print(hub.port, resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
     for _ in sys.stdin:
         print(Path(sys.executable).open("rb").read(1) != b"", flush=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.config.loading import load_settings
 from fedtier.common.errors import InputError, MalformedError
-from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack, unpack_verdicts, unsqueeze
+from fedtier.common.protocol.messages import Reply, Request, RoundId, pack, squeeze, unpack, unpack_verdicts, unsqueeze
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.storage.status import Node
 from fedtier.link.grpc.connection import Assembly, Payload, parse
@@ -100,14 +100,14 @@ def test_a_report_that_would_unpack_beyond_the_limit_is_refused():
 def setup_message(tmp_path_factory):
     settings = load_settings(None, ["data.public=20", "model.hidden=[2]", "topology.edges=0"])
     plan = load_plan(settings, tmp_path_factory.mktemp("config"))
-    children = ServerStrategy.for_fleet(RUN, plan.settings, plan.model, plan.pools).children
-    children.begin((1, 0), plan.model.initial)
+    children = ServerStrategy.for_fleet(RUN, plan.settings, plan.model, plan.pools, plan.own).children
+    children.begin(RoundId(1), plan.model.initial, 1.0)
     (arrays,) = children.request("a").array_records.values()
     return unsqueeze(unpack(next(iter(arrays.values())).data, Request).setup_message)
 
 
 @given(data=st.data())
-def test_a_damaged_brief_is_refused_or_opens(setup_message, data):
+def test_a_damaged_setup_is_refused_or_opens(setup_message, data):
     assert RunSetups().open(squeeze(setup_message), None).model.spec.shape == (1, 8, 8)
     with suppress(MalformedError, InputError):  # the second, when it describes another model
         setup = RunSetups().open(squeeze(data.draw(damaged(setup_message))), None)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedtier.common.task.examples import Examples, TaskSpec
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from fedtier.simulation.attacks import faults as attacks
 
 TABLE = TaskSpec((3,), ("a", "b", "c"))

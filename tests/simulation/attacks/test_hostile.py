@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import fedtier
 from fedtier.common.storage.store import Checkpoint, Scope
-from fedtier.common.task.examples import TaskSpec
+from fedtier.common.task.spec import TaskSpec
 from fedtier.server.progress import describe
 from fedtier.simulation.attacks import hostile
 from fedtier.simulation.attacks.faults import TARGET, triggered

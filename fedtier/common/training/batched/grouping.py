@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.func import vmap
 
+from fedtier.common.model.layout import named, split
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.hardware import CPU, memory_budget
 from fedtier.common.runtime.seeds import Stream
@@ -23,26 +24,26 @@ COPIES = 5  # of its weights that a job can hold: received, current, gradient, v
 
 
 @dataclass(frozen=True)
-class Traits:
+class Footprint:
     mappable: bool  # whether many devices can step at once
     activations: int  # values per row that a pass keeps for its way back
 
 
-_traits: WeakKeyDictionary[Model, Traits] = WeakKeyDictionary()
+_footprints: WeakKeyDictionary[Model, Footprint] = WeakKeyDictionary()
 
 
-def traits(model: Model) -> Traits:
-    if model not in _traits:
+def footprint(model: Model) -> Footprint:
+    if model not in _footprints:
         with Stream(0):  # which also lets one thread at a time catch warnings
-            _traits[model] = _traits.get(model) or Traits(_mappable(model), _activations(model))
-    return _traits[model]
+            _footprints[model] = _footprints.get(model) or Footprint(_mappable(model), _activations(model))
+    return _footprints[model]
 
 
 def together(model: Model, rows: int) -> int:
     """With so many rows each. 1: one at a time is the better way."""
-    if not traits(model).mappable:
+    if not model.supervised or not footprint(model).mappable:
         return 1
-    size, activations = model.layout.size, rows * traits(model).activations
+    size, activations = model.layout.size, rows * footprint(model).activations
     fit = memory_budget(model.device) // (4 * (COPIES * size + 2 * activations))
     if model.device != CPU:
         return max(1, fit)
@@ -54,16 +55,21 @@ def together(model: Model, rows: int) -> int:
 
 def light(model: Model) -> bool:
     """Whether Python, not arithmetic, takes most of one job's time. Threads then only get in each other's way."""
-    return model.layout.size + 32 * traits(model).activations < LIGHT_VALUES
+    activations = footprint(model).activations if model.supervised else 0
+    return model.layout.total + 32 * activations < LIGHT_VALUES
 
 
 def _mappable(model: Model) -> bool:
     if model.manual_backprop:
         return True
-    if model.random or model.layout.buffers or any("BatchNorm" in type(m).__name__ for m in model.module.modules()):
+    if (
+        model.traits.random
+        or model.layout.buffers
+        or any("BatchNorm" in type(m).__name__ for m in model.module.modules())
+    ):
         return False  # padded batches would spoil BatchNorm's statistics
-    tensors = model.tensors(model.initial)
-    leaves = model.leaves(tensors)
+    leaves = [part.clone().requires_grad_() for part in split(model.layout.parameters, model.initial.parameters)]
+    tensors = named(model.layout.parameters, leaves)
     try:
         with warnings.catch_warnings(record=True, action="always") as said:
             with torch.enable_grad():  # in training each job has its own rows
@@ -80,10 +86,9 @@ def _mappable(model: Model) -> bool:
 def _activations(model: Model) -> int:
     def kept(inputs: Tensor) -> int:
         sizes: list[int] = []
-        tensors = model.tensors(model.initial)
-        model.leaves(tensors)
-        with torch.enable_grad(), saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs):
-            model.forward(tensors, inputs, training=True)
+        counting = saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: inputs)
+        with model.replica(model.initial, training=True) as replica, torch.enable_grad(), counting:
+            replica.module(inputs)
         return sum(sizes)
 
     return max(model.probe(1).numel(), (kept(model.probe(4)) - kept(model.probe(2))) // 2)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fedtier.common.aggregation.steps import OVERSHOOT, State, extrapolated, with_momentum
+from fedtier.common.aggregation.averaging import OVERSHOOT, extrapolated, with_momentum
+from fedtier.common.aggregation.steps import State
 from fedtier.common.compression.update import Update, Weights, mean
 from tests.builders import sends, serve
 

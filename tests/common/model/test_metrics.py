@@ -2,15 +2,16 @@ import pytest
 import torch
 from sklearn import metrics as reference
 
+from fedtier.common.model.metrics import evaluate
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of_each
-from fedtier.common.task.examples import Examples, TaskSpec
-from fedtier.common.task.metrics import evaluate, qualities
+from fedtier.common.task.examples import Examples
+from fedtier.common.task.spec import TaskSpec
 from tests.builders import blobs, network, scalar
 
 
 def quality(model, weights, rows):
-    return qualities(model.spec, outputs_of_each(model, [weights], rows.x), rows.y)[0]
+    return model.task.qualities(outputs_of_each(model, [weights], rows.x), rows.y)[0]
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

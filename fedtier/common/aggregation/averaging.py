@@ -1,0 +1,124 @@
+"""The steps that move the model: the mean of the updates, fine-tuning, momentum and the running average."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.steps import Round, State, Step, StepResult, Updates, without
+from fedtier.common.compression.update import Update, Weights, applied, difference, finite, mean
+from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.sampling import batches_by_steps
+from fedtier.common.training.job import job_under
+from fedtier.common.training.trainer import train
+
+RECENCY = 6
+OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
+
+
+class WeighByExamples(Step):
+    """Each update counts by the rows that its sender claims."""
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        weighed = {name: replace(one, share=one.share * one.examples) for name, one in updates.items()}
+        return without(state, weighed, {name: "no examples" for name, one in updates.items() if not one.examples})
+
+
+def moved_by(round: Round, state: State, step: Update) -> State:
+    """With the combined update applied. Its buffers are rounded to their own types."""
+    rounded = Update(step.values, step.positions, round.model.layout.rounded(step.buffers))
+    return replace(state, weights=applied(state.weights, rounded))
+
+
+@dataclass(frozen=True)
+class Mean(Step):
+    gain: float = 1.0  # the most by which it is lengthened
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        each, shares = [one.update for one in updates.values()], [one.share for one in updates.values()]
+        step = extrapolated(mean(state.weights, each, shares), each, shares, self.gain)
+        return StepResult(moved_by(round, state, step), updates)
+
+
+def extrapolated(step: Update, updates: Sequence[Update], shares: Sequence[float], most: float) -> Update:
+    """Lengthen the mean, up to `most` times, as far as the updates have cancelled out in it (Jhunjhunwala et al. 2023).
+
+    Sparse updates rarely share an entry, so their mean is short. Updates that agree are left as they are.
+    """
+    if most == 1:
+        return step
+    apart = sum(share * float(u.values @ u.values) for u, share in zip(updates, shares, strict=True)) / sum(shares)
+    gain = apart / (2 * float(step.values @ step.values) or math.inf)
+    return step.scaled(min(most, gain)) if gain > 1 else step
+
+
+@dataclass(frozen=True)
+class FineTune(Step):
+    """Train further on public rows, with the devices' optimiser but without its momentum."""
+
+    rows: Rows
+    steps: int
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not len(self.rows):
+            return StepResult(state, updates)
+        settings, keys = round.settings, (round.settings.seed, "fine-tune", *round.id, round.aggregator)
+        batches = batches_by_steps(len(self.rows), settings.client.batch, self.steps, generator(*keys))
+        job = job_under(settings.client, round.model, state.weights, self.rows, batches, derive(*keys), round.lr_factor)
+        (trained,) = train([replace(job, lr=settings.edge.lr or job.lr, momentum=0.0)])
+        return StepResult(replace(state, weights=trained.weights), updates)
+
+
+@dataclass(frozen=True)
+class Momentum(Step):
+    momentum: float
+    nesterov: bool = False
+    restart: bool = False  # start again from rest when momentum carries the step too far
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        start = replace(state, weights=round.start.weights)
+        after = with_momentum(start, state.weights, self.momentum, self.nesterov)
+        if self.restart and state.velocity is not None and overshoots(round.validation, after.weights, state.weights):
+            after = with_momentum(replace(start, velocity=None), state.weights, self.momentum, self.nesterov)
+        return StepResult(after, updates)
+
+
+def with_momentum(state: State, target: Weights, momentum: float, nesterov: bool = False) -> State:
+    """velocity ← momentum·velocity + (target − weights); weights ← weights + velocity. Buffers just follow."""
+    velocity = target.parameters - state.weights.parameters
+    if state.velocity is not None:
+        velocity = torch.add(velocity, state.velocity, alpha=momentum)
+    parameters = target.parameters.add(velocity, alpha=momentum) if nesterov else state.weights.parameters + velocity
+    return replace(state, weights=Weights(parameters, target.buffers), velocity=velocity)
+
+
+def overshoots(validation: ValidationSet, carried: Weights, plain: Weights) -> bool:
+    steps = [difference(weights, validation.base) for weights in (carried, plain)]
+    far, near = validation.losses(steps).mean(1).tolist()
+    return not far <= near + (OVERSHOOT - 1) * abs(near)
+
+
+class KeepFinite(Step):
+    """Undo a round whose result has overflowed."""
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if finite(state.weights.parameters, state.weights.buffers):
+            return StepResult(state, updates)
+        undone = replace(round.start, reputations=state.reputations)
+        return without(undone, updates, dict.fromkeys(updates, "the round's result is not finite"))
+
+
+class RunningAverage(Step):
+    """Mostly of the last fifth of the rounds, however many there will be (Shamir and Zhang 2013)."""
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        share, before = (RECENCY + 1) / (round.id.server + RECENCY), state.average or round.start.weights
+        average = Weights(before.parameters.lerp(state.weights.parameters, share), state.weights.buffers)
+        return StepResult(replace(state, average=average), updates)

@@ -1,0 +1,67 @@
+"""Between PyTorch's updates and weights, and the codec's packets."""
+
+import numpy as np
+import torch
+import zstandard
+
+from fedtier.common.compression.codec import Packet, checked_buffers, decode_packet, encode_packet
+from fedtier.common.compression.update import Update, Weights, finite
+from fedtier.common.errors import MalformedError
+from fedtier.common.model.layout import Layout
+from fedtier.common.protocol.messages import unsqueeze
+
+
+def update_of(packet: Packet, layout: Layout) -> Update:
+    values, positions = packet.entries(layout.wire)
+    places = None if positions is None else torch.from_numpy(positions).to(layout.device)
+    return Update(torch.from_numpy(values).to(layout.device), places, torch.from_numpy(packet.buffers))
+
+
+def encode(update: Update, layout: Layout) -> bytes:
+    """Exactly. A sparse update, whose positions must ascend, travels dense if that is no larger."""
+    values, positions = update.values, update.positions
+    if positions is not None and layout.wire.packet_size(0, len(values), 0) >= layout.wire.dense_size:
+        values, positions = update.add_to(values.new_zeros(layout.size)), None
+    places = None if positions is None else positions.cpu().numpy()
+    return encode_packet(Packet(values.cpu().contiguous().numpy(), places, update.buffers.numpy()), layout.wire)
+
+
+def decode(data: bytes | memoryview, layout: Layout) -> Update:
+    return update_of(decode_packet(data, layout.wire), layout)
+
+
+def well_formed(update: Update, layout: Layout) -> Update:
+    """For an update that did not come through the codec: the update itself, if its values can be computed with."""
+    if not finite(update.values):
+        raise MalformedError("a value is not finite")
+    checked_buffers(update.buffers.numpy(), layout.wire)
+    return update
+
+
+def encode_weights(weights: Weights, layout: Layout) -> bytes:
+    """A whole model is a dense update to nothing."""
+    return encode(Update(weights.parameters, None, weights.buffers), layout)
+
+
+def shrink(encoded: bytes) -> bytes:
+    """Encoded weights, losslessly and no longer. Every fourth byte is mostly an exponent, and those vary little."""
+    odd = len(encoded) % 4
+    planes = np.frombuffer(encoded, np.uint8, offset=odd).reshape(-1, 4).T.tobytes()
+    return min(encoded, zstandard.compress(encoded[:odd] + planes, 1), key=len)
+
+
+def _unshrink(data: bytes | memoryview, size: int) -> bytes:
+    planes, odd = unsqueeze(bytes(data), size), size % 4
+    if len(planes) != size:
+        raise MalformedError("the model is not whole")
+    return planes[:odd] + np.stack(list(np.frombuffer(planes, np.uint8, offset=odd).reshape(4, -1)), axis=1).tobytes()
+
+
+def decode_weights(data: bytes | memoryview, layout: Layout) -> Weights:
+    """Shrunk or not, which the length tells."""
+    if len(data) < layout.wire.dense_size:
+        data = _unshrink(data, layout.wire.dense_size)
+    update = decode(data, layout)
+    if update.positions is not None:
+        raise MalformedError("the model is not whole")
+    return Weights(update.values, update.buffers)

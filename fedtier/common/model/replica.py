@@ -1,0 +1,73 @@
+"""A working copy of a module, which one thread at a time loads weights into, and then trains or scores."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.layout import Layout, Slot, split
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
+
+
+def frozen_statistics(module: nn.Module, layout: Layout) -> Iterator[str]:
+    """The normalisation layers that stay in `eval()` while the rest trains.
+
+    A whole model often arrives in `eval()`, so a layer counts only if it is frozen too, or if it was singled out.
+    """
+    trained = {name for slot in layout.parameters for name in slot.names}
+    for name, layer in module.named_modules():
+        if has_statistics(layer) and not layer.training:
+            own = {f"{name}.{key}" for key, _ in layer.named_parameters(recurse=False)}
+            if (own and not own & trained) or module.get_submodule(name.rpartition(".")[0]).training:
+                yield name
+
+
+class Replica:
+    """It has its own trained parameters and buffers. The frozen parameters, often most of a model, are shared."""
+
+    def __init__(self, original: nn.Module, layout: Layout) -> None:
+        frozen = {id(p): p for p in original.parameters() if not p.requires_grad}
+        self.module, self._layout = copy.deepcopy(original, dict(frozen)), layout
+        self.parameters = [self.module.get_parameter(slot.names[0]) for slot in layout.parameters]
+        self._buffers = [self._place(slot) for slot in layout.buffers]
+        self._in_eval = [self.module.get_submodule(name) for name in frozen_statistics(original, layout)]
+        self._training: bool | None = None
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.flatten_parameters()  # cuDNN wants them in one block, which copying has undone
+
+    def _place(self, slot: Slot) -> tuple[nn.Module, str]:
+        owner, _, name = slot.names[0].rpartition(".")
+        return self.module.get_submodule(owner), name
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """Looked up each time, because a module may replace its buffers."""
+        return [getattr(owner, name) for owner, name in self._buffers]
+
+    def set_mode(self, training: bool) -> None:
+        if training != self._training:
+            self.module.train(training)
+            for layer in self._in_eval:
+                layer.eval()
+            self._training = training
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        layout, device = self._layout, self.parameters[0].device
+        torch._foreach_copy_(list[Tensor](self.parameters), split(layout.parameters, weights.parameters.to(device)))
+        if layout.buffers:
+            torch._foreach_copy_(self.buffers, split(layout.buffers, weights.buffers.to(device)))
+
+    @torch.no_grad()
+    def weights(self) -> Weights:
+        buffers = [buffer.reshape(-1).double() for buffer in self.buffers]
+        return Weights(
+            torch.cat([parameter.reshape(-1) for parameter in self.parameters]),
+            torch.cat(buffers).cpu() if buffers else torch.empty(0, dtype=torch.float64),
+        )

@@ -1,0 +1,44 @@
+"""The description of a model's inputs and labels. It travels with a run and is saved with its model."""
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.common.task.schema import Schema
+
+
+class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    shape: tuple[int, ...]  # of one input; empty if the rows are not (input, label) pairs
+    classes: tuple[str, ...]  # empty for regression
+    # For pixels, which are kept as bytes: the value that the model sees as 1.
+    pixel_max: int | None = msgspec.field(default=None, name="white")
+    integers: bool = False  # the model takes whole numbers, such as tokens
+    schema: Schema = Schema()
+    shares: tuple[float, ...] = ()  # of each class in the fleet. Given, the classes are weighted to count the same
+    prior: tuple[float, ...] = ()  # the same, weighted or not, if it is known and not just taken from the public rows
+    centre: float = 0.0  # for regression: label = centre + scale · output
+    scale: float = 1.0
+    raw_bytes: bool = False  # the model takes uint8 as it is
+    own_task: bool = False  # a `Task` of the user's gives the loss
+    label_width: int = 1  # values in one label, under such a task
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or self.label_width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of `Examples.x`."""
+        return torch.uint8 if self.pixel_max or self.raw_bytes else torch.int64 if self.integers else torch.float32
+
+    def row_weights(self, y: Tensor) -> Tensor:
+        """With a mean of 1 and, if the classes are weighted, the same sum for every class among these rows."""
+        if not self.shares:
+            return torch.ones(len(y))
+        weights = (np.bincount(y.numpy()).clip(1) ** -1.0)[y.numpy()]
+        return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """Rows as the model sees them."""
+        return x.div(self.pixel_max) if self.pixel_max else x

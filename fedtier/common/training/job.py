@@ -1,0 +1,89 @@
+"""One piece of training, and what comes of it."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.config.settings import Client, Settings
+from fedtier.common.errors import InputError
+from fedtier.common.model.model import Model
+from fedtier.common.task.examples import Indices, Rows
+from fedtier.common.task.task import Task, overrides
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """If the model's task brings its own optimiser, that stands in for `optimizer`, `lr`, `momentum` and `decay`."""
+
+    model: Model
+    start: Weights
+    rows: Rows
+    batches: Sequence[Indices]
+    lr: float
+    momentum: float = 0.0
+    l1: float = 0.0
+    seed: int = 0  # for dropout and random transforms
+    decay: float = 0.0
+    offsets: Tensor | None = None  # (outputs,): added to a supervised model's outputs in the loss
+    importance: Tensor | None = None  # of each row. None: as the spec weighs the classes among these rows
+    l1_once: bool = False  # one proximal step at the end stands for all
+    optimizer: Literal["sgd", "adamw", "adam"] = "sgd"
+    proximal: float = 0.0  # FedProx's μ
+    lr_factor: float = 1.0  # where the run's schedule stands
+    step_factor: Callable[[int], float] | None = None  # a further factor for each step
+
+    @property
+    def row_weights(self) -> Tensor:
+        return self.model.spec.row_weights(self.rows.y) if self.importance is None else self.importance
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    metrics: Mapping[str, float]  # with TRAIN_LOSS: the mean over the steps, of the loss that was minimised
+
+
+def lr_factor(settings: Settings, server_round: int) -> float:
+    """Where `client.schedule` stands in that round. All edge rounds within it have the same rate."""
+    if settings.client.schedule == "constant":
+        return 1.0
+    return (1 + math.cos(math.pi * (min(server_round, settings.server.rounds) - 1) / settings.server.rounds)) / 2
+
+
+def check_optimizer(settings: Settings, task: Task | None) -> None:
+    """A task's own optimiser takes the place of the settings' one."""
+    if not task or not overrides(task, "optimizer"):
+        return
+    name, given = type(task).__name__, settings.client.model_fields_set
+    if "optimizer" in given or settings.edge.lr:
+        raise InputError(f"{name}.optimizer leaves nothing for client.optimizer or edge.lr to choose. Remove that.")
+    if idle := [f"client.{key}" for key in ("lr", "momentum", "decay") if key in given]:
+        log.warning("%s.optimizer takes the place of %s", name, ", ".join(idle))
+
+
+def job_under(
+    client: Client, model: Model, start: Weights, rows: Rows, batches: Sequence[Indices], seed: int, lr_factor: float
+) -> Job:
+    """With the devices' optimiser, and no pull towards `start`."""
+    return Job(
+        model, start, rows, batches, client.lr, client.momentum,
+        seed=seed, decay=client.decay or 0.0, optimizer=client.optimizer, lr_factor=lr_factor,
+    )  # fmt: skip
+
+
+def proximal_step(delta: Tensor, threshold: float) -> Tensor:
+    """Soft-threshold `weights − received`, in place. What is within `threshold` of zero becomes exactly zero."""
+    torch.ops.aten.softshrink.out(delta, threshold, out=delta)
+    return delta
+
+
+def shrink_towards(weights: Tensor, received: Tensor, threshold: float) -> None:
+    proximal_step(weights.sub_(received), threshold).add_(received)

@@ -1,0 +1,159 @@
+"""A trial from datasets: those given in Python, or those that `data.loader` makes of paths."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedtier.common.config.settings import BUILT_IN, Settings
+from fedtier.common.errors import InputError
+from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.storage.files import names_in
+from fedtier.common.task.datasets import own_spec, rows_of, spec_of, with_labels
+from fedtier.common.task.examples import Rows, joined
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.task import Task
+from fedtier.data.builtin import Source
+from fedtier.data.splits.cutting import TEST_SHARE, held_out, public_rows
+from fedtier.data.splits.partition import DEVICES, device_name
+from fedtier.data.trial import Trial, assemble, cut, tree_of
+
+# These say how to read a table or a folder of images.
+_FOR_FILES = (
+    "label",
+    "device",
+    "site",
+    "drop",
+    "categories",
+    "values",
+    "missing",
+    "dates",
+    "decimal",
+    "image",
+    "redact",
+)
+
+
+def loaded(loader: Callable[[str], Any], path: str, place: str, task: Task | None) -> Rows:
+    """The rows that the user's function makes of `path`."""
+    try:
+        with Stream(derive("load")):
+            dataset = loader(path)
+    except Exception as error:
+        raise InputError(
+            f"data.loader raised {error!r} for {path}. It must take a path and return a dataset."
+        ) from error
+    return rows_of(dataset, f"{place} ({path})", task)
+
+
+def entries(settings: Settings) -> dict[str, str]:
+    """The path of each device by its name, if `data.source` is a folder. The public and test rows may lie in it."""
+    data = settings.data
+    if not data.source or data.source in BUILT_IN or not Path(data.source).is_dir():
+        return {}
+    others = {Path(path).resolve() for name, path in data.paths().items() if name != "source"}
+    paths = [
+        path
+        for name in sorted(names_in(Path(data.source)))
+        if (path := Path(data.source, name)).resolve() not in others
+    ]
+    if not paths:
+        raise InputError(f"data.source: {data.source} is empty. Give it a file or a folder for each device.")
+    distinct = len({path.stem for path in paths}) == len(paths)
+    return {path.stem if distinct else path.name: str(path) for path in paths}
+
+
+def trial_of_loader(settings: Settings, loader: Callable[[str], Any], task: Task | None, *, devices: bool) -> Trial:
+    """Without `devices`, the source is read only if rows must be cut from it."""
+    data = settings.data
+    given = {
+        name: loaded(loader, path, f"data.{name}", task) for name, path in data.paths().items() if name != "source"
+    }
+    train: Rows | dict[str, Rows] = {}
+    if devices or not data.has_own_files:
+        if "source" not in data.paths():
+            raise InputError(
+                "data.loader has no data.source to read the devices' rows from. "
+                "Set it or, for a server, give data.public and data.test as paths of its own."
+            )
+        paths = entries(settings)
+        train = {name: loaded(loader, path, "data.source", task) for name, path in paths.items()}
+        train = train or loaded(loader, str(data.source), "data.source", task)
+    test, public = given.get("test"), given.get("public")
+    if test is None:
+        train, test = _taken_out(train, lambda y, owners: _test_rows(y, owners, settings))
+    if public is None and isinstance(train, dict):
+        train, public = _taken_out(train, lambda y, _: np.isin(np.arange(len(y)), public_rows(y, settings)))
+    return trial_of(settings, task, None, train, test, public)
+
+
+def _test_rows(y: torch.Tensor, owners: np.ndarray, settings: Settings) -> np.ndarray:
+    share = settings.data.test if isinstance(settings.data.test, float) else TEST_SHARE
+    return held_out(y, owners, [""] * (int(owners.max(initial=0)) + 1), share, settings)
+
+
+def _taken_out(
+    train: Rows | dict[str, Rows], choose: Callable[[torch.Tensor, np.ndarray], np.ndarray]
+) -> tuple[Rows | dict[str, Rows], Rows]:
+    """What is left, and the rows that are chosen. `choose` makes a mask from all the labels and their owners."""
+    parts = train if isinstance(train, dict) else {"": train}
+    sizes = [len(rows) for rows in parts.values()]
+    chosen = choose(torch.cat([rows.y for rows in parts.values()]), np.arange(len(parts)).repeat(sizes))
+    masks = dict(zip(parts, np.split(chosen, np.cumsum(sizes)[:-1]), strict=True))
+    left = {name: rows.take(np.flatnonzero(~masks[name])) for name, rows in parts.items()}
+    taken = joined([rows.take(np.flatnonzero(masks[name])) for name, rows in parts.items()])
+    return left if isinstance(train, dict) else left[""], taken
+
+
+def trial_of(
+    settings: Settings,
+    task: Task | None,
+    module: nn.Module | None,
+    train: Rows | Mapping[str, Rows],
+    test: Rows,
+    public: Rows | None,
+) -> Trial:
+    """`train` is divided as the settings say, unless it has the rows of each device. Empty: they keep their rows."""
+    data, by_device = settings.data, train if isinstance(train, Mapping) else {"train": train}
+    if idle := [f"data.{name}" for name in _FOR_FILES if name in data.model_fields_set]:
+        raise InputError(
+            f"{', '.join(idle)} would have no effect on a dataset, only on a table or images. Remove that."
+        )
+    parts = {**by_device, "test": test} | ({} if public is None else {"public": public})
+    filled = {place: rows for place, rows in parts.items() if len(rows)}
+    if "test" not in filled or (by_device and not filled.keys() & by_device.keys()):
+        raise InputError("train and test must both have rows.")
+    if not task:
+        spec = spec_of(filled, module)
+    else:
+        spec = own_spec(list(filled.values())) if module is None else TaskSpec((), (), own_task=True)
+    if data.asks_for_balance and (task or not spec.classes):
+        raise InputError("data.balance and data.shares weigh the classes of a built-in classification. Remove that.")
+    dividing = [f"data.{key}" for key in ("dirichlet", "labels") if getattr(data, key)]
+    if not isinstance(train, Mapping):
+        train = with_labels(train, "train", dividing[0]) if task and dividing else train
+        return cut(Source(spec, train, test), settings, public)
+    if dividing:
+        raise InputError(
+            f"{', '.join(dividing)} can only divide a single train dataset, not one per device. Remove that."
+        )
+    if train and settings.topology.devices not in (None, len(train)):
+        raise InputError(
+            f"topology.devices = {settings.topology.devices}, but there are {len(train)} datasets. Remove the setting."
+        )
+    devices = {name: rows if len(rows) else test.none() for name, rows in train.items()}
+    return assemble(spec, test, public or test.none(), devices, settings, sites=[])
+
+
+def with_clients(trial: Trial, settings: Settings, paths: Mapping[str, str | None]) -> Trial:
+    """The devices are the user's own clients, whose rows we never see. With no `paths`, they are numbered."""
+    count = settings.topology.devices
+    paths = paths or dict.fromkeys(map(device_name, range(count or DEVICES)))
+    if count not in (None, len(paths)):
+        raise InputError(f"topology.devices = {count}, but there are {len(paths)} clients. Remove the setting.")
+    edges = tree_of(list(paths), [], settings.topology.edges)
+    return replace(trial, devices=dict.fromkeys(paths, trial.test.none()), edges=edges, paths=dict(paths), sites={})

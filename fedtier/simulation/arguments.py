@@ -1,0 +1,91 @@
+"""From the arguments of `fedtier.simulate` and `fedtier.compare` to settings, code and data."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedtier.client.foreign import as_client
+from fedtier.common.config.importing import name_of
+from fedtier.common.config.loading import load_settings, resuming
+from fedtier.common.config.settings import Settings
+from fedtier.common.errors import InputError
+from fedtier.common.protocol.own_code import OwnCode, as_task, without_objects
+from fedtier.common.task.datasets import is_dataset, rows_of
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.task import Task
+from fedtier.data.datasets import trial_of, with_clients
+from fedtier.data.splits.partition import device_name
+from fedtier.data.trial import Trial
+from fedtier.server.plan import Origin, origin_of
+
+FROM_PYTHON = "__main__:model"  # stands for a module that was passed in
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    model: nn.Module | None
+    train: Any
+    test: Any
+    public: Any
+    task: Task | None
+    clients: Sequence[Any] | None
+    config: PathLike | None
+    settings: Mapping[str, object] | None
+
+    def understood(
+        self, run: Path | None, load: Callable[..., Settings] = load_settings
+    ) -> tuple[Settings, Origin, str]:
+        """With a name for the run. `run` is the folder that may hold it already."""
+        model, path = self.model, Path(self.config) if self.config else None
+        if model is not None and not isinstance(model, nn.Module):
+            raise InputError(f"model is a {type(model).__name__}. Give a torch.nn.Module, or a CONFIG as config=.")
+        values, strategies = without_objects(self.settings)
+        task = None if self.task is None else as_task(self.task, "task")
+        clients = {device_name(n): as_client(client, f"clients[{n}]") for n, client in enumerate(self.clients or ())}
+        values |= {"data.task": name_of(task)} if task else {}
+        values |= {"client.source": name_of(clients["device-0"])} if clients else {}
+        with_data = any(given is not None for given in (self.train, self.test, self.public, self.clients))
+        settings = resuming(load(path, values, demo=not with_data), run)
+        given = OwnCode(
+            None if model is None else lambda: copy.deepcopy(model),
+            task,
+            client=(lambda name, _: clients[name]) if clients else None,
+            strategies=strategies,
+        )
+        origin = origin_of(settings, path.parent if path else Path(), given)
+        if model is not None:
+            origin = replace(origin, architecture=settings.model.model_copy(update={"source": FROM_PYTHON}), code=None)
+        if with_data:
+            origin = replace(origin, datasets=self._trials(settings, origin.own.task, list(clients)))
+        return settings, origin, path.stem if path else "python" if with_data else str(settings.data.source)
+
+    def _trials(self, checked: Settings, task: Task | None, clients: list[str]) -> Callable[[Settings], Trial]:
+        """The datasets are opened once, and divided anew for each seed."""
+        if self.model is None or self.test is None or (self.train is None) == (not clients):
+            raise InputError("with datasets, give model and test together with either train or clients.")
+        several = isinstance(self.train, list | tuple) and bool(self.train) and all(map(is_dataset, self.train))
+        idle: list[str] = [key for key in ("source", "test", "split", "loader") if key in checked.data.model_fields_set]
+        idle = [key for key in idle if key != "source" or checked.data.paths().get("source")]
+        undividable = several or clients or self.public is not None or isinstance(checked.data.public, str)
+        if idle := idle + ["public"] * bool(checked.data.public and undividable):
+            keys = ", ".join(f"data.{key}" for key in idle)
+            raise InputError(f"{keys} would have no effect beside the datasets that are given. Remove that.")
+        train: Rows | dict[str, Rows] = {}
+        if several:
+            train = {device_name(n): rows_of(part, f"train[{n}]", task) for n, part in enumerate(self.train)}
+        elif not clients:
+            train = rows_of(self.train, "train", task)
+        test = rows_of(self.test, "test", task)
+        public = None if self.public is None else rows_of(self.public, "public", task)
+
+        def trial(settings: Settings) -> Trial:
+            made = trial_of(settings, task, self.model, train, test, public)
+            return with_clients(made, settings, dict.fromkeys(clients)) if clients else made
+
+        return trial

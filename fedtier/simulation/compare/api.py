@@ -1,0 +1,54 @@
+"""`fedtier.compare`: a comparison from Python."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedtier.common.errors import InputError
+from fedtier.common.task.task import Task
+from fedtier.simulation.arguments import Arguments, PathLike
+from fedtier.simulation.compare import comparing
+from fedtier.simulation.compare.entries import chosen, seed_problems, settings_to_compare
+
+
+def compare(
+    model: nn.Module | None = None,
+    train: Any = None,
+    test: Any = None,
+    public: Any = None,
+    *,
+    task: Task | None = None,
+    clients: Sequence[Any] | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, object] | None = None,
+    seeds: int = 3,
+    only: Sequence[str] = (),
+    out: PathLike | None = None,
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Set the presets beside training without federation, as `fedtier compare` does. The same call again resumes.
+
+    The arguments that it shares with `simulate` mean the same.
+
+    Args:
+        seeds: How many seeds, counted from the settings' one.
+        only: The entries to run, such as ["default", "pooled"]. Empty: all.
+        out: The comparison's folder, which gets a page too. None: one under `runs/`.
+
+    Returns:
+        What `comparison.json` holds: a summary for each entry and seed.
+    """
+    if problems := seed_problems(seeds):
+        raise InputError(*problems)
+    folder, arguments = (
+        Path(out) if out else None,
+        Arguments(model, train, test, public, task, clients, config, settings),
+    )
+    checked, origin, title = arguments.understood(folder and folder / comparing.SHARED, settings_to_compare)
+    names = chosen(checked, [only] if isinstance(only, str) else only or ())
+    _, folder = comparing.compare(checked, origin, Path(title).name, names, seeds, folder, progress)
+    summaries: list[dict[str, Any]] = json.loads((folder / comparing.SUMMARIES).read_bytes())
+    return summaries
