@@ -8,8 +8,7 @@ import numpy as np
 from fedtier.report.comparison.summaries import LOCAL, PUBLIC, Comparison
 from fedtier.report.measures import mean_and_deviation
 
-# Student's t at 95%, one-sided, by the number of seeds. More seeds take the last.
-STUDENT = {2: 6.314, 3: 2.920, 4: 2.353, 5: 2.132, 6: 2.015, 7: 1.943, 8: 1.895, 9: 1.860, 10: 1.833}
+CONFIDENCE = 0.95  # of a one-sided paired t-test
 MOST_SITE_FINDINGS = 5
 OFTEN_KEPT = 0.8
 
@@ -30,11 +29,13 @@ class Lead:
 
 
 def lead(comparison: Comparison, name: str, other: str, site: str | None = None) -> Lead:
+    from scipy import stats
+
     ours, theirs = comparison.scores(name, site), comparison.scores(other, site)
     mean, deviation = mean_and_deviation({s: comparison.measure.sign * (ours[s] - theirs[s]) for s in ours})
     if np.isnan(mean):
         return Lead(-np.inf if np.isnan(comparison.mean(name, site)) else np.inf, len(ours), clear=True)
-    clear = len(ours) > 1 and abs(mean) > STUDENT[min(len(ours), max(STUDENT))] * deviation / len(ours) ** 0.5
+    clear = len(ours) > 1 and abs(mean) > float(stats.t.ppf(CONFIDENCE, len(ours) - 1)) * deviation / len(ours) ** 0.5
     return Lead(mean, len(ours), clear)
 
 

@@ -1,7 +1,6 @@
 import pytest
-from scipy import stats
 
-from fedtier.report.comparison.findings import STUDENT, findings
+from fedtier.report.comparison.findings import findings, lead
 from fedtier.report.comparison.tables import entries_table
 from fedtier.report.comparison.text import comparison_text
 from fedtier.report.measures import RMSE
@@ -21,8 +20,13 @@ def test_the_table_has_means_and_deviations_and_only_links_that_carried_somethin
     ]
 
 
-def test_the_quantiles_are_students():
-    assert {seeds: pytest.approx(stats.t.ppf(0.95, seeds - 1), abs=1e-3) for seeds in STUDENT} == STUDENT
+@pytest.mark.parametrize(("seeds", "quantile"), [(2, 6.314), (10, 1.833), (30, 1.699)])  # from a printed t-table
+def test_a_lead_is_clear_beyond_the_one_sided_quantile_for_its_number_of_seeds(seeds, quantile):
+    error = 0.01 / (seeds - 1) ** 0.5  # the standard error of differences that alternate by ±0.01
+    for factor in (0.99, 1.01):
+        ours = [0.5 + factor * quantile * error + 0.01 * (-1) ** seed for seed in range(seeds)]
+        comparison = comparison_of({"default": ours, "public-only": [0.5] * seeds})
+        assert lead(comparison, "default", "public-only").clear == (factor > 1)
 
 
 @pytest.mark.parametrize(
