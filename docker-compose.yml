@@ -12,7 +12,7 @@ x-container: &container
 x-node: &node
   <<: *container
   init: true
-  restart: on-failure:10  # bounded, because bad settings fail every time
+  entrypoint: [sh, /supervise.sh, fedtier]  # restarts a node that has crashed
   environment: &environment
     FEDTIER_LOG_FORMAT:  # passed on from your shell, like the next; see docs/monitoring.md
     FEDTIER_METRICS:

@@ -18,6 +18,7 @@ RUN pip install --no-deps . \
     && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home fedtier \
     && install -d -o fedtier -g fedtier -m 700 /state /fleet
 
+COPY docker/supervise.sh /
 USER 10001:10001
 WORKDIR /
 ENTRYPOINT ["fedtier"]

@@ -64,14 +64,34 @@ def test_only_the_step_that_hands_over_folders_is_root():
 
 
 @pytest.mark.parametrize("node", NODES)
-def test_a_node_uses_tls_is_watched_and_restarts_only_after_a_failure(node):
+def test_a_node_uses_tls_is_watched_and_restarts_only_after_a_crash(node):
     service = SERVICES[node]
     assert "insecure" not in str(service).lower()
     assert service["depends_on"] == {"enrol": {"condition": "service_completed_successfully"}}
-    assert service["restart"].startswith("on-failure")
+    assert "restart" not in service and service["entrypoint"] == ["sh", "/supervise.sh", "fedtier"]
     if node != "server":
         port = int(flag(node, "--server" if node in EDGES else "--edge").split(":")[1])
         assert f":{port:04X} 01 " in service["healthcheck"]["test"]
+
+
+def supervised(script):
+    command = ["sh", CHECKOUT / "docker/supervise.sh", "sh", "-c", script]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "starts"), [("exit 0", 0, 1), ("exit 1", 1, 1), ("exit 2", 2, 1), ("kill -9 $$", 137, 11)]
+)
+def test_only_a_crash_is_followed_by_a_restart(ending, status, starts):
+    node = supervised(f"echo started; {ending}")
+    assert (node.communicate(timeout=60)[0].count("started"), node.returncode) == (starts, status)
+
+
+def test_a_stop_reaches_the_node_and_its_status_comes_back():
+    node = supervised("trap 'echo stopped; exit 0' TERM; sleep 0.1; echo started; while sleep 0.1; do :; done")
+    assert node.stdout.readline() == "started\n"
+    node.terminate()
+    assert (node.communicate(timeout=60)[0], node.returncode) == ("stopped\n", 0)
 
 
 class Project:
@@ -79,6 +99,7 @@ class Project:
 
     def __init__(self, folder):
         self.folder, self.name = folder, f"fedtier-test-{os.getpid()}"
+        self.settings = "server.rounds=60"
         for name in ("fedtier", "docker", "scripts"):
             shutil.copytree(CHECKOUT / name, folder / name)
         for name in (
@@ -92,7 +113,7 @@ class Project:
             shutil.copy(CHECKOUT / name, folder)
 
     def docker(self, *arguments, check=True):
-        env = os.environ | {"COMPOSE_PROJECT_NAME": self.name, "FEDTIER_SET": "server.rounds=60"}
+        env = os.environ | {"COMPOSE_PROJECT_NAME": self.name, "FEDTIER_SET": self.settings}
         done = subprocess.run(
             ["docker", *arguments], cwd=self.folder, env=env, capture_output=True, text=True, timeout=1200
         )
@@ -159,3 +180,12 @@ def test_compose_trains_through_a_kill_and_a_second_up_changes_nothing(project):
     project.docker("compose", "up")
     assert set(project.exits()) == {"0"}
     assert (run / "model.safetensors").read_bytes() == model
+
+
+@pytest.mark.docker
+def test_a_server_that_withholds_its_model_exits_once_with_status_1(project):
+    project.settings = "server.rounds=1 preset=fedavg client.lr=1000"
+    project.docker("compose", "up", "--detach")
+    assert dict(zip(SERVICES, project.exits(), strict=True)) == dict.fromkeys(SERVICES, "0") | {"server": "1"}
+    assert project.docker("logs", project.container("server")).stderr.count("listening on") == 1
+    assert json.loads((project.folder / "runs/compose/summary.json").read_text())["withheld"]
