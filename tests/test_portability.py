@@ -1,5 +1,6 @@
 """Windows is imitated by taking away what it lacks. None of this has run on Windows itself."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -7,10 +8,12 @@ import tomllib
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+import filelock
 import pytest
 
 from fedtier.common.errors import RunError
 from fedtier.common.storage import files
+from fedtier.report.files import in_use, marked_in_use
 from tests.deployment.fleet import Deployment
 from tests.ward import rows_of, ward, write
 
@@ -18,7 +21,10 @@ CHECKOUT = Path(__file__).parents[1]
 # Other packages choose their calls by the system's name, so they are imported before anything is taken away.
 WITHOUT_POSIX = """
 import importlib, os, pkgutil, shutil, signal, sys
-import duckdb, filelock, flwr.app, flwr.serverapp, grpc, prometheus_client, sklearn.metrics, torch._dynamo
+fcntl, sys.modules["fcntl"] = sys.modules.get("fcntl") or __import__("fcntl"), None
+import filelock  # which now has no lock of the system's at all
+sys.modules["fcntl"] = fcntl
+import duckdb, flwr.app, flwr.serverapp, grpc, prometheus_client, sklearn.metrics, torch._dynamo
 
 for name in "fcntl resource pwd grp termios".split():
     sys.modules[name] = None
@@ -117,3 +123,13 @@ def test_a_file_that_another_process_is_reading_is_replaced_when_it_lets_go(tmp_
     with nullcontext() if content == b"new" else pytest.raises(RunError, match="Access is denied"):
         files.write_atomically(file, b"new")
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == content
+
+
+def test_a_run_is_seen_to_be_in_use_on_a_disk_without_locks(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(filelock, "lock_descriptor", refuse)
+    with marked_in_use(tmp_path):
+        assert in_use(tmp_path)
+    assert not in_use(tmp_path)

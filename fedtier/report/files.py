@@ -1,7 +1,7 @@
 """A RUN's files, read while another process may be writing them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -98,16 +98,26 @@ class HistoryLines(Generic[Line]):
 
 @contextmanager
 def marked_in_use(run: Path) -> Iterator[None]:
-    """Whoever trains in a RUN holds this lock, which even a killed process gives up."""
-    with (run / LOCK_FILE).open("ab") as file:
-        filelock.lock_descriptor(file.fileno())
-        yield
+    """Whoever trains in a RUN holds this lock, which even a killed process gives up.
+
+    Where the system or the disk has no locks, a byte in the file stands in, which a killed process leaves behind.
+    """
+    with (run / LOCK_FILE).open("wb", buffering=0) as file:
+        try:
+            filelock.lock_descriptor(file.fileno())
+        except OSError:
+            file.write(b"1")
+        try:
+            yield
+        finally:
+            file.truncate(0)
 
 
 def in_use(run: Path) -> bool:
     """Needs no right to write in the RUN."""
-    try:
-        with (run / LOCK_FILE).open("rb") as file:
+    with suppress(FileNotFoundError), (run / LOCK_FILE).open("rb") as file:
+        try:
             return not filelock.lock_descriptor(file.fileno(), blocking=False)
-    except FileNotFoundError:
-        return False
+        except OSError:
+            return bool(file.read(1))
+    return False
