@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import tempfile
 from collections import Counter
@@ -13,7 +14,7 @@ from benchmarks.presets import WORKLOAD, show
 from benchmarks.scenarios import RARE, SCENARIOS
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.metrics import evaluate
-from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.examples import Rows, joined
 from fedtier.common.training.baselines import trained_alone
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
@@ -28,7 +29,7 @@ def score(metrics: dict) -> float:
     return 100 * metrics.get("balanced_accuracy", metrics.get("r2"))
 
 
-def alone(simulation: Simulation, rows: Examples) -> float:
+def alone(simulation: Simulation, rows: Rows) -> float:
     model = simulation.plan.model
     return score(evaluate(model, trained_alone(model, rows, simulation.plan.settings, "public"), simulation.trial.test))
 
@@ -55,10 +56,10 @@ def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -
             simulation = prepare(settings, trial, Origin(settings.model))
         pools = simulation.trial.pools
         if defence.endswith("alone"):
-            scores.append(alone(simulation, pools.shared if "shared" in defence else joined([*vars(pools).values()])))
+            scores.append(alone(simulation, pools.shared if "shared" in defence else joined(pools.parts)))
             continue
-        with rivals.in_force(defence, simulation):
-            result = run(simulation, folder / default_out(simulation.plan, defence).name, "", "local", progress=False)
+        out = folder / default_out(simulation.plan, defence).name
+        result = run(rivals.defended(defence, simulation), out, "", "local", progress=False, strict=False)
         scores.append(score(result.metrics))
         rejected.append(honest_rejected(simulation, result.summary))
         if arguments.scenario == "rare-class":
@@ -82,6 +83,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the RUNs; those that it holds are not run again")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
+    gc.freeze()  # Bulyan collects garbage for every update, and would walk all of PyTorch each time
     print("Balanced accuracy, %. (Honest updates rejected, %.) [Backdoor's success, %.] † Told of fewer attackers.\n")
     show(["defence", *arguments.kinds])
     show(["---"] + ["---:"] * len(arguments.kinds))

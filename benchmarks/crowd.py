@@ -53,7 +53,7 @@ class Crowd:
             request = unpack(payload.body, Request)
             if request.final:
                 uplink.reply(payload, pack(Reply(request.round_id, "stored")))
-                uplink.tell(Holds(Final(request.run, request.round_id[0], request.file)))
+                uplink.tell(Holds(Final(request.run, request.round_id.server, request.file)))
             else:
                 self._update = self._update or update_for(request.setup_message)
                 uplink.reply(payload, pack(Reply(request.round_id, "update", memoryview(self._update), 100)))

@@ -1,24 +1,27 @@
-"""Other defences, each given its best chance, as settings and as rules to put in place of fedtier's screening."""
+"""Other defences, each given its best chance, as settings and as steps to put in place of fedtier's screening."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+import msgspec
 import torch
 
-from fedtier.common.aggregation import steps as aggregation
 from fedtier.common.aggregation.reputation import Scale
-from fedtier.common.aggregation.screening import Screened
-from fedtier.common.compression.update import Update
+from fedtier.common.aggregation.screening import Screen, due, reference_update
+from fedtier.common.aggregation.selection import Select
+from fedtier.common.aggregation.steps import Round, State, Step, StepResult, Updates, without
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.layout import named, split
-from fedtier.common.task.examples import joined
+from fedtier.common.protocol.own_code import TIERS
+from fedtier.common.task.examples import Rows, joined
 from fedtier.simulation.run import Simulation
 
 STOCK = ["FedMedian", "FedTrimmedAvg", "MultiKrum", "Bulyan"]
 FLAT = [*STOCK, "FLTrust"]
 IN_OUR_PLACE = ["learnt weights", "clip and best prefix"]
 MOMENTUM = 0.7
+HONEST_ROWS = 600  # that a device of the fashion workload has on average
 
 
 def settings_of(defence: str, base: Settings, bad_share: float) -> tuple[dict[str, object], bool]:
@@ -45,65 +48,85 @@ def settings_of(defence: str, base: Settings, bad_share: float) -> tuple[dict[st
     return flat | {"server.strategy": defence, "server.options": options[defence]}, told == bad
 
 
-def scaled(update: Update, factor: float) -> Update:
-    return Update(update.values * factor, update.positions, update.buffers)
+def weighed(state: State, updates: Updates, shares: Mapping[str, float]) -> StepResult:
+    shared = {name: replace(one, share=one.share * shares[name]) for name, one in updates.items()}
+    return without(state, shared, {name: "no weight" for name in updates if not shares[name] > 0})
 
 
-def clipped(updates: dict[str, Update], longest: float) -> dict[str, Update]:
-    return {name: scaled(u, longest / max(longest, float(u.values.norm()))) for name, u in updates.items()}
-
-
-def outcome(updates: dict[str, Update], shares: dict[str, float]) -> Screened:
-    kept = {name: share for name, share in shares.items() if share > 0}
-    return Screened({name: updates[name] for name in kept}, kept, dict.fromkeys(updates.keys() - kept, "no weight"))
-
-
-class FLTrust:
+@dataclass(frozen=True)
+class FLTrust(Step):
     """Cao et al. (2021): every update at the reference's length, weighted by its cosine with it if positive."""
 
-    def note(self, evaluator, reference, server_round) -> Scale:
-        self._reference = reference.values
-        return Scale()  # which makes a new reference due in every round
+    public: Rows  # on which a reference is trained in every round
+    needs_single_updates = True
 
-    def __call__(self, evaluator, updates, record) -> Screened:
-        length = float(self._reference.norm())
-        unit = {name: scaled(u, length / (float(u.values.norm()) or 1)) for name, u in updates.items()}
-        return outcome(unit, {name: float(u.values @ self._reference) for name, u in unit.items()})
-
-
-def learnt_weights(evaluator, updates, record) -> Screened:
-    """Clip to the reference's length, then take a few steps on the mixing weights against the held loss."""
-    model, rows, updates = evaluator.scorer.model, evaluator.scorer.rows, clipped(updates, record.scale.length)
-    dense = torch.stack([update.add_to(torch.zeros(model.layout.size)) for update in updates.values()])
-    scores, slots = torch.zeros(len(updates), requires_grad=True), model.layout.parameters
-    optimiser = torch.optim.Adam([scores], lr=0.3)
-    for _ in range(8):
-        tensors = named(slots, split(slots, evaluator.scorer.base.parameters + scores.softmax(0) @ dense))
-        optimiser.zero_grad()
-        model.losses(model.forward(tensors, model.spec.inputs(rows.x)), rows.y).mean().backward()
-        optimiser.step()
-    return outcome(updates, dict(zip(updates, scores.detach().softmax(0).tolist(), strict=True)))
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        reference = reference_update(round, self.public).values
+        length = float(reference.norm())
+        unit = {
+            name: replace(one, update=one.update.scaled(length / (float(one.update.values.norm()) or 1)))
+            for name, one in updates.items()
+        }
+        return weighed(state, unit, {name: float(one.update.values @ reference) for name, one in unit.items()})
 
 
-def clip_and_best_prefix(evaluator, updates, record) -> Screened:
-    """Clip to the reference's length, then choose as the server does."""
-    updates, scorer = clipped(updates, record.scale.length), evaluator.scorer
-    losses = aggregation.candidate_losses(updates, scorer.losses)
-    kept = aggregation.select(scorer.base, updates, losses, "auto", scorer.losses)
-    return outcome(updates, {name: float(name in kept) for name in updates})
+class Clipping(Step):
+    """Clip to the length of a reference that is renewed as often as our screening's, and then `choose`."""
+
+    needs_single_updates = True
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        if due(state.reputations.scale, round.id.server):
+            length = float(reference_update(round, round.validation.rows).values.norm())
+            scale = Scale(length, effect=0.0, round=round.id.server)
+            state = replace(state, reputations=msgspec.structs.replace(state.reputations, scale=scale))
+        longest = state.reputations.scale.length
+        clipped = {
+            name: replace(one, update=one.update.scaled(longest / max(longest, float(one.update.values.norm()))))
+            for name, one in updates.items()
+        }
+        return self.choose(round, state, clipped)
+
+    @abstractmethod
+    def choose(self, round: Round, state: State, updates: Updates) -> StepResult: ...
 
 
-@contextmanager
-def in_force(defence: str, simulation: Simulation) -> Iterator[None]:
-    rule = {"FLTrust": FLTrust(), "learnt weights": learnt_weights, "clip and best prefix": clip_and_best_prefix}
-    with ExitStack() as stack:
-        if defence in rule:
-            stack.enter_context(patch.object(aggregation, "screen", rule[defence]))
-        if defence == "FLTrust":  # its reference is trained on every public row
-            public = joined(list(vars(simulation.trial.pools).values()))
-            stack.enter_context(patch.object(aggregation, "second_sample", lambda *_: public))
-            stack.enter_context(patch.object(aggregation, "scale_of", rule[defence].note))
-        if defence in STOCK:  # they weigh by the claimed rows, which attackers inflate
-            stack.enter_context(patch("fedtier.simulation.attacks.hostile.CLAIMED_ROWS", 600))
-            stack.enter_context(patch("gc.collect"))  # Bulyan calls it for every update
-        yield
+class LearntWeights(Clipping):
+    """Take a few steps on the mixing weights against the held loss."""
+
+    def choose(self, round: Round, state: State, updates: Updates) -> StepResult:
+        model, rows, base = round.model, round.validation.rows, state.weights.parameters
+        dense = torch.stack([one.update.add_to(torch.zeros_like(base)) for one in updates.values()])
+        scores, slots = base.new_zeros(len(updates), requires_grad=True), model.layout.parameters
+        optimiser = torch.optim.Adam([scores], lr=0.3)
+        for _ in range(8):
+            outputs = model.forward(named(slots, split(slots, base + scores.softmax(0) @ dense)), model.inputs(rows.x))
+            optimiser.zero_grad()
+            model.supervised.losses(outputs, rows.y.to(model.device)).mean().backward()
+            optimiser.step()
+        return weighed(state, updates, dict(zip(updates, scores.detach().softmax(0).tolist(), strict=True)))
+
+
+class BestPrefix(Clipping):
+    """Choose as the server does."""
+
+    def choose(self, round: Round, state: State, updates: Updates) -> StepResult:
+        return Select("auto")(round, state, updates)
+
+
+def defended(defence: str, simulation: Simulation) -> Simulation:
+    """With the defence's step, if it has one, wherever a tier would screen."""
+    if defence in STOCK:  # they weigh by the claimed rows, which attackers would inflate
+        return replace(simulation, claimed_rows=HONEST_ROWS)
+    public = joined(simulation.trial.pools.parts)
+    rivals = {"FLTrust": FLTrust(public), "learnt weights": LearntWeights(), "clip and best prefix": BestPrefix()}
+    if defence not in rivals:
+        return simulation
+
+    def steps(usual: list[Step]) -> list[Step]:
+        return [rivals[defence] if isinstance(step, Screen) else step for step in usual]
+
+    plan = simulation.plan
+    return replace(simulation, plan=replace(plan, own=replace(plan.own, steps=dict.fromkeys(TIERS, steps))))

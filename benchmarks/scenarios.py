@@ -18,7 +18,7 @@ def rare_class(trial: Trial, settings) -> Trial:
         name: rows if name in holders else rows.take((rows.y != RARE).nonzero()[:, 0].numpy())
         for name, rows in trial.devices.items()
     }
-    spec = assemble(trial.spec, trial.test, joined([*vars(trial.pools).values()]), devices, settings).spec
+    spec = assemble(trial.spec, trial.test, joined(trial.pools.parts), devices, settings).spec
     return dataclasses.replace(trial, spec=spec, devices=devices)
 
 
@@ -29,7 +29,7 @@ def unlike_public(trial: Trial, settings) -> Trial:
         blurred = torch.nn.functional.avg_pool2d(rows.x.float().roll((2, 2), (-2, -1)), 3, 1, 1)
         return Examples((blurred / 2).to(rows.x.dtype), rows.y)
 
-    return dataclasses.replace(trial, pools=Pools(*map(changed, vars(trial.pools).values())))
+    return dataclasses.replace(trial, pools=Pools(*map(changed, trial.pools.parts)))
 
 
 SCENARIOS = {"rare-class": rare_class, "unlike-public": unlike_public}

@@ -17,6 +17,7 @@ from sklearn.datasets import make_classification, make_friedman1
 from benchmarks.presets import show
 from fedtier.common.config.loading import load_settings
 from fedtier.report.measures import BALANCED, R2, RMSE
+from fedtier.server.plan import origin_of
 from fedtier.simulation.compare.comparing import compare
 from fedtier.simulation.compare.entries import OWN, REFERENCES
 
@@ -46,8 +47,9 @@ def made_up(folder: Path) -> Iterator[Path]:
 
 
 def scores(config: Path, seeds: int) -> list[str]:
+    settings = load_settings(config, EXACT | {"preset": "default"})
     with TemporaryDirectory() as out:  # a folder left by other code would be resumed, not measured
-        found, _ = compare(load_settings(config, EXACT | {"preset": "default"}), config, [*COLUMNS], seeds, Path(out))
+        found, _ = compare(settings, origin_of(settings, config.parent), config.stem, [*COLUMNS], seeds, Path(out))
     measure = R2 if found.measure == RMSE else BALANCED
     return [measure.with_spread(found.scores(name, measure=measure)) for name in COLUMNS]
 
