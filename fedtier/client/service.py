@@ -15,13 +15,13 @@ from fedtier.link.monitoring.vitals import Vitals
 
 def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code: Code | None, vitals: Vitals) -> None:
     """Until the run is over, or for good with `stay`. `code` says where the model's code came from."""
-    installed = Installed()
+    installed, digest = Installed(), ""  # of the file that the server has of the model being sent
     with as_child(place, vitals, installed.check) as child:
 
         def install(instruction: TrainInstruction) -> None:
             setup = instruction.setup
             note_code(place.state, code)
-            installed.install(child, saved_model(setup.model, instruction.weights, setup.settings.model))
+            installed.install(child, saved_model(setup.model, instruction.weights, setup.settings.model, digest))
 
         def fresh() -> DeviceNode:
             source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store)
@@ -30,7 +30,8 @@ def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code:
         device = fresh()
 
         def respond(request: Request) -> Reply:
-            nonlocal device
+            nonlocal device, digest
+            digest = request.file
             if child.join(request.run):
                 device = fresh()
             return device.reply(request)

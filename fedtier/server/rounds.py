@@ -10,7 +10,7 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import evaluate
-from fedtier.common.model.saved import saved_model
+from fedtier.common.model.saved import MODEL_FILE, file_digest, saved_model
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.examples import Rows, joined
@@ -79,7 +79,7 @@ def run_rounds(
     if reason := untrained(summary) or _objection(plan, weights):
         summary["withheld"] = reason
         log.warning("the model is not fit to deliver: %s", reason)
-    folder.finish(saved_model(plan.model, weights, plan.settings.model), summary)
+    folder.finish(saved_model(plan.model, weights, plan.settings.model, file_digest(folder.path / MODEL_FILE)), summary)
     return summary
 
 

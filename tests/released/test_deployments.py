@@ -7,11 +7,9 @@ import pytest
 from tests.deployment.fleet import Deployment
 from tests.released.checks import (
     assert_predicts_as_released,
-    assert_same_weights,
     assert_went_on,
     history,
     succeed,
-    weights,
 )
 
 DEVICES = ("device-0", "device-1")
@@ -67,13 +65,15 @@ def test_an_interrupted_fleet_goes_on_from_its_round_and_weights(fleet):
 
 
 def test_a_finished_fleet_that_is_started_again_keeps_its_model(fleet, cli):
-    before, model = history("delivered/run"), weights("delivered/run")
+    before, model = history("delivered/run"), Path("delivered/run/model.safetensors").read_bytes()
+    Path("delivered/device-0/model.safetensors").unlink()
     fleet.constants["PATIENCE"] = 3.0  # for which a server with no round left waits for nodes to dial
     start(fleet, "delivered", "delivered/run", 5, "--stay")
     fleet.finish("server")
     assert history("delivered/run") == before
     for folder in ("run", *DEVICES):
-        assert_same_weights(weights(f"delivered/{folder}"), model)
+        assert Path("delivered", folder, "model.safetensors").read_bytes() == model
+    assert "damaged" not in fleet.log("server")
     assert_predicts_as_released(cli, "delivered/device-1", "device.csv")
 
 

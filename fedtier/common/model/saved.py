@@ -1,6 +1,8 @@
 """model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +16,15 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory, build, own_factory
 from fedtier.common.model.model import Model
 from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.spec import TaskSpec
 
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 CODE_FILE = "code.json"
 FORMAT = 2  # adds users' tasks and inputs in bytes. Any other model is still written as 1
+# The card's last field. It is no entry of the header, since safetensors writes several in a random order.
+_CHECKSUM = re.compile(r',"checksum":"([^"]*)"}$')
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -47,15 +52,26 @@ def note_code(run: Path, code: Code | None) -> None:
         (run / CODE_FILE).unlink(missing_ok=True)
 
 
-def saved_model(model: Model, weights: Weights, architecture: Architecture) -> bytes:
-    """One file, so that replacing it can never pair new weights with an old description."""
+def saved_model(model: Model, weights: Weights, architecture: Architecture, like: str = "") -> bytes:
+    """One file, so that replacing it can never pair new weights with an old description.
+
+    Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
+    """
     card = Card(
         FORMAT if model.spec.own_task or model.spec.raw_bytes else 1,
         architecture.source,
         architecture.hidden,
         model.spec,
     )
-    return safetensors.torch.save(model.state_dict(weights), {"fedtier": msgspec.json.encode(card).decode()})
+    tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
+    if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):
+        return bare
+    return safetensors.torch.save(tensors, {"fedtier": f'{text[:-1]},"checksum":"{_checksum(text, tensors)}"}}'})
+
+
+def _checksum(card: str, tensors: Mapping[str, Tensor]) -> str:
+    types = sorted(f"{name}{tensor.dtype}" for name, tensor in tensors.items())
+    return hashlib.sha256("".join([card, *types]).encode() + digest_of(tensors)).hexdigest()[:16]
 
 
 def file_digest(file: Path) -> str:
@@ -112,6 +128,8 @@ def load_saved(run: Path) -> Saved:
         with safetensors.safe_open(file, "pt") as opened:
             header = (opened.metadata() or {})["fedtier"]
             tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+        if (noted := _CHECKSUM.search(header)) and noted[1] != _checksum(header[: noted.start()] + "}", tensors):
+            raise InputError(f"{file} is damaged: it does not match its checksum. Restore it.")
         if (version := msgspec.json.decode(header)["format"]) not in range(1, FORMAT + 1):
             raise InputError(f"{file} has format {version}, and this release reads {FORMAT}. Upgrade fedtier.")
         card = msgspec.json.decode(header, type=Card)
