@@ -151,18 +151,22 @@ def until(condition):
         time.sleep(0.2)
 
 
+def live_page():
+    with urlopen("http://127.0.0.1:8765/", timeout=30) as page:
+        return page.read().decode()
+
+
 @pytest.mark.docker
 def test_compose_trains_through_a_kill_and_a_second_up_changes_nothing(project):
     run = project.folder / "runs/compose"
     project.docker("compose", "up", "--detach")
-    until((run / "history.jsonl").exists)
+    until(lambda: (run / "history.jsonl").exists() and (run / "history.jsonl").stat().st_size)
 
     # With a device frozen the round waits, so the run cannot end under the checks.
     project.docker("pause", project.container("device-5"))
     (server,) = project.inspect(["server"])
     address = server["NetworkSettings"]["Networks"][f"{project.name}_backbone"]["IPAddress"]
-    with urlopen("http://127.0.0.1:8765/", timeout=30) as page:
-        assert b"live \xc2\xb7 training" in page.read()
+    until(lambda: "live · training" in live_page())  # the page follows the status, which is written once a second
     assert project.reaches("edge-0", address)
     assert not project.reaches("device-0", address)
     until(lambda: all(node["State"]["Health"]["Status"] == "healthy" for node in project.inspect(NODES[:-1])))
