@@ -31,12 +31,16 @@ def simulate(
     from fedtier.common.config.loading import load_settings, resuming
     from fedtier.report.live import live_page
 
-    settings = resuming(load_settings(config, overrides or []), out)
+    settings = load_settings(config, overrides or [])
     with live_page(live) as show:
+        from fedtier.server.plan import origin_of
         from fedtier.server.progress import describe
         from fedtier.simulation.api import run
-        from fedtier.simulation.run import load
+        from fedtier.simulation.run import prepare, released_out
 
-        simulation = load(settings, config.parent if config else Path())
-        result = run(simulation, out, config.stem if config else str(settings.data.source), engine.value, show=show)
+        origin = origin_of(settings, config.parent if config else Path())
+        name = config.stem if config else str(settings.data.source)
+        out = out or released_out(settings, origin, name)
+        settings = resuming(settings, out)
+        result = run(prepare(settings, origin.trial(settings), origin), out, name, engine.value, show=show)
         print(describe(result.summary, result.out))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    logger = logging.getLogger("fedtier.data")
+    logger = logging.getLogger("fedtier")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

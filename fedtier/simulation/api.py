@@ -9,6 +9,7 @@ from typing import Any, Literal
 import safetensors.torch
 from torch import Tensor, nn
 
+from fedtier.common.config.loading import resuming
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.task.task import Task
@@ -17,7 +18,7 @@ from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.progress import progress_bar
 from fedtier.server.rounds import Summary, untrained
 from fedtier.simulation.arguments import Arguments, PathLike
-from fedtier.simulation.run import Simulation, default_out, prepare, run_locally
+from fedtier.simulation.run import Simulation, default_out, prepare, released_out, run_locally
 
 Engine = Literal["local", "flower"]
 OnRound = Callable[[dict[str, Any]], object]
@@ -77,6 +78,8 @@ def simulate(
     """
     folder = Path(out) if out else None
     checked, origin, name = Arguments(model, train, test, public, task, clients, config, settings).understood(folder)
+    if not folder and not origin.datasets:
+        checked = resuming(checked, folder := released_out(checked, origin, name))
     trial = origin.trial(checked)
     with live_page("" if live is True else str(live or OFF)) as show:
         return run(prepare(checked, trial, origin), folder, name, engine, progress, show, on_round, strict=False)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from flwr.serverapp import Grid
 
 from fedtier.client.local import finish
 from fedtier.client.node import DeviceNode
+from fedtier.common.config.loading import resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.protocol.run_setup import RunSetups
@@ -24,6 +26,7 @@ from fedtier.data.trial import Trial
 from fedtier.edge.node import Edge
 from fedtier.link.flower.messages import node_id
 from fedtier.link.flower.poll import ask_everyone
+from fedtier.onboarding.quiet import quietly
 from fedtier.server.folder import RunFolder, holds, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
@@ -64,10 +67,24 @@ def default_out(plan: Plan, name: str, prefix: str = "", inside: str = "") -> Pa
     The digest in its name changes when a release adds a setting, so folders with other digests are looked into too.
     `inside` is where such a folder keeps the run's description.
     """
-    stem = re.sub(r"[^\w.-]", "_", f"{prefix}{Path(name).name.partition('.')[0]}-{plan.settings.preset}")
+    stem = _stem(name, prefix) + plan.settings.preset
     usual = Path("runs", f"{stem}-{hashlib.sha256(json.dumps(identity(plan)).encode()).hexdigest()[:8]}")
     earlier = () if usual.exists() else sorted(usual.parent.glob(f"{stem}-{'[0-9a-f]' * 8}"))
     return next((folder for folder in earlier if holds(folder / inside, plan)), usual)
+
+
+def released_out(settings: Settings, origin: Origin, name: str, prefix: str = "", inside: str = "") -> Path | None:
+    """The folder in which release 0.1 began this run, if any. `default_out` misses it if the schema had rare values."""
+    for folder in sorted(Path("runs").glob(f"{_stem(name, prefix)}{settings.preset}-{'[0-9a-f]' * 8}")):
+        if (then := resuming(settings, folder / inside)) is not settings:
+            with suppress(InputError), quietly():
+                if holds(folder / inside, prepare(then, origin.trial(then), origin).plan):
+                    return folder
+    return None
+
+
+def _stem(name: str, prefix: str) -> str:
+    return re.sub(r"[^\w.-]", "_", f"{prefix}{Path(name).name.partition('.')[0]}-")
 
 
 def _in_process(

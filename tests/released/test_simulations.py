@@ -105,3 +105,12 @@ def test_damage_to_a_checkpoint_of_the_release_is_named_and_its_model_stays(cli,
     done = cli("simulate", "table.toml", "--out", "finished")
     assert done.returncode == 2 and "checkpoint.sqlite is damaged" in done.stderr
     assert Path("finished/model.safetensors").read_bytes() == model
+
+
+def test_a_run_that_was_started_without_out_is_found_by_the_same_command(cli):
+    before, run = history("interrupted-table"), Path("runs/table-default-0123abcd")
+    run.parent.mkdir()
+    Path("interrupted-table").rename(run)
+    succeed(cli, "simulate", "table.toml", "--set", f"server.rounds={len(before) + 1}")
+    assert_went_on(run, before, "table")
+    assert list(run.parent.iterdir()) == [run]

@@ -75,14 +75,14 @@ def load_settings(
 
 def resuming(settings: Settings, run: Path | None) -> Settings:
     """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them."""
-    if run is None or settings.data.source in BUILT_IN:
+    if run is None or settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set:
         return settings
     try:
-        redacted = json.loads((run / "run.json").read_bytes())["settings"].get("data.redact", False)
+        recent = json.loads((run / "run.json").read_bytes())["settings"].keys() & {"data.redact"}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
     data = settings.data.model_copy(update={"redact": False})
-    return settings if redacted else settings.model_copy(update={"data": data})
+    return settings if recent else settings.model_copy(update={"data": data})
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from fedtier.common.aggregation.verdicts import edge_labels
-from fedtier.common.config.loading import public_users
+from fedtier.common.config.loading import public_users, resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.storage.files import as_json, names_in, write_atomically
@@ -27,7 +27,7 @@ from fedtier.server.rounds import Summary
 from fedtier.simulation.api import run
 from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
 from fedtier.simulation.compare.entries import OWN, REFERENCES, departures, federated, with_method
-from fedtier.simulation.run import Simulation, default_out, prepare
+from fedtier.simulation.run import Simulation, default_out, prepare, released_out
 
 log = logging.getLogger(__name__)
 SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
@@ -48,6 +48,8 @@ def compare(
     progress: bool = False,
 ) -> tuple[Comparison, Path]:
     """Returns the folder too. What it holds already is not trained again."""
+    if not out and not origin.datasets and (out := released_out(settings, origin, title, "compare-", SHARED)):
+        settings = resuming(settings, out / SHARED)
     trial = origin.trial(settings)
     possible = _possible(names, settings, trial)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fedtier
 from fedtier.common.config.loading import load_settings
 from fedtier.common.config.settings import FREE_KEYS
 from fedtier.common.model.saved import load_saved
@@ -140,5 +141,10 @@ def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, mo
     said = succeed(cli, "simulate", "trial.toml", "--out", "run").stderr
     assert "round 3/3" in said and "round 1/" not in said and "column 'visitor' has rare values, names" in said
     assert load_saved(Path("run")).spec.schema == schema and "ada quill" in str(schema)
+    Path("runs").mkdir()
+    usual = Path("run").rename("runs/trial-default-0123abcd")  # where it would be, had it been given no --out
+    assert f"{usual} has 3 of 3 rounds already" in succeed(cli, "simulate", "trial.toml").stderr
+    assert fedtier.simulate(config="trial.toml").out == usual
+    assert fedtier.simulate(config="trial.toml", settings={"data.redact": True}).out != usual
     succeed(cli, "simulate", "trial.toml", "--out", "new")
     assert "ada quill" not in str(load_saved(Path("new")).spec.schema)
