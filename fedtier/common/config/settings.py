@@ -58,6 +58,8 @@ class Data(Section):
     """The decimal mark, where 1,234 could be read in two ways."""
     image: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=3, max_length=3)] | None = None
     """[channels, height, width] to which images are brought. Unset: their commonest size, at most 64 a side."""
+    integers: Literal["ids", "amounts"] | None = None
+    """Whether an .npz array holds `ids`, which stay as they are, or `amounts`. Unset: as the model uses them."""
     test: Annotated[float, Field(gt=0, lt=1)] | str | None = None
     """A path, or the share to hold out, above 0 and below 1. Unset: 0.2; a built-in source has its own."""
     split: Literal["rows", "devices", "last"] = "rows"
