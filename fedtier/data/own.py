@@ -14,6 +14,7 @@ from fedtier.common.runtime.threads import each, one_thread_per_operation
 from fedtier.common.task.examples import Examples, Indices
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
+from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names
 from fedtier.data.schema.drift import oddities
 from fedtier.data.schema.encoding import cells_of, inputs, labels
@@ -46,7 +47,8 @@ class Cut:
 
 def cut_source(settings: Settings, known: TaskSpec | None) -> Cut:
     """`known` is the task, if an earlier run or public files have settled it."""
-    return with_fitting_files(settings.data, known, lambda tables: _cut(tables, settings, known))
+    data = (settings if known else with_integers(settings)).data
+    return with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
 
 
 def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut:

@@ -44,6 +44,7 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
         spelt,
         skipped,
         image=image,
+        ids=settings.integers == "ids",
         label=label_name(settings),
     )
 

@@ -28,6 +28,7 @@ class Reading:
     spelt: frozenset[str] = frozenset()  # keys of the columns whose numbers keep their spelling too
     skipped: frozenset[str] = frozenset()  # keys of the columns that need not be read
     image: tuple[int, int, int] | None = None  # (channels, height, width); None: what the images suggest
+    ids: bool = False  # an .npz file's array is the model's input as whole numbers, even with two dimensions
     label: str | None = None  # names the class folders' column in a folder of images
     growing: bool = False  # another program may be writing: a last line with no line end is left out
 
@@ -50,5 +51,9 @@ class Table:
     rows: int
     columns: dict[str, Column]  # by `key`, in the file's order; without those `skipped`
     place: Callable[[int], str]  # a row as the user can find it, such as "ward.csv, line 12"
-    tensor: npt.NDArray[np.uint8] | npt.NDArray[np.float32] | None = None  # (rows, ...): images, or an n-d array
+    tensor: npt.NDArray[np.uint8 | np.int64 | np.float32] | None = None  # (rows, ...): pixels, ids or amounts
     skipped: frozenset[str] = frozenset()  # keys of the columns that are there, but were not read
+
+    @property
+    def has_ids(self) -> bool:
+        return self.tensor is not None and self.tensor.dtype == np.int64

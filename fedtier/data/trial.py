@@ -39,6 +39,8 @@ class Trial:
 def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bool = True) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
+    if data.source in SOURCES and data.integers == "ids":
+        raise InputError(f'data.integers = "ids" is for .npz files, and {data.source} has images. Remove it.')
     if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):
         source = SOURCES[data.source]()
         if start and (start.shape, start.classes) != (source.spec.shape, source.spec.classes):
@@ -57,14 +59,16 @@ def described(data: Data, devices: bool) -> str:
 
 
 def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -> Trial:
-    from fedtier.data import own, reading  # DuckDB, which a built-in source has no need of
+    from fedtier.data import integers, own, reading  # DuckDB, which a built-in source has no need of
     from fedtier.data.splits.sites import held_out_sites, named_sites
 
     data, public, test = settings.data, None, None
     source = SOURCES[data.source]() if data.source in SOURCES else None
     spec = source.spec if source else spec and taken_over(spec, data)
     if isinstance(data.public, str):
-        spec, public = reading.public_examples(data.public, data, spec)
+        spec, public = reading.public_examples(
+            data.public, (settings if spec else integers.with_integers(settings)).data, spec
+        )
         if isinstance(data.test, str):
             reading.warn_of_overlap(data.public, data.test)
     devices: dict[str, Examples] = {}

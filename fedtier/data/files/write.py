@@ -70,7 +70,7 @@ def _texts(column: Column) -> Array:
 
 def _whole(table: Table, reading: Reading, only: Only) -> list[Column]:
     """Arrays' or images' columns, the skipped ones too, with names such as 007 as they are spelt."""
-    reading = replace(reading, skipped=frozenset())
+    reading = replace(reading, skipped=frozenset(), ids=table.has_ids)
     if table.path.suffix.lower() == ".npz":
         again = arrays.read(table.path, reading, spell=True)
     else:

@@ -29,7 +29,14 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
     image = (spec.shape[0], spec.shape[1], spec.shape[2]) if spec.pixel_max and len(spec.shape) == 3 else None
     spelt |= {key(schema.label)} if spec.classes else set()
     return Reading(
-        schema.missing, schema.dates, schema.decimal, frozenset(spelt), image=image, label=schema.label, growing=growing
+        schema.missing,
+        schema.dates,
+        schema.decimal,
+        frozenset(spelt),
+        image=image,
+        ids=spec.integers or spec.raw_bytes,
+        label=schema.label,
+        growing=growing,
     )
 
 
@@ -78,6 +85,8 @@ def _tensor_misfits(table: Table, spec: TaskSpec) -> Iterator[str]:
         yield f"{table.path} has {has}, but the model takes inputs of shape {spec.shape}. Give it those."
     elif spec.pixel_max and tensor.dtype != np.uint8:
         yield f"{table.path} has fractions, but the model takes pixels from 0 to {spec.pixel_max}. Use uint8."
+    elif spec.raw_bytes and tensor.size and not 0 <= tensor.min() <= tensor.max() <= 255:
+        yield f"{table.path} has values from {tensor.min()} to {tensor.max()}, but the model takes bytes. Use uint8."
 
 
 def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:

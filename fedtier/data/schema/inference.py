@@ -188,14 +188,16 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
         )
     features = _features(public, settings, usual) if public.tensor is None else ()
     shape, pixel_max, scaling = (sum(feature.width for feature in features),), None, None
-    if (tensor := public.tensor) is not None:
+    if (tensor := public.tensor) is not None and public.has_ids:
+        shape = tensor.shape[1:]
+    elif tensor is not None:
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
         shape = tensor.shape[1:]
         pixel_max, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
     schema = Schema(
         label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal, levels
     )
-    return TaskSpec(shape, classes, pixel_max, schema=schema, centre=centre, scale=scale)
+    return TaskSpec(shape, classes, pixel_max, public.has_ids, schema=schema, centre=centre, scale=scale)
 
 
 def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
@@ -206,6 +208,8 @@ def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
         problems.append(f"model.start predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
     if settings.kind not in (None, kind):
         problems.append(f"model.start was trained for {kind}, not {settings.kind}. Remove it, or data.task.")
+    if settings.integers not in (None, taken := "ids" if start.integers or start.raw_bytes else "amounts"):
+        problems.append(f"model.start takes {taken}, not {settings.integers}. Remove it, or data.integers.")
     dropped = set(map(key, settings.drop))
     if needed := [repr(feature.name) for feature in schema.features if key(feature.name) in dropped]:
         problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
