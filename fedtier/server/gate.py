@@ -34,7 +34,7 @@ def objection(model: Model, weights: Weights, held: Rows, test: Rows, *, has_sta
         )
     ours, start = _scored(model, weights, rows), _scored(model, model.initial, rows) if has_start else None
     guess = _guess(model, rows, start)
-    if not _beats_guessing(ours, guess):
+    if (model.supervised or not start) and not _beats_guessing(ours, guess):
         return (
             f"it is no better than {'guessing' if model.supervised else 'before training'} on the {len(rows):,} "
             f"{where} ({_compared(ours, guess)}). Lower client.lr if its loss grew; else train for longer"
@@ -64,7 +64,8 @@ def _scores(task: Supervised, outputs: Tensor, y: Tensor) -> Scores:
 def _guess(model: Model, rows: Rows, start: Scores | None) -> Scores:
     """Of the best model that ignores its input.
 
-    Under a user's task there is no telling what that is. The untrained model stands in, or twice the loss of `start`.
+    Under a user's task there is no telling what that is. The untrained model stands in, or twice the loss of `start`,
+    which only sets the scale for `_worse`.
     """
     if not model.supervised:
         return Scores(start.losses + start.losses.abs(), None) if start else _scored(model, model.initial, rows)
@@ -94,7 +95,8 @@ def _worse(ours: Scores, start: Scores, guess: Scores) -> bool:
 def _rises(ours: Tensor, start: Tensor, guess: Tensor) -> bool:
     # A few wild rows raise the noise as much as the mean, so losing half of the lead over guessing is also clear.
     clear = min(_noise(ours - start), float((guess - start).mean()) / 2)
-    return float((ours - start).mean()) > max(clear, MARGIN * abs(float(start.mean())))
+    rise = float((ours - start).mean())
+    return not ours.isfinite().all() or rise > max(clear, MARGIN * abs(float(start.mean())))
 
 
 def _noise(values: Tensor) -> float:

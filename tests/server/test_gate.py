@@ -9,6 +9,7 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.task import Task
 from fedtier.server.gate import objection
 from tests.builders import assignments, scalar
 
@@ -59,6 +60,26 @@ def test_the_test_rows_decide_only_where_held_rows_are_lacking():
     assert judged(1, test=opposite) == "fit"
     assert "on the 40 test rows" in judged(1, held=LINE.none(), test=opposite)
     assert "on the 42 held public and test rows" in judged(1, held=Examples(LINE.x[:2], X[:2]), test=opposite)
+
+
+class Squared(Task):
+    def loss(self, model, batch):
+        return (model(batch[0])[:, 0] - batch[1]).square()
+
+
+@pytest.mark.parametrize(
+    ("weight", "start", "verdict"),
+    [
+        (1, 1, "fit"),  # a loss of 0 cannot be beaten
+        (0, 0.5, "clearly worse than model.start on the 40 held public rows (loss 1 against 0.25)"),
+        (math.nan, 0.5, "clearly worse than model.start"),
+        (-1, None, "no better than before training on the 40 held public rows (loss 4 against 1)"),
+    ],
+)
+def test_under_a_users_task_the_model_is_set_beside_the_one_it_began_as(weight, start, verdict):
+    model = Model(scalar(float(start or 0)), TaskSpec((1,), (), own_task=True), task=Squared())
+    weights = Weights(torch.tensor([float(weight)]), model.initial.buffers)
+    assert verdict in (objection(model, weights, LINE, LINE, has_start=start is not None) or "fit")
 
 
 def mislabelled(rows):
