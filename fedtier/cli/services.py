@@ -132,7 +132,7 @@ def client(
     metrics: Metrics = None,
     log_format: Logs = LogFormat.TEXT,
 ) -> None:
-    """Run a device. Its --state folder ends up with the final model."""
+    """Run a device. Its --state folder ends up with the final model. It needs a CONFIG only for code of your own."""
     _as_service()
     from fedtier.common.config.loading import load_settings
     from fedtier.link.membership.child import STATE_FILE, Place
