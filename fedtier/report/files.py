@@ -1,5 +1,6 @@
 """A RUN's files, read while another process may be writing them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
@@ -15,6 +16,7 @@ from fedtier.common.text import printable
 HISTORY_FILE = "history.jsonl"
 LOCK_FILE = ".lock"
 T = TypeVar("T")
+Metrics = dict[str, float | dict[str, float] | None]  # a dict is by class, and None stands for what is not finite
 
 
 class Ending(msgspec.Struct):
@@ -56,6 +58,27 @@ class Numbered(msgspec.Struct):
     """What every line of the history has."""
 
     round: int
+
+
+class Scored(Numbered, kw_only=True):
+    """How the model did in a round. The histories of release 0.1 have only `metrics`."""
+
+    metrics: Metrics
+    train_loss: float | None = None
+    client_metrics: dict[str, float | None] = {}
+
+
+def last_scored(run: Path) -> Scored | None:
+    """The history's last whole line, without reading the others. None if there is none, or if it is damaged."""
+    with suppress(OSError, InputError), (run / HISTORY_FILE).open("rb") as file:
+        end, size = file.seek(0, os.SEEK_END), 1 << 12
+        while True:
+            start = file.seek(max(0, end - size))
+            lines = file.read(end - start).split(b"\n")[bool(start) : -1]
+            if lines or not start:
+                return decode(run / HISTORY_FILE, lines[-1], Scored) if lines else None
+            size *= 8
+    return None
 
 
 Line = TypeVar("Line", bound=Numbered)

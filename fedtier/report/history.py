@@ -7,24 +7,10 @@ from pathlib import Path
 import msgspec
 
 from fedtier.common.aggregation.verdicts import OUTRANKED, worded
-from fedtier.report.files import HistoryLines, Numbered
+from fedtier.report.files import HistoryLines, Metrics, Scored
 
 # The verdicts, and apart from other rejections the one that finds no fault.
 OUTCOMES = ("kept", "outranked", "rejected", "malformed", "abstained", "failed", "missing")
-
-
-class Scores(msgspec.Struct, frozen=True):
-    """A run's `metrics`. None stands for one that the task lacks, or that is not finite."""
-
-    loss: float | None = None
-    accuracy: float | None = None
-    balanced_accuracy: float | None = None
-    recall: dict[str, float] = {}
-    precision: dict[str, float] = {}
-    attack_success: float | None = None
-    rmse: float | None = None
-    mae: float | None = None
-    r2: float | None = None
 
 
 class _Verdict(msgspec.Struct, gc=False):
@@ -38,8 +24,7 @@ class _Verdict(msgspec.Struct, gc=False):
     bytes_down: int = 0
 
 
-class _Line(Numbered):
-    metrics: Scores
+class _Line(Scored):
     bytes: dict[str, int]
     seconds: float
     verdicts: list[_Verdict]
@@ -49,7 +34,9 @@ class _Line(Numbered):
 @dataclass(frozen=True)
 class Round:
     number: int
-    scores: Scores
+    metrics: Metrics  # on the test rows
+    train_loss: float | None
+    client_metrics: dict[str, float | None]
     sent: int  # bytes on all links, from the start to this round's end
     outcomes: Counter[str]  # of the devices
 
@@ -100,4 +87,6 @@ class History:
                 outcomes[outcome] += 1
         self.bytes.update(line.bytes)
         self.seconds += line.seconds
-        self.rounds.append(Round(line.round, line.metrics, self.bytes.total(), outcomes))
+        self.rounds.append(
+            Round(line.round, line.metrics, line.train_loss, line.client_metrics, self.bytes.total(), outcomes)
+        )

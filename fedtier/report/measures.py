@@ -1,15 +1,17 @@
 """The metrics that a model is judged by, and how each is written."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fedtier.common.text import printable
 from fedtier.report import units
 
 Scores = dict[int, float]  # by seed
+MOST_IN_A_LINE = 8  # metrics
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class Measure:
     sign: int = 1  # −1 where lower is better
 
     def of(self, metrics: Mapping[str, Any]) -> float:
-        """NaN for what is not finite, which JSON gives as None."""
-        value = metrics[self.key]
-        return math.nan if value is None or math.isinf(value) else float(value)
+        """NaN for what is absent or not finite, which JSON gives as None."""
+        value = metrics.get(self.key)
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
     def figure(self, value: float) -> str:
         """Under its `heading`."""
@@ -53,6 +55,34 @@ RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
 BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
 LOSS = Measure("loss", "loss", percent=False, sign=-1)
 MEASURES = {measure.key: measure for measure in (LOSS, ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
+
+
+def as_named(metrics: Iterable[str]) -> list[Measure]:
+    """A user's own metrics. Their names tell nothing of their units, or of which way is better."""
+    return [Measure(name, name, percent=False) for name in metrics]
+
+
+def measures_in(metrics: Mapping[str, Any], main: Measure) -> list[Measure]:
+    """Those to show of a run that is judged by `main`. Only a user's task is judged by its loss."""
+    if main is LOSS:
+        return [LOSS, *as_named(name for name in metrics if name != LOSS.key)]
+    return [measure for measure in MEASURES.values() if measure.key in metrics and measure is not LOSS]
+
+
+def listed(metrics: Mapping[str, Any]) -> str:
+    """A user's own metrics, for a terminal."""
+    parts = [f"{printable(m.label):.40} {m.phrase(m.of(metrics))}" for m in as_named(metrics)]
+    more = [f"and {len(parts) - MOST_IN_A_LINE} more"] * (len(parts) > MOST_IN_A_LINE)
+    return ", ".join(parts[:MOST_IN_A_LINE] + more)
+
+
+def headline(metrics: Mapping[str, Any], main: Measure) -> str:
+    """A model's quality, for a terminal."""
+    if main is LOSS:
+        return listed(metrics)
+    if main is RMSE:
+        return f"RMSE {units.number(RMSE.of(metrics))}, R² {units.number(R2.of(metrics))}"
+    return f"accuracy {ACCURACY.phrase(ACCURACY.of(metrics))}, balanced {BALANCED.phrase(BALANCED.of(metrics))}"
 
 
 def mean_and_deviation(scores: Scores) -> tuple[float, float]:

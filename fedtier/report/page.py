@@ -10,7 +10,7 @@ from fedtier.common.storage.files import write_atomically
 from fedtier.report.fleet import alerts, fleet_size, tree, tree_card, tree_data, verdicts_by_round
 from fedtier.report.html.markup import Content, card, document, heading, notice, side_by_side, tag, tiles
 from fedtier.report.html.script import SCRIPT
-from fedtier.report.quality import curves, futility, quality_tiles, weaknesses
+from fedtier.report.quality import curves, further_curves, futility, quality_tiles, weaknesses
 from fedtier.report.record import Reader, RunFiles
 from fedtier.report.units import counted, duration, size
 
@@ -34,7 +34,8 @@ def page(record: RunFiles, *, live: bool = False) -> bytes:
     """A `live` page asks its server for newer ones."""
     entries, weak = tree(record), weaknesses(record)
     verdicts = verdicts_by_round(record.history.rounds)
-    lower = [side_by_side(*weak), verdicts] if len(weak) > 1 else [verdicts and side_by_side(*weak, verdicts)]
+    cards = [*weak, *further_curves(record), *filter(None, [verdicts])]
+    lower = [side_by_side(*cards[at : at + 2]) for at in range(0, len(cards), 2)]
     lost = f"The run does not answer, so this page is out of date. If it has finished, open its {REPORT_FILE}."
     return document(
         record.name,

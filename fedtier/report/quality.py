@@ -1,12 +1,10 @@
 """The part of a run's page that says how good the model is."""
 
 import math
-from collections.abc import Iterator
-
-import msgspec
+from collections.abc import Iterator, Sequence
 
 from fedtier.common.storage.details import Errors
-from fedtier.report.history import Scores
+from fedtier.report.files import Metrics
 from fedtier.report.html.charts import (
     COLOURS,
     GREY,
@@ -21,55 +19,57 @@ from fedtier.report.html.charts import (
     legend,
     lines,
 )
-from fedtier.report.html.markup import Content, card, notice, tag
-from fedtier.report.measures import ACCURACY, BALANCED, MEASURES, RMSE, Measure
+from fedtier.report.html.markup import Content, card, notice, table, tag
+from fedtier.report.measures import ACCURACY, BACKDOOR, BALANCED, LOSS, MEASURES, RMSE, Measure, as_named, measures_in
 from fedtier.report.record import RunFiles
 from fedtier.report.units import counted, number, percent, size
 
 PUBLIC = "public rows alone"
+BESIDE_RMSE = [Measure("r2", "R²", percent=False), Measure("mae", "MAE", percent=False)]
 MOST_CLASSES = 20
 FEW_CLASSES = 4  # which leave room for their precision
+MOST_CHARTS = 6  # of a task's own metrics, and of those that clients report
 
 
-def _score(measure: Measure, scores: Scores | None) -> float:
-    return measure.of(msgspec.structs.asdict(scores or Scores()))
-
-
-def _last(record: RunFiles) -> Scores | None:
-    return record.history.rounds[-1].scores if record.history.rounds else None
+def _last(record: RunFiles) -> Metrics:
+    return record.history.rounds[-1].metrics if record.history.rounds else {}
 
 
 def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
     measure, last = MEASURES[record.details.measure], _last(record)
-    if last and measure is RMSE:
-        yield "RMSE", number(last.rmse), f"R² {number(last.r2)}, MAE {number(last.mae)}"
-    elif last:
+    if last:
         other = ACCURACY if measure is BALANCED else BALANCED
-        yield measure.title, measure.phrase(_score(measure, last)), f"{other.label} {other.phrase(_score(other, last))}"
+        others = {LOSS: measures_in(last, LOSS)[1:3], RMSE: BESIDE_RMSE}
+        remark = ", ".join(f"{m.label:.24} {m.phrase(m.of(last))}" for m in others.get(measure, [other]))
+        yield measure.title, measure.phrase(measure.of(last)), remark
     if record.public_only:
         rows = counted(record.details.public_rows, "row")
-        yield PUBLIC.capitalize(), measure.phrase(_score(measure, record.public_only)), f"{rows}, no federation"
-    if last and last.attack_success is not None:
-        yield "Backdoor succeeds", percent(last.attack_success), "of test rows with the trigger"
+        yield PUBLIC.capitalize(), measure.phrase(measure.of(record.public_only)), f"{rows}, no federation"
+    if BACKDOOR in measures_in(last, measure):
+        yield "Backdoor succeeds", percent(BACKDOOR.of(last)), "of test rows with the trigger"
 
 
 def futility(record: RunFiles) -> Content:
     """A warning, if the finished run gained nothing."""
     measure = MEASURES[record.details.measure]
-    fleet, alone = _score(measure, _last(record)), _score(measure, record.public_only)
+    fleet, alone = measure.of(_last(record)), measure.of(record.public_only or {})
     if record.health or math.isnan(alone) or measure.sign * (fleet - alone) > 0:
         return None
     scores = f"{measure.label} {measure.phrase(fleet)} against {measure.phrase(alone)}"
     return notice(f"In this run, federation does not beat the {PUBLIC}: {scores}.", tone="warn")
 
 
+def _alone(record: RunFiles, measure: Measure) -> list[Level]:
+    return [Level(PUBLIC, measure.of(record.public_only or {}), COLOURS[1])]
+
+
 def curves(record: RunFiles) -> list[Content]:
     measure, rounds = MEASURES[record.details.measure], record.history.rounds
-    y, levels = Axis(measure.label, measure.phrase), [Level(PUBLIC, _score(measure, record.public_only), COLOURS[1])]
-    by_round = [Series("the fleet", [(r.number, _score(measure, r.scores)) for r in rounds])]
-    if backdoor := [(r.number, r.scores.attack_success) for r in rounds if r.scores.attack_success is not None]:
-        by_round.append(Series("backdoor succeeds", backdoor, "var(--bad)"))
-    by_bytes = [Series("the fleet", [(r.sent, _score(measure, r.scores)) for r in rounds])]
+    y, levels = Axis(measure.label, measure.phrase), _alone(record, measure)
+    by_round = [Series("the fleet", [(r.number, measure.of(r.metrics)) for r in rounds])]
+    if BACKDOOR in measures_in(_last(record), measure):
+        by_round.append(Series("backdoor succeeds", [(r.number, BACKDOOR.of(r.metrics)) for r in rounds], "var(--bad)"))
+    by_bytes = [Series("the fleet", [(r.sent, measure.of(r.metrics)) for r in rounds])]
     rows = counted(record.details.test_rows, "test row") if record.details.test_rows else "the test rows"
     return [
         card(
@@ -85,22 +85,49 @@ def curves(record: RunFiles) -> list[Content]:
     ]
 
 
+def further_curves(record: RunFiles) -> Iterator[Content]:
+    """A card each for a task's own metrics, the training loss, and the metrics of the user's own clients."""
+    rounds, last = record.history.rounds, _last(record)
+
+    def by_round(name: str, who: str, values: Sequence[float | None], note: str, levels: Sequence[Level]) -> Content:
+        series = [Series(who, [(r.number, value) for r, value in zip(rounds, values, strict=True)])]
+        return card(f"{name:.60} by round", lines(series, Axis("round", whole=True), Axis(name), levels), note=note)
+
+    own = measures_in(last, LOSS)[1:] if record.details.measure == LOSS.key else []
+    for m in own[:MOST_CHARTS]:
+        values = [m.of(r.metrics) for r in rounds]
+        yield by_round(m.label, "the fleet", values, "The task's own metric, on the test rows.", _alone(record, m))
+    if any(r.train_loss is not None for r in rounds):
+        losses = [r.train_loss for r in rounds]
+        yield by_round("Training loss", "the devices", losses, "As the devices report it, on their own rows.", ())
+    latest = next((r.client_metrics for r in reversed(rounds) if r.client_metrics), {})
+    reported = as_named(latest)
+    for m in reported[:MOST_CHARTS]:
+        values = [m.of(r.client_metrics) for r in rounds]
+        yield by_round(m.label, "the clients", values, "As your own clients report it, weighted by their rows.", ())
+    rest = [(m, "the task", last) for m in own[MOST_CHARTS:]]
+    rest += [(m, "the clients", dict(latest)) for m in reported[MOST_CHARTS:]]
+    if rest:
+        figures = ([m.label, source, m.phrase(m.of(metrics))] for m, source, metrics in rest)
+        yield card("More metrics", table(["metric", "from", "latest"], figures))
+
+
 def weaknesses(record: RunFiles) -> list[Content]:
     """Recall by class, or a regression's errors."""
-    if (last := _last(record)) and last.recall:
-        return [_recall(last, record.public_only or Scores())]
+    if _by_class(last := _last(record), {}, "recall"):
+        return [_recall(last, record.public_only or {})]
     return _errors(record.details.errors, record.details.label) if record.details.errors else []
 
 
-def _by_class(fleet: dict[str, float], alone: dict[str, float]) -> list[Bar]:
-    return [
-        Bar(name, fleet[name], percent(fleet[name]), alone.get(name)) for name in sorted(fleet, key=fleet.__getitem__)
-    ]
+def _by_class(fleet: Metrics, alone: Metrics, metric: str) -> list[Bar]:
+    """Lowest first. None for a user's metric of that name, which is one number."""
+    ours, theirs = (found if isinstance(found := metrics.get(metric), dict) else {} for metrics in (fleet, alone))
+    return [Bar(name, ours[name], percent(ours[name]), theirs.get(name)) for name in sorted(ours, key=ours.__getitem__)]
 
 
-def _recall(fleet: Scores, alone: Scores) -> Content:
-    rows = _by_class(fleet.recall, alone.recall)
-    key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone.recall)])
+def _recall(fleet: Metrics, alone: Metrics) -> Content:
+    rows, precisions = _by_class(fleet, alone, "recall"), _by_class(fleet, alone, "precision")
+    key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone)])
     rest = rows[MOST_CLASSES:]
     more = tag("details", tag("summary", f"{len(rest):,} more"), bars(rest)) if rest else None
     note = "The share of each class's test rows that the model gets right, lowest first."
@@ -108,9 +135,9 @@ def _recall(fleet: Scores, alone: Scores) -> Content:
         [
             tag("h3", "Precision"),
             tag("p", "How often it is right when it names that class.", class_="note"),
-            bars(_by_class(fleet.precision, alone.precision)),
+            bars(precisions),
         ]
-        if 0 < len(fleet.precision) <= FEW_CLASSES
+        if 0 < len(precisions) <= FEW_CLASSES
         else []
     )
     return card("Recall by class", bars(rows[:MOST_CLASSES]), more, key, *precision, note=note)

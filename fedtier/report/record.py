@@ -9,8 +9,8 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.storage.details import DETAILS_FILE, Details
-from fedtier.report.files import final_summary, read, reading
-from fedtier.report.history import History, Scores
+from fedtier.report.files import Metrics, final_summary, read, reading
+from fedtier.report.history import History
 from fedtier.report.status import Health, examine
 
 
@@ -20,7 +20,7 @@ class _Made(msgspec.Struct):
 
 
 class _Reference(msgspec.Struct):
-    public_only: Scores | None = None
+    public_only: Metrics | None = None
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RunFiles:
     run: str  # its id
     settings: dict[str, Any]
     details: Details
-    public_only: Scores | None
+    public_only: Metrics | None
     history: History
     health: Health | None  # None once the results are written: from then on the page stays as it is
     missing: frozenset[str]  # at the end

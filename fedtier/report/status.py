@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,19 @@ from fedtier.common.errors import InputError
 from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.storage.status import FILE, FORMAT, Node, Status
 from fedtier.common.text import printable
-from fedtier.report.files import HistoryLines, Numbered, decode, final_summary, in_use, read, reading
+from fedtier.report.files import (
+    HistoryLines,
+    Metrics,
+    Numbered,
+    decode,
+    final_summary,
+    in_use,
+    last_scored,
+    read,
+    reading,
+)
+from fedtier.report.measures import MEASURES, headline, listed
+from fedtier.report.units import number
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 SILENT_AFTER = 15  # seconds without a new status.json
@@ -33,6 +46,10 @@ class Health:
     warnings: list[str]
     nodes: list[Node]
     model: str = ""  # the digest of the model that a server delivers
+    measure: str = ""  # the metric that the run is judged by. It and the rest are of the last round, if there is one
+    metrics: Metrics = field(default_factory=dict)
+    train_loss: float | None = None
+    client_metrics: dict[str, float | None] = field(default_factory=dict)
 
 
 class _Versioned(msgspec.Struct):
@@ -46,10 +63,18 @@ class _Round(Numbered):
 def examine(run: Path, now: float) -> Health:
     with reading():
         if (run / FILE).exists():
-            return _deployed(_read_status(run / FILE), now)
+            return _with_scores(_deployed(_read_status(run / FILE), now), run)
         if (run / "run.json").exists():
-            return _simulated(run, now)
+            return _with_scores(_simulated(run, now), run)
     raise InputError(f"{run} is no RUN: it has neither {FILE} nor run.json. Give the --out of a server or simulation.")
+
+
+def _with_scores(health: Health, run: Path) -> Health:
+    with suppress(InputError):  # a server's state does not depend on these files
+        if (last := last_scored(run)) and (details := read(run / DETAILS_FILE, Details)):
+            health = replace(health, measure=details.measure, metrics=last.metrics)
+            return replace(health, train_loss=last.train_loss, client_metrics=last.client_metrics)
+    return health
 
 
 def _read_status(file: Path) -> Status:
@@ -158,6 +183,9 @@ def describe(health: Health, now: float) -> str:
     facts = [
         ("state", f"{health.state}: {health.reason}" if health.reason else health.state),
         ("rounds", f"{health.round} done" if health.rounds is None else f"{health.round} of {health.rounds} done"),
+        ("test", health.measure and headline(health.metrics, MEASURES[health.measure])),
+        ("training", "" if health.train_loss is None else f"loss {number(health.train_loss)}"),
+        ("clients", listed(health.client_metrics)),
         ("updated", f"{_span(now - health.written)} ago"),
         ("model", health.model),
         ("stalled", health.stalled),

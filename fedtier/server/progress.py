@@ -11,28 +11,19 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.aggregation.verdicts import suspicion
+from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.text import printable
+from fedtier.report.files import read
+from fedtier.report.measures import LOSS, MEASURES, headline, listed
 from fedtier.report.page import REPORT_FILE
+from fedtier.report.units import number
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.rounds import Summary, Watcher
 
 log = logging.getLogger(__name__)
 MOST_SUSPECTS = 5
-
-
-def _headline(metrics: Metrics) -> str:
-    if "recall" in metrics and isinstance(metrics["recall"], dict):
-        return f"accuracy {metrics['accuracy']:.1%}, balanced {metrics['balanced_accuracy']:.1%}"
-    if list(metrics) == ["loss", "rmse", "mae", "r2"]:
-        return f"RMSE {_figure(metrics['rmse'])}, R² {_figure(metrics['r2'])}"
-    return ", ".join(f"{printable(name)} {_figure(value)}" for name, value in metrics.items())
-
-
-def _figure(value: float | None) -> str:
-    """JSON has no infinity, so a checkpoint gives None for it."""
-    return "not finite" if value is None else f"{value:.4g}"
 
 
 @contextmanager
@@ -45,7 +36,7 @@ def progress_bar(folder: RunFolder, plan: Plan, shown: bool = True) -> Iterator[
         TextColumn("round"),
         MofNCompleteColumn(),
         BarColumn(),
-        TextColumn("{task.description}"),
+        TextColumn("{task.description}", markup=False),
         TimeRemainingColumn(),
     )
     with Progress(
@@ -54,7 +45,7 @@ def progress_bar(folder: RunFolder, plan: Plan, shown: bool = True) -> Iterator[
         task = bar.add_task("", total=rounds, completed=done)
 
         def watch(totals: Totals, metrics: Metrics) -> None:
-            text = f"{_headline(metrics)}, {decimal(sum(totals.bytes.values()))} sent"
+            text = f"{headline(metrics, MEASURES[folder.details.measure])}, {decimal(sum(totals.bytes.values()))} sent"
             bar.update(task, completed=totals.rounds, description=text)
             if not console.is_terminal:
                 console.out(f"round {totals.rounds}/{rounds}: {text}")
@@ -78,16 +69,19 @@ def _suspects(nodes: dict[str, Any]) -> str:
 
 def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
+    measure, alone = MEASURES[(read(out / DETAILS_FILE, Details) or Details()).measure], summary["public_only"]
+    built_in = measure is not LOSS
     lines = {
-        "test": _headline(metrics) + f", loss {_figure(metrics['loss'])}" * (not _headline(metrics).startswith("loss")),
-        "public": f"{_headline(alone)}, from the public rows alone" if (alone := summary["public_only"]) else "",
+        "test": headline(metrics, measure) + f", loss {number(metrics['loss'])}" * built_in,
+        "public": f"{headline(alone, measure)}, from the public rows alone" if alone else "",
+        "clients": listed(summary.get("client_metrics", {})),
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",
         "edges": f"{sent['edge_up']} up, {sent['edge_down']} down" if summary["bytes"]["edge_down"] else "",
         "updates": _counts(summary["verdicts"]),
         "of edges": _counts(summary["edge_verdicts"]),
         "suspect": _suspects(summary["nodes"]),
-        "attack": f"succeeds on {metrics['attack_success']:.1%}" if "attack_success" in metrics else "",
+        "attack": f"succeeds on {metrics['attack_success']:.1%}" if built_in and "attack_success" in metrics else "",
         "missing": printable(", ".join(summary["missing"])),
         "unfit": summary.get("withheld", ""),
         "report": str(out / REPORT_FILE),

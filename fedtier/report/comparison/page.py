@@ -28,6 +28,10 @@ def comparison_page(comparison: Comparison) -> str:
     )
 
 
+def _direction(comparison: Comparison) -> str:
+    return " Lower is better." * (comparison.measure.sign < 0)
+
+
 def _colours(comparison: Comparison) -> dict[str, str]:
     """The entry that the findings are about has the first."""
     return dict(zip(sorted(comparison.federated, key=lambda name: name != comparison.subject), COLOURS, strict=False))
@@ -46,7 +50,9 @@ def _by_round(comparison: Comparison) -> Content:
     ]
     up = Axis(measure.label, measure.phrase)
     chart = lines(series, Axis("round", whole=True), up, levels)
-    return card("Quality by round", chart, note=f"Mean {measure.label} on the test rows.", key="rounds")
+    return card(
+        "Quality by round", chart, note=f"Mean {measure.label} on the test rows.{_direction(comparison)}", key="rounds"
+    )
 
 
 def _traffic(comparison: Comparison) -> Content:
@@ -64,6 +70,7 @@ def _traffic(comparison: Comparison) -> Content:
 def _sites(comparison: Comparison) -> Content:
     figures = sites_table(comparison, comparison.names)
     note = f"Each site's {comparison.measure.label} on its own test rows. Alone, it trains on its own rows only."
+    note += _direction(comparison)
     drawn = _site_bars(comparison) if comparison.subject and LOCAL in comparison.names else []
     return card("By site", *drawn, table(figures.headings, figures.rows), note=note, key="sites")
 
@@ -71,9 +78,11 @@ def _sites(comparison: Comparison) -> Content:
 def _site_bars(comparison: Comparison) -> list[Content]:
     measure, subject = comparison.measure, comparison.subject
     pairs = {site: (comparison.mean(subject, site), comparison.mean(LOCAL, site)) for site in comparison.sites}
-    full = 1.0 if measure.percent else float(np.nan_to_num(list(pairs.values())).max()) or 1.0
+    scores = np.nan_to_num(list(pairs.values()))
+    low = 0.0 if measure.percent else min(0.0, 1.1 * float(scores.min()))  # a loss may be negative
+    full = 1.0 if measure.percent else float(scores.max()) - low or 1.0
     rows = (
-        Bar(site, ours / full, f"{measure.phrase(ours)} against {measure.phrase(alone)}", alone / full)
+        Bar(site, (ours - low) / full, f"{measure.phrase(ours)} against {measure.phrase(alone)}", (alone - low) / full)
         for site, (ours, alone) in pairs.items()
     )
     return [bars(rows), legend([(subject, COLOURS[0], "box"), ("alone", "var(--ink)", "tick")])]

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtier.report import units
 from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison
-from fedtier.report.measures import MEASURES
+from fedtier.report.measures import measures_in
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Table:
 
 def entries_table(comparison: Comparison) -> Table:
     summaries, links = comparison.summaries, comparison.links
-    measures = [m for m in MEASURES.values() if m.key in summaries[0]["metrics"]]
+    measures = measures_in(summaries[0]["metrics"], comparison.measure)
 
     def row(name: str) -> list[str]:
         sizes = [comparison.sent(name, link) for link in links]

@@ -14,6 +14,7 @@ COLOURS = [f"var(--c{index})" for index in range(10)]
 GREY = "var(--muted)"
 MOST_POINTS = 200  # of one line
 MOST_DOTS = 40  # a line of more points shows them only under the pointer
+LARGEST = 1e300  # a node can report any number, and beyond this an axis would overflow
 Point = tuple[float, float]
 
 
@@ -96,7 +97,7 @@ def _scale(axis: Axis, values: Iterable[float], *, rounded: bool) -> _Scale:
 
 def _finite(points: Sequence[tuple[float, float | None]]) -> list[Point]:
     """At most MOST_POINTS of them, evenly spaced, with the first and the last."""
-    found = [(x, y) for x, y in points if y is not None and math.isfinite(y)]
+    found = [(x, y if abs(y) > 1 / LARGEST else 0.0) for x, y in points if y is not None and abs(y) < LARGEST]
     count = min(len(found), MOST_POINTS)
     return [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]
 
@@ -115,6 +116,8 @@ def _chart(x: _Scale, y: _Scale, shapes: Sequence[Markup], dots: Sequence[Markup
     """`shapes` are stretched with the chart, and `dots` are not."""
 
     def label(scale: _Scale, tick: float) -> str:
+        if len(set(map(scale.axis.show, scale.ticks))) < len(scale.ticks) and scale.axis.show(tick) == number(tick):
+            return f"{tick:.9g}"  # four digits do not tell the ticks apart
         return scale.axis.show(tick).replace(".0%", "%")
 
     frame = []

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import Any
 
 from fedtier.common.compression.update import Weights
@@ -77,6 +76,8 @@ def _each_alone(simulation: Simulation) -> Summary:
 
 def _mean(scores: Sequence[Metrics]) -> Metrics:
     return {
-        key: (_mean if isinstance(first, dict) else fmean)([score[key] for score in scores])
+        key: _mean([score[key] for score in scores])
+        if isinstance(first, dict)
+        else sum(score[key] for score in scores) / len(scores)  # `fmean` raises on infinities of both signs
         for key, first in scores[0].items()
     }

@@ -19,7 +19,7 @@ from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
 from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison
-from fedtier.report.files import HistoryLines, Numbered
+from fedtier.report.files import HistoryLines, Scored
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin
@@ -32,10 +32,6 @@ from fedtier.simulation.run import Simulation, default_out, prepare, released_ou
 log = logging.getLogger(__name__)
 SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
 PAGE, SUMMARIES = "comparison.html", "comparison.json"
-
-
-class _Round(Numbered):
-    metrics: Summary
 
 
 def compare(
@@ -95,8 +91,8 @@ def _curve(run: Path, rounds: int, measure: Measure) -> list[float]:
     """NaN for the rounds that a damaged history has lost. Opening the RUN has named that damage already."""
     scores = {}
     with suppress(InputError):
-        scores = {line.round: line.metrics.get(measure.key) for line in HistoryLines(run, _Round).new()}
-    return [measure.of({measure.key: scores.get(number)}) for number in range(1, rounds + 1)]
+        scores = {line.round: line.metrics for line in HistoryLines(run, Scored).new()}
+    return [measure.of(scores.get(number, {})) for number in range(1, rounds + 1)]
 
 
 def _has_public(trial: Trial) -> bool:
