@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fedtier.common.task.task import Task
     from fedtier.edge.strategy import EdgeStrategy
     from fedtier.server.strategy import ServerStrategy
+    from fedtier.serving.predictor import load
     from fedtier.simulation.api import Result, simulate
     from fedtier.simulation.compare.api import compare
 
@@ -21,6 +22,7 @@ __all__ = [
     "ServerStrategy",
     "Task",
     "compare",
+    "load",
     "simulate",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "ServerStrategy": "server.strategy",
     "Task": "common.task.task",
     "compare": "simulation.compare.api",
+    "load": "serving.predictor",
     "simulate": "simulation.api",
 }
 

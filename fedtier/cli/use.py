@@ -10,10 +10,12 @@ import typer
 from fedtier.common.errors import InputError
 
 if TYPE_CHECKING:
-    from fedtier.common.model.model import Model
+    from fedtier.common.model.saved import Saved
 
 Run = Annotated[Path, typer.Argument(help="A run's folder, or a device's --state.", show_default=False)]
-File = Annotated[str, typer.Argument(help="A table, an .npz file, or a folder of images.", show_default=False)]
+File = Annotated[
+    str, typer.Argument(help="A table, an .npz file, a folder of images, or a path for the loader.", show_default=False)
+]
 Code = Annotated[
     str | None,
     typer.Option(
@@ -23,14 +25,31 @@ Code = Annotated[
         help="The code of a model of your own, if it is no longer where the run found it.",
     ),
 ]
+Loader = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FEDTIER_LOADER", metavar="MODULE:FUNCTION", help="What reads FILE, in place of the run's data.loader."
+    ),
+]
+OwnTask = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FEDTIER_TASK", metavar="MODULE:CLASS", help="The code of a task of your own, if the run cannot find it."
+    ),
+]
 
 
-def _model(run: Path, code: str | None) -> "Model":
-    if code is not None and ":" not in code:
-        raise InputError(f"--model {code!r} names no function. Write module:function.")
+def _saved(run: Path, **code: str | None) -> "Saved":
+    """`code` has the options that name code."""
+    if problems := [
+        f"--{option} {name!r} names no code. Write module:{'Class' if option == 'task' else 'function'}."
+        for option, name in code.items()
+        if name is not None and ":" not in name
+    ]:
+        raise InputError(*problems)
     from fedtier.common.model.saved import load_saved
 
-    return load_saved(run).model(code)
+    return load_saved(run)
 
 
 def predict(
@@ -40,19 +59,22 @@ def predict(
         bool, typer.Option("--probabilities", envvar="FEDTIER_PROBABILITIES", help="Add a column for each class.")
     ] = False,
     code: Code = None,
+    loader: Loader = None,
 ) -> None:
     """Print FILE as CSV, with its columns and row order, plus `prediction`."""
     from fedtier.serving import prediction
 
-    prediction.predict(_model(run, code), file, sys.stdout, with_probabilities=probabilities)
+    saved = _saved(run, model=code, loader=loader)
+    prediction.predict(saved, file, sys.stdout, with_probabilities=probabilities, model=code, loader=loader)
 
 
-def evaluate(run: Run, file: File, code: Code = None) -> None:
+def evaluate(run: Run, file: File, code: Code = None, task: OwnTask = None, loader: Loader = None) -> None:
     """Print the model's metrics on the labelled rows of FILE, as JSON."""
     from fedtier.common.storage.files import as_json
     from fedtier.serving.prediction import score
 
-    print(as_json(score(_model(run, code), file)).decode(), end="")
+    saved = _saved(run, model=code, task=task, loader=loader)
+    print(as_json(score(saved, file, model=code, task=task, loader=loader)).decode(), end="")
 
 
 def export(
@@ -65,5 +87,5 @@ def export(
         raise InputError(f"export needs {', '.join(absent)}. Install fedtier with its extra: fedtier[onnx].")
     from fedtier.serving import export as exporting
 
-    exporting.export(_model(run, code), file)
+    exporting.export(_saved(run, model=code).model(code), file)
     print(f"wrote {file}, checked against ONNX Runtime")

@@ -11,7 +11,8 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import Architecture
+from fedtier.common.config.importing import names_code
+from fedtier.common.config.settings import Architecture, Data
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory, build, own_factory
 from fedtier.common.model.model import Model
@@ -34,15 +35,31 @@ class Card(msgspec.Struct, frozen=True):
     spec: TaskSpec = msgspec.field(name="task")
 
 
-class Code(msgspec.Struct, frozen=True):
-    """Where this machine's own CONFIG found the user's model. The card came over the network, so it names no code."""
+class Code(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where this machine's own CONFIG found the user's code. The card came over the network, so it names no code."""
 
-    source: str
+    source: str  # of the model; empty if that is built in, or came from Python
     folder: str
+    task: str = ""
+    loader: str = ""
+    data_folder: str = ""  # of those two; under `model.start` the model may come from another
 
 
-def code_of(architecture: Architecture, folder: Path) -> Code | None:
-    return Code(architecture.source, str(folder.resolve())) if ":" in architecture.source else None
+def code_of(
+    architecture: Architecture, folder: Path, data: Data | None = None, home: Path | None = None
+) -> Code | None:
+    """`folder` is where the model was looked for, and `home` where the code of `data` was, if that is elsewhere."""
+    # `__main__` stands for an object that was passed from Python, which no other program can import.
+    named = [str(name) for name in (data and data.task, data and data.loader)]
+    task, loader = (name if names_code(name) and not name.startswith("__main__:") else "" for name in named)
+    source = architecture.source if names_code(architecture.source) else ""
+    data_folder = str((home or folder).resolve()) if task or loader else ""
+    return Code(source, str(folder.resolve()), task, loader, data_folder) if source or data_folder else None
+
+
+def has_one_label(spec: TaskSpec) -> bool:
+    """Whether a row is an input and a single label, as under the built-in tasks."""
+    return not spec.own_task or (bool(spec.shape) and spec.label_width == 1)
 
 
 def note_code(run: Path, code: Code | None) -> None:
@@ -92,11 +109,15 @@ class Saved:
     spec: TaskSpec
     tensors: dict[str, Tensor]
 
-    def code(self) -> Code | None:
+    def noted(self) -> Code:
         try:
             return msgspec.json.decode((self.run / CODE_FILE).read_bytes(), type=Code)
-        except (OSError, msgspec.DecodeError):
-            return None
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            return Code("", "")
+
+    def code(self) -> Code | None:
+        """The note, if it names the model's code."""
+        return code if (code := self.noted()).source else None
 
     def fill(self, module: nn.Module) -> nn.Module:
         try:
@@ -108,15 +129,36 @@ class Saved:
             ) from None
         return module
 
-    def model(self, source: str | None = None) -> Model:
-        """With the saved weights as `initial`. `source` is a `module:function` in place of the one noted."""
+    def module(self, source: str | None = None) -> nn.Module:
+        """With the saved weights. `source` is a `module:function` in place of the one noted."""
         code = Code(source, ".") if source else self.code()
         own: Factory | None = None
         if code:
             own = own_factory(self.architecture.model_copy(update={"source": code.source}), Path(code.folder))
         elif self.architecture.source not in ("mlp", "cnn"):
-            raise InputError(f"{self.run} holds a model of your own. Give its code with --model module:function.")
-        return Model(self.fill(build(self.architecture, self.spec, 0, own)), self.spec)
+            raise InputError(
+                f"{self.run} holds a model of your own. Give its code with --model module:function or, in Python, "
+                "the module as fedtier.load(RUN, model=module)."
+            )
+        return self.fill(build(self.architecture, self.spec, 0, own))
+
+    def model(self, source: str | None = None) -> Model:
+        """As a classifier or a regression, with the saved weights as `initial`."""
+        if not has_one_label(self.spec):
+            raise self.no_predictions()
+        module = self.module(source)
+        try:
+            return Model(module, msgspec.structs.replace(self.spec, own_task=False))
+        except InputError as error:
+            if not self.spec.own_task:
+                raise
+            raise self.no_predictions() from error
+
+    def no_predictions(self) -> InputError:
+        return InputError(
+            f"{self.run} was trained under a task of your own, and its model is not known to give a score for each "
+            "class or one amount. Use it from Python, where fedtier.load(RUN).module is the trained module."
+        )
 
 
 def load_saved(run: Path) -> Saved:

@@ -1,0 +1,117 @@
+"""`fedtier.load`: a RUN's model, ready to predict."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedtier.common.errors import InputError
+from fedtier.common.model.metrics import SCORED_ROWS
+from fedtier.common.model.model import Model
+from fedtier.common.model.outputs import outputs_of
+from fedtier.common.model.saved import has_one_label, load_saved
+from fedtier.common.runtime.hardware import processor
+from fedtier.common.runtime.seeds import Stream
+from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.task.spec import TaskSpec
+from fedtier.data.schema.drift import warn_of_oddities
+from fedtier.data.schema.encoding import inputs, misfits
+from fedtier.data.table import Table
+from fedtier.serving.rows import array_of, table_of, tensor_table
+
+
+def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> "Predictor":
+    """Open the model of a finished run.
+
+    Args:
+        run: A run's folder, a device's --state folder, or a model file.
+        model: For a run that was given its module in Python: such a module, which is left as it is. Or the
+            `module:function` of a model whose code has moved.
+    """
+    saved = load_saved(Path(run))
+    if isinstance(model, nn.Module):
+        return Predictor(saved.fill(copy.deepcopy(model)), saved.spec)
+    if model is not None and not (isinstance(model, str) and ":" in model):
+        raise InputError(f"model is {model!r:.80}. Give a torch.nn.Module, or module:function.")
+    return Predictor(saved.module(model), saved.spec)
+
+
+class Predictor:
+    def __init__(self, module: nn.Module, spec: TaskSpec) -> None:
+        self.spec, self._device = spec, processor()
+        self._model = None if spec.own_task else Model(module, spec)
+        self.module = module.float().to(self._device).eval()  # with the trained weights
+
+    def predict(self, rows: Any) -> list[Any]:
+        """One prediction for each row, as `fedtier predict` gives it: a class, or an amount in the label's units.
+
+        `rows` are a list of dicts or a DataFrame or, for images and arrays, an array or a tensor. Where a user's task
+        leaves open what the outputs mean, a row's prediction is the model's output as a list.
+        """
+        spec = self.spec
+        if isinstance(rows, list | tuple | np.ndarray | Tensor) and getattr(rows, "ndim", 1) and not len(rows):
+            return []
+        if spec.own_task and not has_preprocessing(spec):
+            outputs = self.outputs(as_given(rows))
+        else:
+            outputs = self.outputs_for(table_of(rows, spec) if spec.schema.features else tensor_table(rows, spec))
+        if not self.is_prediction(outputs):
+            return outputs.tolist()
+        numbered = spec.classes and spec.classes == tuple(map(str, range(spec.outputs))) and not has_preprocessing(spec)
+        return list((outputs.argmax(1) if numbered else predictions(outputs, spec)).tolist())
+
+    def outputs_for(self, table: Table) -> Tensor:
+        if problems := misfits(table, self.spec, labelled=False):
+            raise InputError(*problems)
+        warn_of_oddities(table, self.spec.schema)
+        return self.outputs(inputs(table, self.spec))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """From encoded inputs to (rows, ...), on the CPU."""
+        if not len(x):
+            return torch.empty(0, self.spec.outputs)
+        try:
+            with one_thread_per_operation():  # as in a run, whose sums would differ with more
+                if self._model:
+                    return outputs_of(self._model, self._model.initial, x)
+                found = torch.cat([self._forward(part) for part in x.split(SCORED_ROWS)])
+        except Exception as error:  # the user's code can raise anything
+            raise InputError(
+                f"the model gives no tensor for inputs of shape {tuple(x.shape)} and type {x.dtype}: {error!r:.300}. "
+                "Give it inputs like those it was trained on, or call fedtier.load(RUN).module yourself."
+            ) from error
+        return found[:, None] if found.dim() == 1 and self.spec.shape else found
+
+    @torch.no_grad()
+    def _forward(self, x: Tensor) -> Tensor:
+        with Stream(0):
+            outputs: Tensor = self.module(self.spec.inputs(x.to(self._device, copy=True)))
+        if len(outputs) != len(x):
+            raise ValueError(f"{len(outputs)} outputs for {len(x)} rows")
+        return outputs.cpu()
+
+    def is_prediction(self, outputs: Tensor) -> bool:
+        """Whether these are a score for each class, or one amount."""
+        return has_one_label(self.spec) and outputs.shape[1:] == (self.spec.outputs,)
+
+
+def has_preprocessing(spec: TaskSpec) -> bool:
+    """Whether the run read its rows from a table, images or an array of fractions, and not from a user's dataset."""
+    return bool(spec.schema.features or spec.schema.scaling or spec.pixel_max)
+
+
+def as_given(rows: Any) -> Tensor:
+    """Inputs with their own type, except that models are trained in float32."""
+    x = torch.tensor(array_of(rows))
+    return x.float() if x.is_floating_point() else x
+
+
+def predictions(outputs: Tensor, spec: TaskSpec) -> np.ndarray:
+    """Classes as the user spelt them, or amounts in the label's units."""
+    if spec.classes:
+        return np.asarray(np.array(spec.classes, object)[outputs.argmax(1).numpy()])
+    return (spec.centre + spec.scale * outputs[:, 0].double()).numpy()

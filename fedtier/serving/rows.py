@@ -1,0 +1,176 @@
+"""Rows that a Python program holds, as the Table that a file with the same cells would give."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import compress
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedtier.common.errors import InputError
+from fedtier.common.task.spec import TaskSpec
+from fedtier.data.files.tables import spelling
+from fedtier.data.files.tables.cells import Cells, coded
+from fedtier.data.files.tables.columns import understood
+from fedtier.data.files.tables.header import column_names
+from fedtier.data.files.tables.sheet import SAMPLE
+from fedtier.data.schema.encoding import lacks, reading_for
+from fedtier.data.table import Column, Reading, Table, key
+
+ROWS = Path("rows")  # stands for the file in messages
+EXACT = 1e15  # whole numbers from here on are told apart by their spelling
+Values = Sequence[Any] | np.ndarray
+# Spellings that NumPy reads as the file readers do, and far quicker.
+_QUICK = {
+    "number": re.compile(spelling.PLAIN["."]).fullmatch,
+    "date": re.compile(r"[12]\d{3}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII).fullmatch,
+}
+
+
+def _place(row: int) -> str:
+    return f"rows[{row}]"
+
+
+def table_of(rows: Any, spec: TaskSpec) -> Table:
+    """For a model of a table: from a list of dicts, a DataFrame, or the 2-d array of an .npz file."""
+    features = spec.schema.features
+    count, found = _by_name(rows, [feature.name for feature in features])
+    if absent := [feature.name for feature in features if key(feature.name) not in found]:
+        present = {name: Column(name, np.empty(0), np.empty(0, np.int32), []) for name in found}
+        raise InputError(lacks(Table(ROWS, count, present, _place), absent))
+    reading = _settled(reading_for(spec), found.values())
+    columns = {key(f.name): _column(f.name, f.kind, found[key(f.name)], reading) for f in features}
+    return Table(ROWS, count, columns, _place)
+
+
+def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
+    """The number of rows, and the values of each column by its `key`."""
+    if hasattr(rows, "columns"):
+        names = column_names(list(map(str, rows.columns)), "rows")
+        return len(rows), {key(name): np.asarray(rows[as_is]) for name, as_is in zip(names, rows.columns, strict=True)}
+    if isinstance(rows, np.ndarray | torch.Tensor) and rows.ndim == 2:
+        stems = {name.rstrip("0123456789") for name in wanted}
+        if len(stems) == 1:
+            array, stem = array_of(rows), stems.pop()
+            return len(array), {key(f"{stem}{i}"): column for i, column in enumerate(array.T)}
+    listed = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping | str) else [None]
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, listed))):
+        raise InputError(f"rows must be a list of dicts or a DataFrame, with the columns {', '.join(wanted):.300}.")
+    layouts = dict.fromkeys(map(tuple, listed))
+    keys = {layout: list(map(key, column_names(list(map(str, layout)), "rows"))) for layout in layouts}
+    if len(layouts) == 1:
+        ((layout, names),) = keys.items()
+        return len(listed), {name: [row[as_is] for row in listed] for name, as_is in zip(names, layout, strict=True)}
+    every = dict.fromkeys(name for names in keys.values() for name in names)
+    for layout, names in keys.items():
+        if absent := [name for name in wanted if key(name) in every and key(name) not in names]:
+            place = _place(next(i for i, row in enumerate(listed) if tuple(row) == layout))
+            raise InputError(f"{place} has no {', '.join(map(repr, absent)):.300}. Give None for a missing value.")
+    keyed = [dict(zip(keys[tuple(row)], row.values(), strict=True)) for row in listed]
+    return len(listed), {name: [row.get(name) for row in keyed] for name in every}
+
+
+def _settled(reading: Reading, columns: Iterable[Values]) -> Reading:
+    """As in a file, the other columns may show whether 1,234 has a decimal mark, and whether the day comes first."""
+    texts = {value.strip() for values in columns for value in values[:SAMPLE] if isinstance(value, str)}
+    marks = spelling.marks(texts)
+    orders = {spelling.proven_order(parts) for parts in map(spelling.moment, texts) if parts} - {""}
+    shown: list[Any] = [min(found) if len(found) == 1 else None for found in (marks, orders)]
+    return replace(reading, decimal=reading.decimal or shown[0], dates=reading.dates or shown[1])
+
+
+def _column(name: str, kind: str, values: Values, reading: Reading) -> Column:
+    """`kind` is the feature's."""
+    none = np.full(len(values), -1, np.int32)
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M" and kind == "date":
+        return understood(name, Cells(_seconds(values), none, []), reading, _place, kind)
+    types = {values.dtype.type} if isinstance(values, np.ndarray) and values.dtype != object else set(map(type, values))
+    if kind == "number" and all(issubclass(t, float | np.floating | np.integer | None) or t is int for t in types):
+        with suppress(OverflowError, TypeError):
+            numbers = np.array(values, np.float64)
+            return understood(name, Cells(np.where(np.isinf(numbers), np.nan, numbers), none, []), reading, _place)
+    try:
+        codes, distinct = coded(np.fromiter(values, object, len(values)))
+    except TypeError:
+        raise InputError(f"rows: column {name!r} has lists or the like. Give one value for each row.") from None
+    meanings = [value if type(value) is str else _meaning(value, kind) for value in distinct]
+    numbers = np.array([*(math.nan if isinstance(meant, str) else meant for meant in meanings), math.nan])
+    texts = np.array([*(meant if isinstance(meant, str) else None for meant in meanings), None], object)
+    if kind in _QUICK and (kind == "date" or reading.decimal != ","):
+        _read_quickly(kind, numbers, texts)
+    recoded, words = coded(texts)
+    numbers[np.isinf(numbers)] = np.nan
+    is_time = kind in ("date", "clock") and not np.isnan(numbers).all()
+    return understood(name, Cells(numbers[codes], recoded[codes], words), reading, _place, kind * is_time)
+
+
+def _read_quickly(kind: str, numbers: np.ndarray, texts: np.ndarray) -> None:
+    """In place, move plain spellings from `texts` to `numbers`, unless other spellings might change their meaning."""
+    matches = _QUICK[kind]
+    plain = np.array([text is not None and matches(text) is not None for text in texts])
+    if not re.search(r"\d", "".join(filter(None, compress(texts, ~plain)))):
+        with suppress(ValueError):  # such as 30 February, which the readers name
+            numbers[plain] = texts[plain].astype(float) if kind == "number" else _seconds(texts[plain])
+            texts[plain] = None
+
+
+def _seconds(moments: np.ndarray) -> np.ndarray:
+    return np.asarray((moments.astype("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s"))
+
+
+def _meaning(value: Any, kind: str) -> float | str:
+    """A number if the value is of the feature's `kind`, NaN if it is missing, and otherwise its text."""
+    if type(value).__name__ == "NAType" or value != value:  # pandas' NA cannot be compared
+        return math.nan
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.kind}8[us]").item()
+    if isinstance(value, date) and kind == "date":
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    spelt = isinstance(value, bool) or (isinstance(value, Integral) and abs(int(value)) >= EXACT)
+    if isinstance(value, Real | Decimal) and not spelt and kind in ("number", "category"):
+        return float(str(value) if isinstance(value, np.floating) else value)  # a float32's 0.1 is 0.1
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def array_of(rows: Any) -> np.ndarray:
+    """From an array or a tensor, or from a list with one for each row."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+
+    with suppress(ValueError, TypeError):
+        array = np.asarray([plain(row) for row in rows] if isinstance(rows, list | tuple) else plain(rows))
+        if array.ndim and array.dtype.kind in "biuf":
+            return np.ascontiguousarray(array)
+    raise InputError(
+        "this model has no named columns, so its inputs must be numbers of one shape: an array or a tensor, with an "
+        "entry for each row. For any other inputs, call fedtier.load(RUN).module yourself."
+    )
+
+
+def tensor_table(rows: Any, spec: TaskSpec) -> Table:
+    """For a model of images or arrays."""
+    array = array_of(rows)
+    if not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+        raise InputError(f"{_place(int(finite.argmin()))}: a value is NaN or infinite. Fill it, or remove the row.")
+    if spec.dtype != torch.float32 and array.dtype.kind == "f":
+        what = f"pixels from 0 to {spec.pixel_max}" if spec.pixel_max else "whole numbers"
+        raise InputError(f"rows has fractions, but the model takes {what}. Give it an integer type.")
+    if spec.dtype == torch.uint8:
+        if array.min() < 0 or array.max() > 255:
+            raise InputError("rows has values outside 0 to 255, but the model takes bytes. Give it uint8.")
+        array = array.astype(np.uint8, copy=False)
+    return Table(ROWS, len(array), {}, _place, array)
