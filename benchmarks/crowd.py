@@ -48,6 +48,9 @@ class Crowd:
     def answer(self) -> None:
         for uplink in self._uplinks:
             uplink.check()
+            ended = uplink.notice and uplink.notice.ended
+            if ended and ended.withheld and uplink.holds != ended:  # a model made of these updates is not delivered
+                uplink.tell(Holds(ended))
             if not (payload := uplink.request):
                 continue
             request = unpack(payload.body, Request)

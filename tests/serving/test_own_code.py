@@ -82,7 +82,7 @@ def evaluated(cli, *arguments):
 def test_pairs_from_a_loader_are_predicted_with_or_without_labels(cli, task):
     metrics, (x, y) = train(cli, FILES | PAIRS | task), torch.load("test.pt")
     options = ["--task", "served:Smooth"] * bool(task)
-    assert evaluated(cli, "test.pt", "--loader", "served:pairs", *options) == pytest.approx(metrics)
+    assert evaluated(cli, "test.pt", "--loader", "served:pairs", *options) == metrics
     predicted = fedtier.load("run").predict(x)
     assert (torch.tensor(predicted) == y).double().mean() == pytest.approx(metrics["hits" if task else "accuracy"])
     for loader in ("served:pairs", "served:inputs"):
