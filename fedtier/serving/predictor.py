@@ -53,7 +53,7 @@ class Predictor:
         leaves open what the outputs mean, a row's prediction is the model's output as a list.
         """
         spec = self.spec
-        if isinstance(rows, list | tuple | np.ndarray | Tensor) and getattr(rows, "ndim", 1) and not len(rows):
+        if (isinstance(rows, list | tuple) and not rows) or getattr(rows, "shape", ())[:1] == (0,):
             return []
         if spec.own_task and not has_preprocessing(spec):
             outputs = self.outputs(as_given(rows))
@@ -78,7 +78,7 @@ class Predictor:
             with one_thread_per_operation():  # as in a run, whose sums would differ with more
                 if self._model:
                     return outputs_of(self._model, self._model.initial, x)
-                found = torch.cat([self._forward(part) for part in x.split(SCORED_ROWS)])
+                found = torch.cat([self._forward(part) for part in torch.split(x, SCORED_ROWS)])
         except Exception as error:  # the user's code can raise anything
             raise InputError(
                 f"the model gives no tensor for inputs of shape {tuple(x.shape)} and type {x.dtype}: {error!r:.300}. "

@@ -61,7 +61,7 @@ def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
         if len(stems) == 1:
             array, stem = array_of(rows), stems.pop()
             return len(array), {key(f"{stem}{i}"): column for i, column in enumerate(array.T)}
-    listed = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping | str) else [None]
+    listed: list[Any] = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping | str) else [None]
     if not all(issubclass(kind, Mapping) for kind in set(map(type, listed))):
         raise InputError(f"rows must be a list of dicts or a DataFrame, with the columns {', '.join(wanted):.300}.")
     layouts = dict.fromkeys(map(tuple, listed))

@@ -44,8 +44,9 @@ def test_a_run_is_drawn_offline(browser, trained, width):
     visit(browser, trained.out, width)
     fleet, alone = trained.metrics["accuracy"], trained.summary["public_only"]["accuracy"]
     assert browser.each(".tiles dt + dd")[:3] == [f"{fleet:.1%}", f"{alone:.1%}", "3"]
-    assert [drawn > 50 for drawn in widths(browser, ".plot polyline")] == [True] * 4  # two curves, each with a level
-    assert len(browser.each(".plot circle")) == 2 * 3
+    # Two curves, each with a level, and the training loss.
+    assert [drawn > 50 for drawn in widths(browser, ".plot polyline")] == [True] * 5
+    assert len(browser.each(".plot circle")) == 3 * 3
     assert {"0", "1", "2"} <= set(browser.each(".bars > span"))
     assert sorted(names(browser)) == sorted(trained.summary["nodes"])
     assert all(re.fullmatch(r"[\d.]+ m?s", row[3]) for row in rows(browser))
