@@ -130,7 +130,10 @@ def trial_of(
     if not task:
         spec = spec_of(filled, module)
     else:
-        spec = own_spec(list(filled.values())) if module is None else TaskSpec((), (), own_task=True)
+        # The devices' rows are left out of it: they may be too many to read, and a deployed server has none.
+        spec = (
+            own_spec([rows for rows in (test, public) if rows]) if module is None else TaskSpec((), (), own_task=True)
+        )
     if data.asks_for_balance and (task or not spec.classes):
         raise InputError("data.balance and data.shares weigh the classes of a built-in classification. Remove that.")
     dividing = [f"data.{key}" for key in ("dirichlet", "labels") if getattr(data, key)]

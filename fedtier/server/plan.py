@@ -43,6 +43,7 @@ class Plan:
     code: Code | None
     own: OwnCode
     device_rows: float = 0.0  # that a device has on average, if the server knows
+    opaque: bool = False  # it has objects from Python, whose changes no fingerprint would show
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
 
 
@@ -55,6 +56,7 @@ class Origin:
     code: Code | None = None
     start: Saved | None = None
     datasets: Callable[[Settings], Trial] | None = None  # for data that was given in Python
+    opaque: bool = False  # as in `Plan`
 
     def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
         if self.datasets:
@@ -140,8 +142,20 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
+    fingerprints |= _of_optimizer(model)
     device_rows = sum(map(len, trial.devices.values())) / max(1, len(trial.devices))
-    return Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows)
+    return Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
+
+
+def _of_optimizer(model: Model) -> dict[str, str]:
+    """A change of a task's loss shows in the test loss. A change of its optimiser would not show."""
+    optimizer = model.task.optimizer([parameter for parameter in model.module.parameters() if parameter.requires_grad])
+    if not optimizer:
+        return {}
+    groups = [
+        [group.get(key) for key in ("lr", "momentum", "betas", "weight_decay")] for group in optimizer.param_groups
+    ]
+    return {"optimiser's settings": f"{type(optimizer).__name__} {groups}"}
 
 
 def _warn_of_scarce_classes(pools: Pools, model: Model) -> None:

@@ -58,8 +58,8 @@ def simulate(
 
     Args:
         model: Training starts from its weights, and leaves them as they are. None: `model.source`.
-        train: One dataset, which is divided as `[data]` and `[topology]` say, or a list with a dataset for each
-            device. None: `data.source`.
+        train: One dataset, which is divided as `[data]` and `[topology]` say, or a dataset for each device, in a list
+            or by name in a dict. None: `data.source`.
         test: The rows that `metrics` are of.
         public: The public rows. None: `data.public` rows are taken out of a single `train`.
         task: The loss and metrics. Without one, rows are (input, label) pairs: whole-number labels mean
@@ -67,7 +67,8 @@ def simulate(
         clients: Flower NumPyClients that are the devices, in place of `train`.
         config: A CONFIG file.
         settings: Values by key, such as {"server.rounds": 5}. They beat the file.
-        out: The RUN. None: a folder under `runs/` named after the settings and the data.
+        out: The RUN. None: a folder under `runs/` named after the settings and the data. With a task, clients or a
+            strategy object, whose changes cannot be seen, it is a new folder each time.
         engine: `local`, or `flower` for Flower's Simulation Engine.
         progress: Whether to show a bar on standard error.
         live: Whether to serve the run's page while it trains: True for a free port on loopback, or "[HOST:]PORT".

@@ -59,6 +59,7 @@ class Arguments:
             strategies=strategies,
         )
         origin = origin_of(settings, path.parent if path else Path(), given)
+        origin = replace(origin, opaque=bool(task or clients or strategies))
         if model is not None:
             origin = replace(origin, architecture=settings.model.model_copy(update={"source": FROM_PYTHON}), code=None)
         if with_data:
@@ -69,7 +70,7 @@ class Arguments:
         """The datasets are opened once, and divided anew for each seed."""
         if self.model is None or self.test is None or (self.train is None) == (not clients):
             raise InputError("with datasets, give model and test together with either train or clients.")
-        several = isinstance(self.train, list | tuple) and bool(self.train) and all(map(is_dataset, self.train))
+        several = self._by_device()
         idle: list[str] = [key for key in ("source", "test", "split", "loader") if key in checked.data.model_fields_set]
         idle = [key for key in idle if key != "source" or checked.data.paths().get("source")]
         undividable = several or clients or self.public is not None or isinstance(checked.data.public, str)
@@ -78,7 +79,7 @@ class Arguments:
             raise InputError(f"{keys} would have no effect beside the datasets that are given. Remove that.")
         train: Rows | dict[str, Rows] = {}
         if several:
-            train = {device_name(n): rows_of(part, f"train[{n}]", task) for n, part in enumerate(self.train)}
+            train = {name: rows_of(part, f"train[{key!r}]", task) for key, (name, part) in several.items()}
         elif not clients:
             train = rows_of(self.train, "train", task)
         test = rows_of(self.test, "test", task)
@@ -89,3 +90,12 @@ class Arguments:
             return with_clients(made, settings, dict.fromkeys(clients)) if clients else made
 
         return trial
+
+    def _by_device(self) -> dict[object, tuple[str, Any]]:
+        """Each device's name and dataset, by its key in `train`. Empty if that is one dataset."""
+        train = self.train
+        if type(train) is dict and all(map(is_dataset, train.values())):
+            return {key: (str(key), dataset) for key, dataset in train.items()}
+        if isinstance(train, list | tuple) and all(map(is_dataset, train)):
+            return {number: (device_name(number), dataset) for number, dataset in enumerate(train)}
+        return {}

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -65,10 +66,13 @@ def default_out(plan: Plan, name: str, prefix: str = "", inside: str = "") -> Pa
     """A folder that the same settings and data lead to again, so that the same command resumes.
 
     The digest in its name changes when a release adds a setting, so folders with other digests are looked into too.
-    `inside` is where such a folder keeps the run's description.
+    `inside` is where such a folder keeps the run's description. An `opaque` plan always gets a new folder.
     """
     stem = _stem(name, prefix) + plan.settings.preset
     usual = Path("runs", f"{stem}-{hashlib.sha256(json.dumps(identity(plan)).encode()).hexdigest()[:8]}")
+    if plan.opaque:
+        numbered = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(1))
+        return next(folder for folder in numbered if not folder.exists())
     earlier = () if usual.exists() else sorted(usual.parent.glob(f"{stem}-{'[0-9a-f]' * 8}"))
     return next((folder for folder in earlier if holds(folder / inside, plan)), usual)
 

@@ -212,8 +212,25 @@ class Mean(Labelled):
 
 
 class Optimising(Labelled):
+    def __init__(self, lr=0.001):
+        self.lr = lr
+
     def optimizer(self, parameters):
-        return torch.optim.Adam(parameters)
+        return torch.optim.Adam(parameters, self.lr)
+
+
+def test_a_changed_task_is_never_taken_for_a_finished_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second, changed = (own(None, Optimising(lr)) for lr in (0.1, 0.1, 0.001))
+    assert len({first.out, second.out, changed.out}) == 3 and first.metrics == second.metrics != changed.metrics
+    with pytest.raises(fedtier.InputError, match="optimiser's settings differ"):
+        own(first.out, Optimising(0.001))
+
+
+def test_devices_can_be_named_and_a_data_loader_is_not_taken_for_a_dataset(tmp_path):
+    assert list(own(tmp_path / "a", None, train={"ward 3": blobs(9)}).summary["nodes"]) == ["ward 3"]
+    with pytest.raises(fedtier.InputError, match=r"train\[0\] is a DataLoader.*\.dataset"):
+        own(tmp_path / "b", None, train=[torch.utils.data.DataLoader(blobs(9))])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import Stream, derive
@@ -21,6 +21,7 @@ from fedtier.common.task.task import Task, overrides
 from fedtier.common.task.trees import encode_tree
 
 READ_AT_ONCE = 64  # rows
+MOST_CLASSES = 100_000
 _NO_PAIRS = (TypeError, ValueError, RuntimeError, KeyError)
 
 
@@ -30,11 +31,13 @@ def is_dataset(value: object) -> bool:
         return all(isinstance(row, tuple | Mapping) for row in value[:1])
     if isinstance(value, tuple | Mapping | str | bytes | Tensor | np.ndarray):
         return False
-    return isinstance(value, Dataset) or (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
+    return isinstance(value, Dataset | DataLoader) or (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
 
 
 def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
     """`place` names the dataset in messages. Without a `task`, its rows must be (input, label) pairs."""
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{place} is a DataLoader. Give its `.dataset`, and the batch size as client.batch.")
     if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__len__")):
         with Stream(derive("read", place)):  # a stream cannot be sampled from, so it is read into memory
             dataset = list(dataset)
@@ -199,13 +202,16 @@ def _outputs(module: nn.Module, x: Tensor, place: str) -> int:
 
 
 def own_spec(parts: Sequence[Rows]) -> TaskSpec:
-    """For a user's task on datasets. If the rows are pairs, it has the shape and outputs to build a model with."""
-    spec = TaskSpec((), (), own_task=True)
+    """For a user's task on datasets: the shape and the outputs to build a model with, as far as the rows tell."""
+    spec, lazy = TaskSpec((), (), own_task=True), next(part for part in parts if isinstance(part, LazyRows))
+    (row,) = next(_read_in_parts(lazy.take(np.zeros(1, np.int64))))
     with suppress(*_NO_PAIRS):
-        first = next(part for part in parts if isinstance(part, LazyRows) and len(part))
-        x, y = map(torch.as_tensor, pair_of(next(_read_in_parts(first.take(np.zeros(1, np.int64))))[0]))
-        spec = msgspec.structs.replace(spec, shape=tuple(x.shape), label_width=y.numel())
-        if not y.dim() and not y.is_floating_point():
-            highest = max(int(with_labels(part, "", "").y.max()) for part in parts if len(part))
-            spec = msgspec.structs.replace(spec, classes=tuple(map(str, range(max(2, highest + 1)))))
+        spec = msgspec.structs.replace(spec, shape=tuple(torch.as_tensor(pair_of(row)[0]).shape))
+    with suppress(*_NO_PAIRS, IndexError, StopIteration):
+        y = torch.as_tensor(_label_of(row))
+        if y.dim() or y.is_floating_point():
+            return msgspec.structs.replace(spec, label_width=y.numel())
+        highest = max(int(with_labels(part, "", "").y.max()) for part in parts)
+        if highest < MOST_CLASSES:  # or else it is a count or an id
+            return msgspec.structs.replace(spec, classes=tuple(map(str, range(max(2, highest + 1)))))
     return spec

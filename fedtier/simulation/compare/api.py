@@ -29,7 +29,7 @@ def compare(
     out: PathLike | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Set the presets beside training without federation, as `fedtier compare` does. The same call again resumes.
+    """Set the presets beside training without federation, as `fedtier compare` does. The same `out` again resumes.
 
     The arguments that it shares with `simulate` mean the same.
 
