@@ -197,8 +197,9 @@ def sheets(path: Path, scratch: Path, growing: bool) -> Iterator[Sheet]:
         mark="" if separator == ";" else ".",
     )
     head = list(islice(_lines(plain, path), line + SAMPLE))
-    # DuckDB counts lines in its own way around quotes, and takes a quote after several spaces for text.
-    unusual = any('"' in text for text in head[: line - 1]) or any('  "' in text for text in head)
+    # DuckDB skips lines in its own way around quotes and mixed line ends, and takes a quote after spaces for text.
+    mixed = len({text[len(text.rstrip("\r\n")) :] for text in head} - {""}) > 1
+    unusual = mixed or '"' in "".join(head[: line - 1]) or '  "' in "".join(head)
     if separator != " " and not unusual and not re.search("[\r\n]", "".join(header)):
         rows = partial(query, plain, len(names), separator, line)
         yield sheet(rows(), parsed=rows)

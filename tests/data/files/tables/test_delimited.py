@@ -33,6 +33,8 @@ SAVED = {
     "title": "Ward 3\n\n" + CLEAN,
     "title with commas": "Ward 3, May, final\n\n" + CLEAN,
     "title padded with separators": '"Ward 3";;\n;;\n' + SEMICOLONS,
+    "title with Unix line ends": "Ward 3\n\n" + CLEAN.replace("\n", "\r\n"),
+    "title with Windows line ends": "Ward 3\r\n\r\n" + CLEAN,
     "empty rows": "\n" + SEMICOLONS.replace("cd", ";;\n\n  \n;\ncd") + ";;;\n",
     "trailing columns": CLEAN.replace("\n", ",,\n"),
     "padding and case": CLEAN.replace(",", " , ").replace("dose", "DOSE"),
