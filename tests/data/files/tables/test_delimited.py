@@ -47,6 +47,19 @@ def test_a_file_gives_the_same_values_however_it_was_saved(tmp_path, way):
     assert cells(load(tmp_path, SAVED[way])) == VALUES
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "w, kg;h, m\n1,5;2,5\n3,5;4,5\n", {"w, kg": [1.5, 3.5], "h, m": [2.5, 4.5]}),
+        ("a.csv", "a,b\nx|y,1\nz|w,2\n", {"a": ["x|y", "z|w"], "b": [1, 2]}),
+        ("a.csv", "tags\nx;y;z\nu\nx;y;z\nv|w\nu\n", {"tags": ["x;y;z", "u", "x;y;z", "v|w", "u"]}),
+        ("a.txt", "Ward 3, May, final\n\na b\n930 583\n660 33\n", {"a": [930, 660], "b": [583, 33]}),
+    ],
+)
+def test_a_mark_in_the_cells_or_the_title_is_not_taken_for_the_separator(tmp_path, name, content, expected):
+    assert cells(load(tmp_path, content, name)) == expected
+
+
 def test_columns_may_be_lined_up_with_spaces(tmp_path):
     assert cells(load(tmp_path, " a    b\n 1  2.5\n10    3\n", "log.txt")) == {"a": [1, 10], "b": [2.5, 3]}
 
