@@ -7,13 +7,13 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 
-import torch
-
 from benchmarks.sites import Sites, sites
 from fedtier.common.compression.serialising import encode
-from fedtier.common.compression.update import Update
+from fedtier.common.compression.update import difference
 from fedtier.common.protocol.messages import Reply, Request, pack, unpack
 from fedtier.common.protocol.run_setup import RunSetups
+from fedtier.common.training.baselines import trained_alone
+from fedtier.data.builtin import SOURCES
 from fedtier.link.grpc.client import LinkClient
 from fedtier.link.grpc.frames import Final, Holds
 from fedtier.link.pki.credentials import load_credentials
@@ -48,9 +48,6 @@ class Crowd:
     def answer(self) -> None:
         for uplink in self._uplinks:
             uplink.check()
-            ended = uplink.notice and uplink.notice.ended
-            if ended and ended.withheld and uplink.holds != ended:  # a model made of these updates is not delivered
-                uplink.tell(Holds(ended))
             if not (payload := uplink.request):
                 continue
             request = unpack(payload.body, Request)
@@ -63,9 +60,11 @@ class Crowd:
 
 
 def update_for(setup_message: bytes) -> bytes:
-    model = RunSetups().open(setup_message, None).model
-    values = 1e-3 * torch.randn(model.layout.size, generator=torch.Generator().manual_seed(0))
-    return encode(Update(values, None, model.initial.buffers), model.layout)
+    """One round's part of the way to a trained model. The server would not deliver one that had learnt nothing."""
+    setup = RunSetups().open(setup_message, None)
+    model, rows = setup.model, SOURCES["digits"]().train
+    way = difference(trained_alone(model, rows, setup.settings, "crowd"), model.initial)
+    return encode(way.scaled(1 / ROUNDS), model.layout)
 
 
 def measure(fleet: Sites, crowd: Crowd) -> None:

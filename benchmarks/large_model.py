@@ -20,7 +20,9 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["BALLAST_BYTES"] = str(round(arguments.gigabytes * 1e9))
     settings = {"preset": "fedavg", "model.source": "ballast:Ballasted", "server.rounds": 1, "edge.rounds": 1}
-    settings |= {"client.steps": 1, "client.train": ["*" if arguments.trained else "head.*"]}
+    # One step must beat guessing, or the server would withhold the model.
+    settings |= {"client.steps": 1, "client.batch": 1024, "client.lr": 0.5}
+    settings |= {"client.train": ["*" if arguments.trained else "head.*"]}
 
     with sites(settings, edges=0 if arguments.flat else 1, devices=1) as fleet:
         shutil.copy(Path(__file__).parent / "workloads" / "ballast.py", fleet.folder)

@@ -11,9 +11,11 @@ class Ballasted(nn.Module):
     def __init__(self, shape: tuple[int, ...], outputs: int) -> None:
         super().__init__()
         self.head = nn.Linear(math.prod(shape), outputs)
+        for parameter in self.head.parameters():  # so that the first step alone decides the predictions
+            nn.init.zeros_(parameter)
         # Other values in each process, so that no node has the server's unless they have travelled.
         own = torch.Generator().manual_seed(os.getpid())
         self.ballast = nn.Parameter(torch.rand(int(os.environ["BALLAST_BYTES"]) // 4, generator=own))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.head(x.flatten(1)) + self.ballast[-self.head.out_features :]
+        return self.head(x.flatten(1)) + 1e-3 * self.ballast[-self.head.out_features :]
