@@ -1,5 +1,6 @@
 """Two ways for a test score to flatter: rows that resemble their neighbours, and columns that hold the answer."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,6 @@ from fedtier.common.runtime.seeds import generator
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.table import Column
 from fedtier.onboarding.survey import Sample, is_monotone, steps_of
-from fedtier.onboarding.tree import predicted
 
 ALIKE = 0.3  # lag-1 autocorrelation above which a column follows its previous row
 NEAR_PERFECT = 0.98  # balanced accuracy, or R²
@@ -55,20 +55,31 @@ def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, cl
 
 def giveaways(features: Sequence[Column], y: np.ndarray, classification: bool) -> Iterator[tuple[str, float]]:
     """Columns from which alone a small tree predicts the held-out half of the rows almost perfectly, and its score."""
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor  # type: ignore[import-untyped]
+
     rows = generator("giveaways").permutation(np.flatnonzero(~np.isnan(y)))
     if len(rows) < LEAST_ROWS:
         return
-    train, held = rows[0::2], rows[1::2]
-    _, classes, counts = np.unique(y[held], return_inverse=True, return_counts=True)
+    train, withheld = rows[0::2], rows[1::2]
+    _, classes, counts = np.unique(y[withheld], return_inverse=True, return_counts=True)
     if len(counts) < 2:
         return
+    tree = (
+        DecisionTreeClassifier(max_leaf_nodes=16 + 2 * len(counts), class_weight="balanced", random_state=0)
+        if classification
+        else DecisionTreeRegressor(max_leaf_nodes=64, random_state=0)
+    )
+    if not classification:
+        # The tree takes a tiny variance for none, and rounds it away beside a large mean.
+        y = (y - y[rows].mean()) / y[rows].std()
     for column in features:
-        x, leaves = _ordered(column, y, train), 16 + 2 * len(counts) if classification else 64
-        guesses = predicted(x[train], y[train], x[held], leaves, classification)
+        x = _ordered(column, y, train)[:, None]
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there are many classes
+            guesses = tree.fit(x[train], y[train]).predict(x[withheld])
         if classification:
-            score = np.average(guesses == y[held], weights=1 / counts[classes])
+            score = np.average(guesses == y[withheld], weights=1 / counts[classes])
         else:
-            score = 1 - np.mean((guesses - y[held]) ** 2) / np.var(y[held])
+            score = 1 - np.mean((guesses - y[withheld]) ** 2) / np.var(y[withheld])
         if score >= NEAR_PERFECT:
             yield column.name, float(score)
 
