@@ -22,7 +22,6 @@ from fedtier.common.storage.files import write_atomically
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.table import Column, Table, key
 from fedtier.serving import graph
-from fedtier.serving.layers import written_out
 from fedtier.serving.prediction import outputs_for, predictions, probabilities
 
 CHECKED_BATCHES = (1, 257)  # rows; neither is the size that was traced
@@ -44,7 +43,7 @@ def export(model: Model, file: Path) -> None:
         raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
     # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    content = _wrapped(written_out(model.module, model.spec) or _traced(model), model.spec).SerializeToString()
+    content = _wrapped(_traced(model), model.spec).SerializeToString()
     _check(content, model.on_cpu())  # a GPU convolves in TF32, whose rounding can exceed the tolerance
     write_atomically(file, content)
 
