@@ -1,15 +1,10 @@
 """From a CONFIG file and `--set` arguments to checked settings, with every problem reported at once."""
 
-import ast
 import difflib
-import functools
-import inspect
-import itertools
 import json
 import math
 import os
 import re
-import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +12,7 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from fedtier.common.config.presets import DEMO, PRESETS, Layer
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
@@ -194,7 +190,7 @@ def _value(key: str, text: str) -> object:
         return text
     if key not in KEYS or isinstance(value, str | list | dict):
         return value
-    types = _types(_owner(key).model_fields[key.rpartition(".")[2]].annotation)
+    types = _types(_field(key).annotation)
     number = type(value) is int or (type(value) is float and math.isfinite(value))
     return text if str in types and not (number and types & {int, float}) else value
 
@@ -208,9 +204,10 @@ def _types(annotation: object) -> set[object]:
     return _types(arguments[0]) if origin is Annotated else {origin or annotation}
 
 
-def _owner(key: str) -> type[Section]:
-    section = key.rpartition(".")[0]
-    return type(getattr(Settings(), section)) if section else Settings
+def _field(key: str) -> FieldInfo:
+    section, _, name = key.rpartition(".")
+    owner: type[Section] = type(getattr(Settings(), section)) if section else Settings
+    return owner.model_fields[name]
 
 
 def _unknown(key: str) -> str:
@@ -264,21 +261,7 @@ def _reasons_by_key(error: ValidationError) -> dict[str, str]:
 
 def meaning(key: str) -> str:
     """The description of a setting, from its definition."""
-    name = key.rpartition(".")[2]
-    return _docstrings()[next(base for base in _owner(key).__mro__ if name in base.__annotations__).__name__, name]
-
-
-@functools.cache
-def _docstrings() -> dict[tuple[str, str], str]:
-    """By class and field. Pydantic can read them too, but takes a tenth of a second at every start."""
-    module = ast.parse(inspect.getsource(sys.modules[Settings.__module__]))
-    return {
-        (owner.name, ast.unparse(field.target)): ast.literal_eval(text.value)
-        for owner in module.body
-        if isinstance(owner, ast.ClassDef)
-        for field, text in itertools.pairwise(owner.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }
+    return _field(key).description or ""
 
 
 def conflicts(settings: Settings) -> Iterator[str]:
