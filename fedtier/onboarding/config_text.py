@@ -1,8 +1,12 @@
 """Settings written out as a commented CONFIG."""
 
-import json
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import tomlkit
+from tomlkit import TOMLDocument
+from tomlkit.items import Item, Table
 
 from fedtier.common.config.loading import KEYS, meaning, resolve
 from fedtier.common.config.settings import SECTIONS, Settings
@@ -13,32 +17,41 @@ from fedtier.data.trial import Trial
 WIDTH = 118
 
 
+def _inline(value: Any) -> Item:
+    """A mapping stays on its key's line, so that the comment above it still belongs to it."""
+    if not isinstance(value, dict):
+        return cast(Item, tomlkit.item(value))
+    table = tomlkit.inline_table()
+    table.update(value)
+    return table
+
+
 def toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{toml(name)} = {toml(inner)}" for name, inner in value.items()) + " }"
-    # JSON's strings, numbers and lists are TOML's too, but for this one character.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    """A value as `--set` takes it."""
+    return _inline(value).as_string()
 
 
-def _comment(text: str) -> list[str]:
-    """A line end would turn the rest into settings."""
-    return [
-        f"# {line}" for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False, break_long_words=False)
-    ]
+def _add_comments(table: TOMLDocument | Table, texts: Sequence[str]) -> None:
+    """Only printable characters stay: a line end would turn the rest into settings."""
+    for text in texts:
+        for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False, break_long_words=False):
+            table.add(tomlkit.comment(line))
 
 
 def config_text(heading: Sequence[str], values: Mapping[str, object], remarks: Mapping[str, Sequence[str]]) -> str:
     """`values` and `remarks` are by dotted key. A key with no remarks gets its meaning."""
-    lines = [line for text in heading for line in _comment(text)]
+    document = tomlkit.document()
+    _add_comments(document, heading)
+    document.add(tomlkit.nl())
     for section in ("", *SECTIONS):
         keys = [key for key in KEYS if key.rpartition(".")[0] == section and values.get(key) is not None]
-        if keys:
-            lines += ["", f"[{section}]"] if section else [""]
+        table = tomlkit.table() if section else document
         for key in keys:
-            texts = remarks.get(key) or [meaning(key).partition(" Unset: ")[0]]  # here it is set
-            lines += [line for text in texts for line in _comment(text)]
-            lines.append(f"{key.rpartition('.')[2]} = {toml(values[key])}")
-    return "\n".join(lines) + "\n"
+            _add_comments(table, remarks.get(key) or [meaning(key).partition(" Unset: ")[0]])  # here it is set
+            table.add(key.rpartition(".")[2], _inline(values[key]))
+        if section and keys:
+            document.add(section, table)
+    return document.as_string()
 
 
 def _assigned(settings: Settings) -> dict[str, object]:

@@ -207,7 +207,7 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
 def _names_text(files: Files) -> str:
     tables = {"edges": files.edges, "devices": {name: file.stem for name, file in files.devices.items()}}
     lines = ["# Each node's name, and its name in the data. No node needs this file."]
-    for table, nodes in tables.items():
+    for table, nodes in tables.items():  # line by line, for tomlkit takes quadratic time to build a table
         lines += ["", f"[{table}]", *(f"{toml(node)} = {toml(printable(name))}" for name, node in nodes.items())]
     return "\n".join(lines) + "\n"
 
