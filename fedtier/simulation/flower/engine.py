@@ -14,8 +14,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from queue import Queue
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -40,8 +38,8 @@ from fedtier.simulation.flower.shipping import own_modules, provide
 from fedtier.simulation.grids import Fleet
 from fedtier.simulation.run import Simulation, run_locally, run_over
 
+log = logging.getLogger(__name__)
 _RUNTIME = "flwr.simulation.run_simulation"  # by name, because its package has a function called the same
-LOOK_EVERY = 0.005  # seconds
 ACTORS_PER_GPU = (4, 2, 1)  # each has a CUDA context of its own; Ray counts these shares exactly
 _ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -63,7 +61,7 @@ def _run_on_flower(simulation: Simulation, folder: RunFolder, watch: Watcher) ->
         return run_locally(simulation, folder, watch)  # no device will be asked
     sizes = {name: len(rows) for name, rows in simulation.trial.devices.items()}
     parameters = simulation.plan.model.layout.size
-    with _quiet_flower(), _prompt_flower(), _ray(len(sizes)):
+    with _quiet_flower(), _ray(len(sizes)):
         shared = _share(simulation)
         chunk = together(simulation.plan.model, simulation.plan.settings.client.batch)
         with _nodes(batch_app(lambda: _fleet(shared), chunk)) as (grid, nodes, check):
@@ -82,24 +80,6 @@ def _quiet_flower() -> Iterator[None]:
         stack.enter_context(patch.object(importlib.import_module(_RUNTIME), "event"))
         logging.getLogger("flwr").addFilter(from_a_strategy)
         stack.callback(logging.getLogger("flwr").removeFilter, from_a_strategy)
-        yield
-
-
-class _Impatient(Queue[Any]):
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return super().get(block, timeout and min(timeout, 0.1))
-
-
-@contextmanager
-def _prompt_flower() -> Iterator[None]:
-    """Flower looks for new messages ten times a second, and for its end once: many a round is shorter."""
-    api = importlib.import_module("flwr.server.superlink.fleet.vce.vce_api")
-    look = api.add_messages_to_queue
-
-    def look_often(state: Any, queue: Any, nodes: Any, stop: threading.Event) -> None:
-        look(state, queue, nodes, SimpleNamespace(is_set=stop.is_set, wait=lambda _: stop.wait(LOOK_EVERY)))
-
-    with patch.object(api, "add_messages_to_queue", look_often), patch.object(api, "Queue", _Impatient):
         yield
 
 
@@ -212,19 +192,20 @@ def _nodes(client: ClientApp) -> Iterator[tuple[Grid, list[int], Check]]:
             wait([lent, engine], return_when=FIRST_COMPLETED)
             check()
             yield lent.result(), wait_for_nodes(lent.result(), count), check
+        except KeyboardInterrupt:
+            log.info("waiting for the devices that are training. Press Ctrl-C again to end this process at once")
+            raise
         finally:
-            try:
-                _end_actors()
-            finally:
-                done.set()
+            done.set()
+            _wait_for(background)
 
 
-def _end_actors() -> None:
-    """Flower would wait for every device in training to finish."""
-    import ray
+def _wait_for(engine: ThreadPoolExecutor) -> None:
+    """Flower stops once the devices in training have finished. Meanwhile, Ctrl-C ends the process.
 
-    if ray.is_initialized():
-        worker: Any = ray._private.worker.global_worker
-        for key, actor in ray._private.state.actors(job_id=worker.current_job_id).items():
-            if actor["ActorClassName"] == "ClientAppActor" and actor["State"] != "DEAD":
-                worker.core_worker.kill_actor(ray.ActorID.from_hex(key), True)
+    A KeyboardInterrupt would shut Ray down under Flower, whose next call would start it again with its defaults.
+    """
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        engine.shutdown()

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import fedtier
 from tests.flower_runtime import environment, running
 
-# While the file `stall` exists, a device that has seen the first round end says so and never answers.
+# While the file `stall` exists, a device that has seen the first round end says so and does not answer.
 MODEL = """
 import pathlib, sys, time
 from torch import nn
@@ -26,7 +26,8 @@ class Net(nn.Linear):
         on_ray = "default_worker" in sys.argv[0]
         if on_ray and (HERE / "stall").exists() and (HERE / "run/history.jsonl").exists():
             (HERE / "stalled").touch()
-            time.sleep(3600)
+            while (HERE / "stall").exists():
+                time.sleep(0.1)
         return super().forward(x.flatten(1))
 
 def make(shape, outputs):
@@ -77,7 +78,8 @@ def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
     assert "Traceback" not in str(caught.value)
 
 
-def test_ctrl_c_stops_busy_devices_and_the_same_command_resumes(tmp_path):
+@pytest.mark.parametrize("twice", [False, True])
+def test_ctrl_c_ends_the_run_and_the_same_command_resumes(tmp_path, twice):
     """With preset `default`, and a model of the user's."""
     for name, text in {"engine_net.py": MODEL, "c.toml": CONFIG, "stall": ""}.items():
         (tmp_path / name).write_text(text)
@@ -89,11 +91,15 @@ def test_ctrl_c_stops_busy_devices_and_the_same_command_resumes(tmp_path):
             assert first.poll() is None, first.stderr.read()
             time.sleep(0.1)
         os.killpg(first.pid, signal.SIGINT)
+        assert any("Ctrl-C again" in line for line in first.stderr)
+        while twice and first.poll() is None:
+            time.sleep(0.5)
+            os.kill(first.pid, signal.SIGINT)
+        (tmp_path / "stall").unlink()
         _, said = first.communicate(timeout=60)
-    assert first.returncode == 130, said
+    assert first.returncode == (-signal.SIGINT if twice else 130), said
     assert "Traceback" not in said
 
-    (tmp_path / "stall").unlink()
     second = subprocess.run(command, timeout=300, **options)
     assert second.returncode == 0, second.stderr
     assert "1 of 3 rounds; resuming" in second.stderr
