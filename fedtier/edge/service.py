@@ -9,6 +9,7 @@ from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpa
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.status import Node
 from fedtier.edge.node import Edge
 from fedtier.link.flower.poll import Poll, drive
@@ -38,7 +39,7 @@ class EdgeService:
         self._looked, self._trained = 0.0, False
         self._load()
         # What it goes by until the server answers. The first release stored no notice.
-        saved, holds = child.store.get("notice"), child.uplink.holds
+        saved, holds = child.store.get(NodeKey.NOTICE), child.uplink.holds
         self._last_notice = unpack(saved, Notice) if saved else holds and Notice(holds.run, holds, None, 1.0)
 
     def _load(self) -> None:
@@ -82,8 +83,8 @@ class EdgeService:
         self._notice = notice
         self._hub.revoke(frozenset(notice.revoked))
         self._hub.announce(msgspec.structs.replace(notice, revoked=()))
-        self._child.store.put("revoked", pack(notice.revoked))
-        self._child.store.put("notice", pack(msgspec.structs.replace(notice, revoked=())))
+        self._child.store.put(NodeKey.REVOKED, pack(notice.revoked))
+        self._child.store.put(NodeKey.NOTICE, pack(msgspec.structs.replace(notice, revoked=())))
         self._child.store.commit()
 
     def _respond(self, request: Request) -> Reply:
@@ -150,6 +151,6 @@ class EdgeService:
 def serve_edge(place: Place, listen: str, own: OwnCode, vitals: Vitals) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
     with as_child(place, vitals) as child:
-        revoked = unpack(child.store.get("revoked") or pack([]), frozenset[str])
+        revoked = unpack(child.store.get(NodeKey.REVOKED) or pack([]), frozenset[str])
         with LinkServer(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
             EdgeService(child, hub, own).serve()

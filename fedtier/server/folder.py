@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import msgspec
 
@@ -17,6 +17,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.saved import MODEL_FILE, note_code
 from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.storage.files import as_json, names_in, write_atomically, writing
+from fedtier.common.storage.names import RUN_FILE, SUMMARY_FILE, RunKey
 from fedtier.common.storage.store import Checkpoint
 from fedtier.common.task.supervised import Metrics
 from fedtier.report.files import HISTORY_FILE, HistoryLines, Numbered, marked_in_use, read, reading
@@ -27,11 +28,16 @@ from fedtier.server.plan import Plan
 log = logging.getLogger(__name__)
 FORMAT = 2  # in 1, constant buffers travel and are stored like any other
 CHECKPOINT = "checkpoint.sqlite"
-RUN_FILE, SUMMARY_FILE = "run.json", "summary.json"
 REPLACED_MODEL = "model.replaced.safetensors"
 MOST_REASONS = 12  # counted apart for one node; a node can make up any number
 LINKS = ("device_up", "device_down", "edge_up", "edge_down")
 UNANSWERED = ("missing", "failed")
+
+
+class NodeSummary(TypedDict):
+    verdicts: dict[str, int]  # by verdict and reason
+    edge: NotRequired[str]  # of a device: the edge through which it last answered
+    devices: NotRequired[dict[str, int]]  # of an edge: the sum of its devices' verdicts
 
 
 class Totals(msgspec.Struct):
@@ -72,10 +78,10 @@ class Totals(msgspec.Struct):
             elif self.edges.get(verdict.node, verdict.edge) == verdict.edge:
                 self.absent.add(verdict.node)
 
-    def by_node(self) -> dict[str, dict[str, object]]:
+    def by_node(self) -> dict[str, NodeSummary]:
         """Every node's verdicts and, for an edge, the sum of its devices'."""
         labels, below = self._labels(), {edge: Counter[str]() for edge in self.edge_nodes}
-        found: dict[str, dict[str, object]] = {name: {"verdicts": tally} for name, tally in self.nodes.items()}
+        found: dict[str, NodeSummary] = {name: {"verdicts": tally} for name, tally in self.nodes.items()}
         for device, edge in self.edges.items():
             if edge in labels:
                 found[device]["edge"] = labels[edge]
@@ -180,7 +186,7 @@ class RunFolder:
         with ExitStack() as opened, reading():
             opened.callback(self.store.close)
             self.run, self._code = self._identify(plan), plan.code
-            saved = self.store.get("totals")
+            saved = self.store.get(RunKey.TOTALS)
             self.totals = totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
             if totals.rounds > plan.settings.server.rounds:
                 raise InputError(
@@ -206,9 +212,9 @@ class RunFolder:
 
     def _identify(self, plan: Plan) -> str:
         """The checkpoint has a copy of run.json, which tells a damaged file from a change of settings."""
-        file, now, copy = self.path / RUN_FILE, identity(plan), self.store.get(RUN_FILE)
+        file, now, copy = self.path / RUN_FILE, identity(plan), self.store.get(RunKey.IDENTITY)
         if not file.exists():
-            if self.store.get("totals") and not copy:
+            if self.store.get(RunKey.TOTALS) and not copy:
                 raise InputError(
                     f"{file} is gone, so nothing says what made this run. Restore it, or choose another --out."
                 )
@@ -238,7 +244,7 @@ class RunFolder:
         if made["format"] == 1:
             plan.model.assume(msgspec.structs.replace(plan.model.traits, constants=()))
         if not copy:
-            self.store.put(RUN_FILE, content)
+            self.store.put(RunKey.IDENTITY, content)
         return run
 
     def _ending(self) -> _Ending | None:
@@ -253,7 +259,7 @@ class RunFolder:
         if ending:  # both numbers, so that one damaged digit is not taken for a later round
             later_results = ending.rounds > totals.rounds and ending.seconds > totals.seconds
         else:
-            later_results = totals.rounds < planned and not self.store.get("finished")
+            later_results = totals.rounds < planned and not self.store.get(RunKey.FINISHED)
         names = [MODEL_FILE, SUMMARY_FILE] * later_results + [HISTORY_FILE] * (self._history.uncommitted > 1)
         if newer := ", ".join(name for name in names if (self.path / name).exists()):
             raise InputError(
@@ -301,11 +307,11 @@ class RunFolder:
         self.store.put("totals", msgspec.json.encode(totals))
         self.store.commit()
 
-    def finish(self, model: bytes, summary: dict[str, Any]) -> None:
+    def finish(self, model: bytes, summary: Mapping[str, object]) -> None:
         """Write the results, unless they are there already."""
         note_code(self.path, self._code)
         rounds, ending = str(self.totals.rounds).encode(), self._ending()
-        noted = self.store.get("finished") == rounds
+        noted = self.store.get(RunKey.FINISHED) == rounds
         # Release 0.1 made no note of having finished, and its summary has other keys: that is no damage.
         for name, content, again in (
             (MODEL_FILE, model, noted or (ending is not None and ending.rounds == self.totals.rounds)),
@@ -322,7 +328,7 @@ class RunFolder:
                     log.warning("the file that was there is now %s", self.path / REPLACED_MODEL)
             write_atomically(file, content)
         if not noted:
-            self.store.put("finished", rounds)
+            self.store.put(RunKey.FINISHED, rounds)
             self.store.commit()
         try:
             write_report(self.path)

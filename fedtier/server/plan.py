@@ -19,6 +19,7 @@ from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code, Saved, code_of, load_saved
 from fedtier.common.protocol.own_code import TIERS, OwnCode, own_code
 from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.storage.status import Role
 from fedtier.common.task.datasets import portable
 from fedtier.common.task.examples import Examples, Pools, Rows
@@ -99,7 +100,7 @@ def load_plan(settings: Settings, folder: Path) -> Plan:
     if settings.attack.kind:
         raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
     origin = origin_of(settings, folder, role="server")
-    if origin.start and (ending := read(origin.start.run / "summary.json", _Ending)) and ending.withheld:
+    if origin.start and (ending := read(origin.start.run / SUMMARY_FILE, _Ending)) and ending.withheld:
         # The new model would only have to match the withheld one, and so would carry its faults to the devices.
         raise InputError(
             f"model.start: the model of {origin.start.run} was withheld, as its summary.json says. "

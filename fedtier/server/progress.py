@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -18,7 +17,7 @@ from fedtier.report.files import read
 from fedtier.report.measures import LOSS, MEASURES, headline, listed
 from fedtier.report.page import REPORT_FILE
 from fedtier.report.units import number
-from fedtier.server.folder import RunFolder, Totals
+from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.rounds import Summary, Watcher
 
@@ -57,7 +56,7 @@ def _counts(verdicts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in sorted(verdicts.items()))
 
 
-def _suspects(nodes: dict[str, Any]) -> str:
+def _suspects(nodes: dict[str, NodeSummary]) -> str:
     """The nodes that were found at fault more often than not, each with its commonest fault."""
     lines = []
     for name, node in nodes.items():

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import DEFAULT_STEPS
@@ -12,6 +12,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.model.saved import MODEL_FILE, file_digest, saved_model
 from fedtier.common.protocol.messages import RoundId
+from fedtier.common.storage.names import SERVER_SCOPE
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.fingerprints import repeatable
@@ -19,7 +20,7 @@ from fedtier.common.task.supervised import Metrics, Regression
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
 from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
-from fedtier.server.folder import RunFolder, Totals
+from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.gate import objection
 from fedtier.server.plan import Plan
 from fedtier.server.residuals import errors_of
@@ -29,14 +30,31 @@ log = logging.getLogger(__name__)
 ERRORS_EVERY = 2.0  # seconds, at least, between two looks at a regression's errors for the live page
 CHEAP_BASELINE = 2e10  # rows trained on × parameters: a few seconds
 BASELINE_SHARE = 0.2  # of the rows that the fleet trains on
-Summary = dict[str, Any]
 Watcher = Callable[[Totals, Metrics], None]
+
+
+class Summary(TypedDict):
+    """The content of summary.json."""
+
+    metrics: Metrics  # on the test rows
+    public_only: Metrics | None  # of a model trained on the public rows alone
+    client_metrics: NotRequired[dict[str, float]]  # that the user's own clients reported in the last round
+    rounds: int
+    parameters: int
+    trained_parameters: int
+    bytes: dict[str, int]  # by link
+    seconds: float
+    verdicts: dict[str, int]  # on devices
+    edge_verdicts: dict[str, int]
+    missing: list[str]
+    nodes: dict[str, NodeSummary]
+    withheld: NotRequired[str]  # why the model is not fit to deliver
 
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
     strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools, plan.own)
-    strategy.restore(Scope(folder.store, "server"))
+    strategy.restore(Scope(folder.store, SERVER_SCOPE))
     # No fingerprint sees into a model's code, but its outputs do.
     if (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
         now = evaluate(plan.model, strategy.result(), plan.test)["loss"]
@@ -66,7 +84,7 @@ def run_rounds(
         metrics = evaluate(plan.model, weights, plan.test)
         if plan.backdoor:
             metrics["attack_success"] = evaluate(plan.model, weights, plan.backdoor)["accuracy"]
-        strategy.save(Scope(folder.store, "server"))
+        strategy.save(Scope(folder.store, SERVER_SCOPE))
         devices, edges = (outcome.below, outcome.verdicts) if plan.settings.topology.edges else (outcome.verdicts, [])
         folder.commit(metrics, time.perf_counter() - began, edges, devices, outcome.metrics)
         watch(folder.totals, metrics)
@@ -124,10 +142,9 @@ def _objection(plan: Plan, weights: Weights) -> str | None:
 
 def _summary(plan: Plan, folder: RunFolder) -> Summary:
     totals = folder.totals
-    return {
+    summary: Summary = {
         "metrics": totals.metrics,
         "public_only": totals.public_only,
-        **({"client_metrics": totals.client_metrics} if totals.client_metrics else {}),
         "rounds": totals.rounds,
         "parameters": folder.details.parameters,
         "trained_parameters": plan.model.layout.size,
@@ -138,3 +155,6 @@ def _summary(plan: Plan, folder: RunFolder) -> Summary:
         "missing": totals.missing(),
         "nodes": totals.by_node(),
     }
+    if totals.client_metrics:
+        summary["client_metrics"] = totals.client_metrics
+    return summary

@@ -17,6 +17,7 @@ from fedtier.common.model.saved import MODEL_FILE, file_digest
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage import status
 from fedtier.common.storage.files import write_atomically
+from fedtier.common.storage.names import RunKey
 from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
@@ -79,9 +80,9 @@ class ServerService:
     def _run(self) -> Summary:
         plan, folder, store = self._plan, self._folder, self._folder.store
         trains = folder.totals.rounds < plan.settings.server.rounds
-        if trains and not store.get("started"):
+        if trains and not store.get(RunKey.STARTED):
             self._gather()
-            store.put("started", b"yes")
+            store.put(RunKey.STARTED, b"yes")
             store.commit()
         strategy = resume(plan, folder)
         with progress_bar(folder, plan, shown=not rounds_log.isEnabledFor(logging.INFO)) as show:
@@ -91,7 +92,7 @@ class ServerService:
                 self._round_done(totals)
 
             summary = run_rounds(strategy, plan, folder, self._roster.members, self._complete, watch)
-        store.put("started", None)  # more rounds wait for the fleet again
+        store.put(RunKey.STARTED, None)  # more rounds wait for the fleet again
         store.commit()
 
         if withheld := summary.get("withheld"):

@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from fedtier.common.config.presets import DEMO, PRESETS, Layer
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
+from fedtier.common.storage.names import RUN_FILE
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_KEY_PARTS = 8  # no setting has more than 3, and tomllib's memory grows with the square of their number
@@ -74,7 +75,7 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
     if run is None or settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set:
         return settings
     try:
-        recent = json.loads((run / "run.json").read_bytes())["settings"].keys() & {"data.redact"}
+        recent = json.loads((run / RUN_FILE).read_bytes())["settings"].keys() & {"data.redact"}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
     data = settings.data.model_copy(update={"redact": False})

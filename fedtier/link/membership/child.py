@@ -10,8 +10,9 @@ from pathlib import Path
 
 from fedtier.common.errors import InputError, MalformedError, UnfitError
 from fedtier.common.protocol.messages import Reply, Request, RoundId, pack, unpack, unpack_verdicts
+from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.status import Role
-from fedtier.common.storage.store import Checkpoint
+from fedtier.common.storage.store import Checkpoint, ChildKey
 from fedtier.link.grpc.client import PATIENCE, LinkClient
 from fedtier.link.grpc.connection import Payload
 from fedtier.link.grpc.frames import Final, Holds
@@ -20,7 +21,8 @@ from fedtier.link.pki.credentials import Credentials
 
 log = logging.getLogger(__name__)
 STATE_FILE = "state.sqlite"
-_LASTING = ("frozen", "parent", "revoked", "heard", "models")  # what a node keeps from one run to the next
+# What a node keeps from one run to the next.
+_LASTING = (ChildKey.FROZEN, NodeKey.PARENT, NodeKey.REVOKED, NodeKey.LAST_HEARD, NodeKey.INSTALLED)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Child:
     ) -> None:
         self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
         self.vitals, vitals.uplink = vitals, uplink
-        self.run = (store.get("run") or b"").decode()
+        self.run = (store.get(ChildKey.RUN) or b"").decode()
         self._told = Holds(uplink.holds)
 
     def join(self, run: str) -> bool:
@@ -50,14 +52,14 @@ class Child:
             return False
         log.info("joining run %s", run, extra={"run": run})
         self.store.clear(keep=_LASTING)
-        self.store.put("run", run.encode())
+        self.store.put(ChildKey.RUN, run.encode())
         self.hold(None)
         self.run, self.vitals.round = run, 0
         return True
 
     def hold(self, final: Final | None) -> None:
         """Commit how the run has ended for this node, and tell its parent. None: it has not, or the model is lost."""
-        self.store.put("holds", pack(final) if final else None)
+        self.store.put(NodeKey.ENDING, pack(final) if final else None)
         self.store.commit()
         if (holds := Holds(final, self.uplink.model)) != self._told:
             self._told = holds
@@ -72,13 +74,13 @@ class Child:
             self.hold(final)
 
     def _note_parent(self) -> None:
-        self.store.put("parent", self.uplink.parent.encode())
+        self.store.put(NodeKey.PARENT, self.uplink.parent.encode())
         if notice := self.uplink.notice:
-            self.store.put("heard", pack((self.uplink.notice_from, notice.issued)))
+            self.store.put(NodeKey.LAST_HEARD, pack((self.uplink.notice_from, notice.issued)))
 
     def _outdated(self) -> bool:
         """Whether this device has moved to an edge that last heard from the server before its earlier edge did."""
-        heard, notice = self.store.get("heard"), self.uplink.notice
+        heard, notice = self.store.get(NodeKey.LAST_HEARD), self.uplink.notice
         if not heard or not notice or self.place.role != "client":
             return False
         parent, issued = unpack(heard, tuple[str, float])
@@ -116,7 +118,11 @@ class Child:
     def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
         asked = pack((request.run, request.round_id, request.final, request.route.digest))
         # A final model that comes again is stored again, for its file may have been lost.
-        if not request.final and self.store.get("asked") == asked and (body := self.store.get("reply")):
+        if (
+            not request.final
+            and self.store.get(NodeKey.LAST_REQUEST) == asked
+            and (body := self.store.get(NodeKey.LAST_REPLY))
+        ):
             return body
         if request.final and self._outdated():
             return pack(
@@ -126,8 +132,8 @@ class Child:
         body, worked = pack(reply), reply.kind not in ("lacks", "failed")
         self._note_parent()
         if worked:
-            self.store.put("asked", asked)
-            self.store.put("reply", body)
+            self.store.put(NodeKey.LAST_REQUEST, asked)
+            self.store.put(NodeKey.LAST_REPLY, body)
         final = Final(request.run, request.round_id.server, request.file) if reply.kind == "stored" else None
         self.hold(final if worked else self.uplink.holds)
         self._count(request, reply, time.monotonic() - began)
@@ -158,9 +164,9 @@ def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lamb
     store, changed = Checkpoint(place.state / STATE_FILE), threading.Event()
     try:
         uplink = LinkClient(place.name, place.role, place.parents, place.credentials, changed)
-        if (last := (store.get("parent") or b"").decode()) in place.parents:
+        if (last := (store.get(NodeKey.PARENT) or b"").decode()) in place.parents:
             uplink.parent = last
-        if holds := store.get("holds"):
+        if holds := store.get(NodeKey.ENDING):
             uplink.holds = unpack(holds, Final)
         check(child := Child(place, store, uplink, changed, vitals))
         if uplink.holds and not place.stay:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from fedtier.common.protocol.messages import pack, unpack
+from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.status import Node
 from fedtier.common.storage.store import Store
 from fedtier.link.flower.messages import node_id
@@ -34,6 +35,13 @@ class Rules:
         return max(1, math.ceil(self.quorum * asked - 1e-9))
 
 
+@dataclass(frozen=True)
+class _Suspension:
+    until: float = 0.0  # by the monotonic clock
+    instance: bytes = b""  # the child's process; a new one is not suspended
+    failed: bool = False  # it replied with a failure, rather than too late
+
+
 class _Stored(msgspec.Struct):
     roster: list[str] = []
     known: dict[str, float] = {}  # each with its last contact when this was saved
@@ -45,7 +53,7 @@ class Roster:
     def __init__(self, hub: LinkServer, store: Store, pulse: Callable[[], None]) -> None:
         """`pulse` is called throughout every wait."""
         self.hub, self._store, self._pulse = hub, store, pulse
-        saved = unpack(store.get("muster") or pack(_Stored()), _Stored)
+        saved = unpack(store.get(NodeKey.ROSTER) or pack(_Stored()), _Stored)
         self.members = {name: node_id(name) for name in saved.roster}
         self.known = set(saved.known)  # all that have been on it in this run
         for name, last_contact in saved.known.items():
@@ -55,7 +63,7 @@ class Roster:
         self.refusals: dict[str, str] = {}  # why each child did not store the final model
         self._problems: dict[str, str] = {}
         self._misses: Counter[str] = Counter()  # in a row
-        self._suspended: dict[str, tuple[float, bytes]] = {}  # until when, for which process
+        self._suspended: dict[str, _Suspension] = {}
         self._looked = 0.0
 
     def wait(self) -> None:
@@ -83,15 +91,15 @@ class Roster:
             self._save()
 
     def _ready(self, peer: Peer) -> bool:
-        until, instance = self._suspended.get(peer.name, (0.0, b""))
-        # A paused round takes a slow child gladly. One that failed would only fail again at once.
-        wanted = self.paused and not self._problems.get(peer.name, "").startswith("failed")
-        rested = wanted or time.monotonic() >= until or instance != peer.instance
-        return bool(peer.line and not peer.busy and rested and not self.hub.is_revoked(peer))
+        suspension = self._suspended.get(peer.name, _Suspension())
+        # A paused round readmits a slow child early. One that failed would only fail again at once.
+        wanted = self.paused and not suspension.failed
+        eligible = wanted or time.monotonic() >= suspension.until or suspension.instance != peer.instance
+        return bool(peer.line and not peer.busy and eligible and not self.hub.is_revoked(peer))
 
     def _save(self) -> None:
         known = {name: self.hub.peers[name].last_contact for name in self.known}
-        self._store.put("muster", pack(_Stored(sorted(self.members), known)))
+        self._store.put(NodeKey.ROSTER, pack(_Stored(sorted(self.members), known)))
         self._store.commit()
 
     def complete(self, poll: Poll, rules: Rules) -> None:
@@ -143,7 +151,7 @@ class Roster:
             log.warning("paused with %s", reason)
         self.paused = reason
         for name in poll.failed():
-            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE, failed=True)
             poll.forget(name)
         for name, node in self.members.items():
             if name not in poll.nodes and self.hub.peers[name].line:
@@ -154,7 +162,7 @@ class Roster:
         for name in poll.answers.keys() - failed:
             self._misses.pop(name, None)
         for name in failed:
-            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE)
+            self._suspend(name, f"failed: {poll.answers[name].reason}", PATIENCE, failed=True)
         for name in poll.waiting:
             # One that is connected but always too slow sits out ever longer, or it would hold up every other round.
             self._suspend(name, "missed a deadline", waited if self.hub.peers[name].line and self._misses[name] else 0)
@@ -163,10 +171,11 @@ class Roster:
         if poll.waiting or failed:
             self._save()
 
-    def _suspend(self, name: str, problem: str, seconds: float) -> None:
+    def _suspend(self, name: str, problem: str, seconds: float, *, failed: bool = False) -> None:
         self._misses[name] += 1
         until = time.monotonic() + min(LONGEST_SUSPENSION, seconds * 2 ** min(20, self._misses[name] - 1))
-        self._suspended[name], self._problems[name] = (until, self.hub.peers[name].instance), problem[:1000]
+        self._suspended[name] = _Suspension(until, self.hub.peers[name].instance, failed)
+        self._problems[name] = problem[:1000]
         self.members.pop(name, None)
 
     def nodes(self) -> list[Node]:

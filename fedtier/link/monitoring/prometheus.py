@@ -11,11 +11,12 @@ from prometheus_client.registry import Collector
 
 from fedtier.common.aggregation.verdicts import Kind
 from fedtier.common.errors import InputError
+from fedtier.common.protocol.messages import Reply
 from fedtier.common.storage.status import Status
 from fedtier.link.monitoring.vitals import Vitals
 
 STATES = get_args(get_type_hints(Status)["state"])
-REPLIES = ("update", "abstained", "failed", "lacks", "stored")
+REPLIES = get_args(get_type_hints(Reply)["kind"])
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

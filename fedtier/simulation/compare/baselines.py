@@ -11,9 +11,8 @@ from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.training.baselines import trained_alone
 from fedtier.data.splits.cutting import Site
-from fedtier.report.comparison.summaries import LOCAL, POOLED
+from fedtier.report.comparison.summaries import LOCAL, POOLED, Summary
 from fedtier.server.folder import LINKS
-from fedtier.server.rounds import Summary
 from fedtier.simulation.run import Simulation
 
 MOST_DEVICES = 20  # that train alone

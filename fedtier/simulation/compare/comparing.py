@@ -18,12 +18,11 @@ from fedtier.common.storage.files import as_json, names_in, write_atomically
 from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
-from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison
+from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison, Summary
 from fedtier.report.files import HistoryLines, Scored
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin
-from fedtier.server.rounds import Summary
 from fedtier.simulation.api import run
 from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
 from fedtier.simulation.compare.entries import OWN, REFERENCES, departures, federated, with_method

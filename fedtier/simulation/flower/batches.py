@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedtier.common.protocol.messages import pack, unpack
 from fedtier.common.runtime.threads import one_core
+from fedtier.common.storage.names import device_scope
 from fedtier.common.storage.store import ChildKey, MemoryStore, Scope, Store
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, instruction, node_id, record
 from fedtier.simulation.flower.nodes import Check, ask, failure
@@ -37,7 +38,7 @@ class Batch(msgspec.Struct, frozen=True):
 def _served(batch: Batch, fleet: Fleet, together: int) -> Batch:
     before = {key: batch.values[place] for key, place in batch.state.items()}
     store = MemoryStore(before)
-    devices = [fleet.node(name, Scope(store, f"device/{name}")) for name in batch.bodies]
+    devices = [fleet.node(name, Scope(store, device_scope(name))) for name in batch.bodies]
     requests = [instruction(record(batch.values[place]), node_id(name)) for name, place in batch.bodies.items()]
     replies = {r.metadata.src_node_id: body_of(r) for r in DeviceGrid(devices, together).send_and_receive(requests)}
     changed = ((key, store.get(key, b"")) for key in before | store if store.get(key) is not before.get(key))
@@ -94,6 +95,6 @@ class BatchGrid(ThinGrid):
         return replies
 
     def _message(self, chunk: Mapping[str, Message], node: int) -> Message:
-        keys = (f"device/{name}/{key}" for name in chunk for key in ChildKey)
+        keys = (f"{device_scope(name)}/{key}" for name in chunk for key in ChildKey)
         state = ((key, value) for key in keys if (value := self._store.get(key)))
         return instruction(record(pack(Batch.of({name: body_of(m) for name, m in chunk.items()}, state))), node)

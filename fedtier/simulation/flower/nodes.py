@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.protocol.messages import Request, pack, unpack
 from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.names import device_scope
 from fedtier.common.storage.store import ChildKey, Scope, Store
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
 from fedtier.simulation.grids import Fleet
@@ -146,13 +147,13 @@ class NodeGrid(ThinGrid):
         for message, name in zip(ours, names, strict=True):
             content = RecordDict({**message.content, "fleet": fleet})
             if self._store:
-                content["state"] = self._saved(Scope(self._store, f"device/{name}"), name)
+                content["state"] = self._saved(Scope(self._store, device_scope(name)), name)
             theirs.append(instruction(content, self._nodes[message.metadata.dst_node_id]))
         replies = [reply.content for reply in ask(self._grid, theirs, names)]
         for name, content in zip(names, replies, strict=True):
             for key, value in content.config_records.get("state", ConfigRecord()).items():
                 if self._store and isinstance(value, bytes):
-                    Scope(self._store, f"device/{name}").put(key, value or None)
+                    Scope(self._store, device_scope(name)).put(key, value or None)
         return [Message(content, reply_to=message) for message, content in zip(ours, replies, strict=True)]
 
     def _saved(self, store: Store, name: str) -> ConfigRecord:

@@ -1,0 +1,35 @@
+"""Names of files and of store keys that several modules share. Stored runs depend on these spellings."""
+
+from enum import StrEnum
+
+RUN_FILE = "run.json"
+SUMMARY_FILE = "summary.json"
+SERVER_SCOPE = "server"
+
+
+class RunKey(StrEnum):
+    """What a RUN's checkpoint stores, apart from the state of its nodes."""
+
+    IDENTITY = RUN_FILE  # a copy of that file
+    TOTALS = "totals"
+    STARTED = "started"  # present once enough of a deployed fleet has joined
+    FINISHED = "finished"  # the number of rounds for which the results were written
+
+
+class NodeKey(StrEnum):
+    """What a deployed node stores, apart from `ChildKey` and `ParentKey`."""
+
+    ROSTER = "muster"
+    PARENT = "parent"  # the address that it last worked for
+    LAST_HEARD = "heard"  # the parent of its last notice, and when the server issued that
+    LAST_REQUEST = "asked"
+    LAST_REPLY = "reply"
+    ENDING = "holds"  # how the run has ended for this node
+    NOTICE = "notice"
+    REVOKED = "revoked"
+    INSTALLED = "models"  # the digests of the models that a device has had
+
+
+def device_scope(name: str) -> str:
+    """The scope of a simulated device in a RUN's checkpoint."""
+    return f"device/{name}"
