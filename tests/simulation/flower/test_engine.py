@@ -78,27 +78,29 @@ def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
     assert "Traceback" not in str(caught.value)
 
 
-@pytest.mark.parametrize("twice", [False, True])
-def test_ctrl_c_ends_the_run_and_the_same_command_resumes(tmp_path, twice):
+def test_ctrl_c_ends_the_run_and_the_same_command_resumes(tmp_path):
     """With preset `default`, and a model of the user's."""
-    for name, text in {"engine_net.py": MODEL, "c.toml": CONFIG, "stall": ""}.items():
+    for name, text in {"engine_net.py": MODEL, "c.toml": CONFIG}.items():
         (tmp_path / name).write_text(text)
     out = tmp_path / "run"
     command = [sys.executable, "-m", "fedtier", "simulate", tmp_path / "c.toml", "--out", out, "--engine", "flower"]
     options = {"env": environment(tmp_path / "home"), "text": True, "stderr": subprocess.PIPE}
-    with running(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as first:
-        while not (tmp_path / "stalled").exists():
-            assert first.poll() is None, first.stderr.read()
-            time.sleep(0.1)
-        os.killpg(first.pid, signal.SIGINT)
-        assert any("Ctrl-C again" in line for line in first.stderr)
-        while twice and first.poll() is None:
-            time.sleep(0.5)
-            os.kill(first.pid, signal.SIGINT)
-        (tmp_path / "stall").unlink()
-        _, said = first.communicate(timeout=60)
-    assert first.returncode == (-signal.SIGINT if twice else 130), said
-    assert "Traceback" not in said
+    for twice in (True, False):
+        (tmp_path / "stall").touch()
+        (tmp_path / "stalled").unlink(missing_ok=True)
+        with running(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as first:
+            while not (tmp_path / "stalled").exists():
+                assert first.poll() is None, first.stderr.read()
+                time.sleep(0.1)
+            os.killpg(first.pid, signal.SIGINT)
+            assert any("Ctrl-C again" in line for line in first.stderr)
+            while twice and first.poll() is None:
+                time.sleep(0.5)
+                os.kill(first.pid, signal.SIGINT)
+            (tmp_path / "stall").unlink()
+            _, said = first.communicate(timeout=60)
+        assert first.returncode == (-signal.SIGINT if twice else 130), said
+        assert "Traceback" not in said
 
     second = subprocess.run(command, timeout=300, **options)
     assert second.returncode == 0, second.stderr
