@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO
 
-from fedtier.cli.discretion import discreet, told
+from fedtier.cli.redaction import redacted_error, redacted_message
 
 log = logging.getLogger(__name__)
 ROWS_FILE = "rows.log"
@@ -56,17 +56,17 @@ class _Json(logging.Handler):
             "node": self.node,
             "role": self.role,
             "logger": record.name,
-            "message": discreet(record),
+            "message": redacted_message(record),
         }
         if line["message"] != record.getMessage():
             line["withheld"] = self._keep(f"{line['time']} {record.getMessage()}\n")
         if record.exc_info and (error := record.exc_info[1]):
             line["traceback"] = f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}: "
-            line["traceback"] += told(error)
+            line["traceback"] += redacted_error(error)
         return line | {key: value for key, value in vars(record).items() if key not in _USUAL and key not in line}
 
     def _keep(self, text: str) -> str:
-        """Says where the whole message can be read."""
+        """Append the whole message to the node's own file, if it has one. Returns where it can be read."""
         if self.rows_file:
             with suppress(OSError), self.rows_file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
@@ -81,7 +81,7 @@ def command_log() -> Iterator[None]:
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     logging.getLogger("fedtier").addHandler(_Text())
     logging.getLogger("fedtier").setLevel(logging.INFO)
-    logging.getLogger("fedtier.rounds").setLevel(logging.WARNING)  # the progress bar tells of these
+    logging.getLogger("fedtier.rounds").setLevel(logging.WARNING)  # the progress bar shows the rounds
     logging.getLogger("flwr").addFilter(lambda record: record.levelno >= logging.WARNING)
     with _until_exit:
         try:
@@ -123,7 +123,7 @@ def _json_handlers() -> list[_Json]:
 
 @contextmanager
 def _stray_lines(original: TextIO) -> Iterator[None]:
-    """Log what goes straight to the descriptor, such as gRPC's word of a refused TLS handshake."""
+    """Log what goes straight to the descriptor, such as gRPC's message about a refused TLS handshake."""
     reading, writing = os.pipe()
     os.dup2(writing, 2)
 

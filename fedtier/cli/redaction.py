@@ -1,4 +1,4 @@
-"""A log message without the cells that it may quote. Whatever comes from the code that reads rows is taken to."""
+"""Messages from the data readers may quote private cells, so those parts are left out of the JSON log."""
 
 import logging
 import numbers
@@ -11,14 +11,14 @@ from fedtier.common.errors import UnfitError
 _READERS = ("fedtier.data.", "fedtier.client.rows")
 
 
-def told(error: BaseException) -> str:
+def redacted_error(error: BaseException) -> str:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     if not isinstance(error, UnfitError) and any(module.startswith(_READERS) for module in modules):
         return "the data cannot be used"
     return str(error)
 
 
-def discreet(record: logging.LogRecord) -> str:
+def redacted_message(record: logging.LogRecord) -> str:
     """A warning about data keeps its own words, its paths and its counts."""
     if not record.args or not isinstance(record.args, tuple):
         return record.getMessage()
@@ -26,8 +26,8 @@ def discreet(record: logging.LogRecord) -> str:
 
     def shown(value: object) -> object:
         if isinstance(value, BaseException):
-            return told(value)
+            return redacted_error(value)
         return "..." if of_rows and not isinstance(value, PurePath | numbers.Integral) else value
 
-    words = re.sub(r"%[.\d]*[defgr]", "%s", record.msg) if of_rows else record.msg  # any place may get dots
+    words = re.sub(r"%[.\d]*[defgr]", "%s", record.msg) if of_rows else record.msg  # any argument may be "..."
     return str(words) % tuple(map(shown, record.args))

@@ -23,28 +23,28 @@ from fedtier.link.membership.roster import TICK, Roster, Rules
 from fedtier.link.monitoring.vitals import Vitals
 
 REPORT_EVERY = 30.0  # seconds, while a run goes on and nothing but the times of contact changes
-FIRST_CALL = 3.0  # seconds that the server has to answer before a model that was stored earlier is handed out
+SERVER_WAIT = 3.0  # seconds that the server has to answer before a model that was stored earlier is delivered
 
 
 class _SupersededError(Exception):
-    """The server has moved on from the request in hand."""
+    """The server has moved on from the request that this edge is working on."""
 
 
 class EdgeService:
-    def __init__(self, child: Child, hub: LinkServer, own: OwnCode) -> None:
-        self._child, self._hub, self._own = child, hub, own
+    def __init__(self, child: Child, grid: LinkServer, own: OwnCode) -> None:
+        self._child, self._grid, self._own = child, grid, own
         self._notice: Notice | None = None
-        self._in_hand: Payload | None = None
+        self._current_request: Payload | None = None
         self._reported: tuple[float, str, object] = (0.0, "", None)  # when, the pause, and the rest
         self._looked, self._trained = 0.0, False
         self._load()
-        # What it goes by until the server answers. The first release stored no notice.
+        # The notice that applies until the server answers. The first release stored no notice.
         saved, holds = child.store.get(NodeKey.NOTICE), child.uplink.holds
         self._last_notice = unpack(saved, Notice) if saved else holds and Notice(holds.run, holds, None, 1.0)
 
     def _load(self) -> None:
         store = self._child.store
-        self._roster = self._child.vitals.roster = Roster(self._hub, store, self._pulse)
+        self._roster = self._child.vitals.roster = Roster(self._grid, store, self._on_tick)
         self._edge = Edge(self._child.place.name, self._roster.members, store, RunSetups(self._own))
         self._delivery: Delivery | None = None
 
@@ -53,42 +53,42 @@ class EdgeService:
         while True:
             self._follow()
             if (request := child.uplink.request) and child.uplink.notice is self._notice:
-                self._stop_handing_out()
-                self._in_hand = request
+                self._stop_delivery()
+                self._current_request = request
                 with suppress(_SupersededError):
                     child.answer(request, self._respond)
-                request = self._in_hand = None
+                request = self._current_request = None
                 continue
-            if self._hand_out() and not child.place.stay:
+            if self._deliver() and not child.place.stay:
                 self._report(at_once=True)
                 return
             self._roster.wait()
 
     def _follow(self) -> None:
-        """Take up the server's latest notice: a new run starts from nothing."""
+        """Apply the server's latest notice. If it names a new run, the state of the last is cleared."""
         notice = self._child.uplink.notice
         if notice is None or notice is self._notice:
             return
         if self._child.join(notice.run):
             self._load()
         if notice != self._notice:  # a new connection brings the same one again
-            self._stop_handing_out()
-        self._heed(notice)
+            self._stop_delivery()
+        self._apply_notice(notice)
 
-    def _stop_handing_out(self) -> None:
+    def _stop_delivery(self) -> None:
         self._delivery = None
-        self._hub.withdraw()
+        self._grid.withdraw()
 
-    def _heed(self, notice: Notice) -> None:
+    def _apply_notice(self, notice: Notice) -> None:
         self._notice = notice
-        self._hub.revoke(frozenset(notice.revoked))
-        self._hub.announce(msgspec.structs.replace(notice, revoked=()))
+        self._grid.revoke(frozenset(notice.revoked))
+        self._grid.announce(msgspec.structs.replace(notice, revoked=()))
         self._child.store.put(NodeKey.REVOKED, pack(notice.revoked))
         self._child.store.put(NodeKey.NOTICE, pack(msgspec.structs.replace(notice, revoked=())))
         self._child.store.commit()
 
     def _respond(self, request: Request) -> Reply:
-        # Left in hand by the last run's server, or by this one's when it went on without this edge.
+        # The request may be left over from the last run, or from this one if it ended without this edge.
         if request.run != self._child.run or (self._notice and self._notice.ended and not request.final):
             return Reply(request.round_id, "failed", reason="that run is over")
 
@@ -100,32 +100,32 @@ class EdgeService:
 
         return drive(self._edge.reply(request), complete)
 
-    def _hand_out(self) -> bool:
+    def _deliver(self) -> bool:
         """Serve the final model, if there is one. True when nothing is left to do."""
         child = self._child
         child.heed()
         final, notice = child.uplink.holds, self._notice or self._last_notice
-        if not self._notice and child.uplink.away < min(FIRST_CALL, PATIENCE):
+        if not self._notice and child.uplink.away < min(SERVER_WAIT, PATIENCE):
             return False
-        if not final or not notice or notice.ended != final:  # what it holds is not what the server last stood by
-            return child.over() and not child.uplink.notice  # one that has only just come must be followed first
-        if not self._notice:  # the server has gone, so it falls to this edge to say when the run is over
-            self._hub.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
+        if not final or not notice or notice.ended != final:  # the stored model is not the one last announced
+            return child.over() and not child.uplink.notice  # a notice that has just come must be applied first
+        if not self._notice:  # the server has gone, so this edge must announce when the run is over
+            self._grid.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
         if self._delivery is None:
             children = None if final.withheld else self._edge.hand_over(final)
             self._delivery = Delivery(self._roster, children, final, trained=self._trained)
         self._delivery.serve()
         return not child.place.stay and child.over() and self._delivery.done(notice.deadline or PATIENCE)
 
-    def _pulse(self) -> None:
+    def _on_tick(self) -> None:
         uplink = self._child.uplink
         uplink.check()
-        if self._in_hand:
+        if self._current_request:
             notice = uplink.notice
-            if uplink.request is not self._in_hand or (notice and notice.run != self._child.run):
+            if uplink.request is not self._current_request or (notice and notice.run != self._child.run):
                 raise _SupersededError
             if notice and notice is not self._notice:
-                self._heed(notice)
+                self._apply_notice(notice)
                 if notice.ended:
                     raise _SupersededError
         self._report()
@@ -152,5 +152,8 @@ def serve_edge(place: Place, listen: str, own: OwnCode, vitals: Vitals) -> None:
     """Until the run is over and its devices have the final model, or for good with `stay`."""
     with as_child(place, vitals) as child:
         revoked = unpack(child.store.get(NodeKey.REVOKED) or pack([]), frozenset[str])
-        with LinkServer(listen, place.credentials, "client", child.changed, revoked) as hub, one_thread_per_operation():
-            EdgeService(child, hub, own).serve()
+        with (
+            LinkServer(listen, place.credentials, "client", child.changed, revoked) as grid,
+            one_thread_per_operation(),
+        ):
+            EdgeService(child, grid, own).serve()

@@ -34,7 +34,7 @@ class EdgeStrategy(Aggregator):
     def alone(
         cls, module: nn.Module, public: Any, settings: Mapping[str, object] | None = None, task: Task | None = None
     ) -> Self:
-        """For an ordinary Flower app. If it screens, it holds half of `public` back for that."""
+        """For an ordinary Flower app. If it screens, it withholds half of `public` for that."""
         checked, model, found, own = standalone(module, {"public": public}, settings, task, "edge")
         rows = portable(found["public"], model.spec)
         pools = split_public(rows, checked.seed)

@@ -40,7 +40,7 @@ class Draft:
         return resolve({"init": self.values})
 
     def propose(self, name: str, value: object, reason: str) -> None:
-        """The user's own choice stands."""
+        """Set a value, unless the user has chosen one."""
         if name not in self.values:
             self.values[name], self.remarks[name] = value, [reason]
 
@@ -83,7 +83,7 @@ def _size(trial: Trial) -> str:
 
 
 def _tables(data: Data) -> list[Table]:
-    """Without the few files that do not fit, which the trial will name."""
+    """The source's tables, without the few files that do not fit, which the trial will name."""
     if tables := with_fitting_files(data, None, lambda fitting: [table for table in fitting if table.rows]):
         return tables
     raise InputError(f"{data.source} has no rows. Give a file with a header and rows.")
@@ -110,7 +110,7 @@ def _survey(draft: Draft) -> None:
     y = leaks.targets(sample.table.columns[key(label.name)], classification)
     if not isinstance(data.test, str):
         _choose_split(draft, leaks.serial_columns(sample, features, y, classification), len(owners.names))
-    for name, score in leaks.giveaways(features, y, classification):
+    for name, score in leaks.leaking_columns(features, y, classification):
         measure = "balanced accuracy" if classification else "R²"
         draft.warnings.append(
             f"column {name!r} alone predicts {label.name!r} ({measure} {score:.2f} on held-out rows), so it may give "
@@ -124,7 +124,7 @@ def _features(table: Table, data: Data) -> list[Column]:
 
 
 def _find_missing(draft: Draft, table: Table, data: Data) -> bool:
-    """Whether any were added. data.missing holds for every column, so a spelling that one of them needs is not."""
+    """Add spellings to data.missing, but none that is a real value in another column. Returns whether any were."""
     label = table.columns[key(label_name(data))]
     columns = [label, *(_features(table, data) if table.tensor is None else ())]
     names = [table.columns[key(name)] for name in (data.device, data.site) if name is not None]

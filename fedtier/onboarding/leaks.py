@@ -1,4 +1,4 @@
-"""Two ways for a test score to flatter: rows that resemble their neighbours, and columns that hold the answer."""
+"""Two kinds of leakage that inflate a test score: rows that resemble their neighbours, and columns with the label."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,7 @@ def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, cl
     return serial if len(serial) >= min(3, len(varying) / 4) else []
 
 
-def giveaways(features: Sequence[Column], y: np.ndarray, classification: bool) -> Iterator[tuple[str, float]]:
+def leaking_columns(features: Sequence[Column], y: np.ndarray, classification: bool) -> Iterator[tuple[str, float]]:
     """Columns from which alone a small tree predicts the held-out half of the rows almost perfectly, and its score."""
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor  # type: ignore[import-untyped]
 

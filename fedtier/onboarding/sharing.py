@@ -43,7 +43,7 @@ def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
 
 
 def who_gets_what(cut: Cut, settings: Settings) -> list[str]:
-    """Sentences; none if no row leaves the devices' data. `settings` have the topology filled in."""
+    """Who sees rows of the devices' data, in sentences; none if no row leaves. `settings` must have a topology."""
     test, public = len(cut.test), len(cut.public)
     if not test + public:
         return []

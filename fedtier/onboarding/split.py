@@ -64,7 +64,7 @@ class Files:
 
 
 def node_names(names: Iterable[str], fallback: str, taken: set[str]) -> Iterator[str]:
-    """Fit for a certificate and for a file, and distinct even where case is ignored. They are added to `taken`."""
+    """Names fit for a certificate and a file, and distinct even where case is ignored. They are added to `taken`."""
     for name in names:
         letters = unicodedata.normalize("NFKD", name)
         whole = re.sub(r"[^\w-]+", "-", letters.encode("ascii", "ignore").decode()).strip("-_")
@@ -185,7 +185,7 @@ def _write_own(
 
 
 def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
-    """Keys of those that the model uses, and of those that tell `compare` the site of a test row."""
+    """Keys of the columns that the model uses, and of those that tell `compare` the site of a test row."""
     owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
     return {key(spec.schema.label), *(key(feature.name) for feature in spec.schema.features), *owners}
 

@@ -90,7 +90,7 @@ def missing_spellings(column: Column) -> Iterator[str | int | float]:
 
 
 def share_of(spelling: str | int | float, column: Column) -> float:
-    """Of the rows that hold it."""
+    """The share of the column's rows that have this value."""
     if not isinstance(spelling, str):
         return float((column.numbers == spelling).mean())
     codes = [code for code, text in enumerate(column.texts) if level(text) == level(spelling)]
@@ -111,7 +111,7 @@ def steps_of(column: Column, sample: Sample) -> np.ndarray:
 
 
 def is_monotone(steps: np.ndarray) -> bool:
-    """But for a rare restart."""
+    """Whether the steps all go one way, but for a rare restart."""
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
     return min(rises, falls) <= 0.02 * max(rises, falls)
 
@@ -132,7 +132,7 @@ def _is_running(column: Column, sample: Sample) -> bool:
 
 
 def why_useless(column: Column, sample: Sample) -> str | None:
-    """For a column of the sample."""
+    """Why a column of the sample should not be a feature, or None."""
     if _is_running(column, sample):
         return "is a counter or a running clock: it only tells where in its device's log a row is"
     if is_identifier(column):

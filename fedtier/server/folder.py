@@ -48,15 +48,17 @@ class Totals(msgspec.Struct):
     bytes: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(LINKS, 0))
     verdicts: dict[str, int] = msgspec.field(default_factory=dict)  # on devices
     edge_verdicts: dict[str, int] = msgspec.field(default_factory=dict)
-    metrics: Metrics = msgspec.field(default_factory=dict)  # after the last
+    metrics: Metrics = msgspec.field(default_factory=dict)  # after the last round
     public_only: Metrics | None = None  # of a model trained on the public rows alone
-    client_metrics: dict[str, float] = msgspec.field(default_factory=dict)  # of the user's own clients, in the last
+    client_metrics: dict[str, float] = msgspec.field(
+        default_factory=dict
+    )  # of the user's own clients, in the last round
     history_length: int = 0  # in bytes
     history_checksum: int | None = None  # None in a checkpoint of release 0.1
     absent: set[str] = msgspec.field(default_factory=set)  # devices that did not answer when last asked
     absent_edges: set[str] = msgspec.field(default_factory=set)
     edges: dict[str, str] = msgspec.field(default_factory=dict)  # through which each device last answered
-    nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # by device, how often each verdict fell
+    nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # by device, the count of each verdict
     edge_nodes: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # the same by edge
 
     def count(self, edges: list[Verdict], devices: list[Verdict]) -> None:

@@ -18,7 +18,7 @@ MARGIN = 0.1  # a difference below this share of a score is too small to act on
 
 @dataclass(frozen=True)
 class Scores:
-    """For each row, scaled so that the plain mean is the score. Lower is better."""
+    """For each row, scaled so that the unweighted mean is the score. Lower is better."""
 
     losses: Tensor
     errors: Tensor | None  # of a classifier; the mean is 1 − balanced accuracy

@@ -120,7 +120,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     module = build(settings.model, spec, settings.seed, own.model)
     module = origin.start.fill(module) if origin.start else module
     model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=trial.test)
-    if problems := list(conflicts(settings)):  # again, now that the data has had its say on the topology
+    if problems := list(conflicts(settings)):  # again, now that the data has fixed the topology
         raise InputError(*problems)
     for tier in TIERS:
         if tier in own.strategies or not names_code(getattr(settings, tier).strategy):  # an edge may load its own

@@ -55,7 +55,7 @@ def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
     strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools, plan.own)
     strategy.restore(Scope(folder.store, SERVER_SCOPE))
-    # No fingerprint sees into a model's code, but its outputs do.
+    # No fingerprint covers a model's code, but a change in that code shows in the test loss.
     if (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
         now = evaluate(plan.model, strategy.result(), plan.test)["loss"]
         if not math.isclose(now, was, rel_tol=1e-3, abs_tol=1e-5):
@@ -74,7 +74,7 @@ def run_rounds(
     complete: Callable[[Poll], None],
     watch: Watcher,
 ) -> Summary:
-    """Go on to the last round, and write the results. `complete` is the carrier's way to get a poll answered."""
+    """Go on to the last round, and write the results. `complete` gets a poll answered over the transport."""
     _score_public_rows(plan, folder)
     looked = -math.inf
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
@@ -102,7 +102,7 @@ def run_rounds(
 
 
 def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
-    """What the fleet has to beat. It goes into the checkpoint with the next round."""
+    """Score the baseline that the fleet has to beat. It goes into the checkpoint with the next round."""
     if folder.totals.public_only is None and len(rows := joined(plan.pools.parts)) and _baseline_wanted(plan, rows):
         weights = trained_alone(plan.model, rows, plan.settings, "public-only")
         folder.totals.public_only = evaluate(plan.model, weights, plan.test)
@@ -110,7 +110,7 @@ def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
 
 
 def _baseline_wanted(plan: Plan, rows: Rows) -> bool:
-    """Unless the settings decide: if it is cheap in itself, or next to the fleet's training."""
+    """Unless `server.baseline` decides, it is wanted if it is cheap in itself or beside the fleet's training."""
     settings, client, model = plan.settings, plan.settings.client, plan.model
     if settings.server.baseline is not None:
         return settings.server.baseline

@@ -1,4 +1,4 @@
-"""`fedtier server`: gather the fleet, run the rounds over it, and hand out the final model."""
+"""`fedtier server`: wait for the fleet, run the rounds over it, and deliver the final model."""
 
 import dataclasses
 import logging
@@ -37,10 +37,10 @@ log = logging.getLogger(__name__)
 
 
 class ServerService:
-    def __init__(self, plan: Plan, folder: RunFolder, hub: LinkServer, fleet: Fleet | None, vitals: Vitals) -> None:
-        self._plan, self._folder, self._hub, self._fleet = plan, folder, hub, fleet
+    def __init__(self, plan: Plan, folder: RunFolder, grid: LinkServer, fleet: Fleet | None, vitals: Vitals) -> None:
+        self._plan, self._folder, self._grid, self._fleet = plan, folder, grid, fleet
         self._expires = fleet.server_credentials().identity.expires if fleet else None
-        self._roster = Roster(hub, folder.store, lambda: None)
+        self._roster = Roster(grid, folder.store, lambda: None)
         self._state: Any = "waiting"
         self._reason, self._since = "", time.time()
         self._issued = time.time()
@@ -59,9 +59,9 @@ class ServerService:
 
     def serve(self) -> Summary:
         stopped = threading.Event()
-        keeper = threading.Thread(target=self._keep_house, args=(stopped,), daemon=True)
-        self._house()
-        keeper.start()
+        publisher = threading.Thread(target=self._keep_publishing, args=(stopped,), daemon=True)
+        self._publish()
+        publisher.start()
         try:
             summary = self._run()
         except BaseException as error:
@@ -72,16 +72,16 @@ class ServerService:
             self._enter("finished")
         finally:
             stopped.set()
-            keeper.join()
+            publisher.join()
             with suppress(RunError):  # a full disk may be why it stops
-                self._house()
+                self._publish()
         return summary
 
     def _run(self) -> Summary:
         plan, folder, store = self._plan, self._folder, self._folder.store
         trains = folder.totals.rounds < plan.settings.server.rounds
         if trains and not store.get(RunKey.STARTED):
-            self._gather()
+            self._wait_for_fleet()
             store.put(RunKey.STARTED, b"yes")
             store.commit()
         strategy = resume(plan, folder)
@@ -101,7 +101,7 @@ class ServerService:
         final = self._final = Final(folder.run, folder.totals.rounds, digest, bool(withheld))
         self._vitals.withheld = final.withheld
         self._enter("finishing")
-        self._house()
+        self._publish()
         if not trains:
             log.info("staying for at least %.0f s, so that every node has time to dial", PATIENCE)
         delivery = Delivery(self._roster, None if withheld else strategy.hand_over(final), final, trained=trains)
@@ -111,13 +111,13 @@ class ServerService:
                 return summary
             self._roster.wait()
 
-    def _gather(self) -> None:
-        """Wait for the whole fleet; once nobody new has come for a while, for enough of it."""
+    def _wait_for_fleet(self) -> None:
+        """Wait for the whole fleet, or for a quorum of it once no node has joined for `server.wait` seconds."""
         topology, roster = self._plan.settings.topology, self._roster
         edges, devices = topology.edges or 0, topology.devices or 1
         most, grew = 0, time.monotonic()
         while True:
-            reports = [peer.report for name in roster.members if (peer := self._hub.peers[name]).line]
+            reports = [peer.report for name in roster.members if (peer := self._grid.peers[name]).connection]
             rosters = [report.roster for report in reports if report and report.run == self._folder.run]
             have_edges, have_devices = (len(rosters), sum(rosters)) if edges else (0, len(reports))
             if have_edges + have_devices > most:
@@ -141,7 +141,7 @@ class ServerService:
     def _count(self, totals: Totals) -> None:
         vitals = self._vitals
         vitals.round, vitals.timed, vitals.seconds = totals.rounds, totals.rounds, totals.seconds
-        # Not those by class: labels are data, and can be any number.
+        # Metrics by class are left out: class names are private data, and there can be any number of them.
         vitals.quality = {k: math.nan if v is None else v for k, v in totals.metrics.items() if not isinstance(v, dict)}
         vitals.run_bytes, vitals.verdicts = totals.bytes, {"device": totals.verdicts, "edge": totals.edge_verdicts}
 
@@ -161,15 +161,15 @@ class ServerService:
     def _enter(self, state: str, reason: str = "") -> None:
         self._state, self._reason, self._since = state, reason, time.time()
 
-    def _keep_house(self, stopped: threading.Event) -> None:
-        """On a thread of its own, so that a long evaluation does not look like a dead server."""
+    def _keep_publishing(self, stopped: threading.Event) -> None:
+        """Runs on a thread of its own, so that a long evaluation does not look like a dead server."""
         while not stopped.wait(status.WRITTEN_EVERY):
             with suppress(RunError):  # the main thread meets a full disk at its next checkpoint
-                self._house()
+                self._publish()
 
     def _read_revocations(self, fleet: Fleet) -> None:
         try:
-            self._hub.revoke(fleet.revoked())
+            self._grid.revoke(fleet.revoked())
         except InputError as error:  # the last list stays in force, so that nobody gets back in
             warning = f"no further revocation takes effect: {error}"
             if self._warnings.get("revocations") != warning:
@@ -179,21 +179,21 @@ class ServerService:
             if self._warnings.pop("revocations", None):
                 log.info("the revocations can be read again")
 
-    def _house(self) -> None:
+    def _publish(self) -> None:
         """Pass on revocations and the run's end, and write the status."""
         with self._lock:
             totals, rules = self._folder.totals, self._devices_rules
             if self._fleet:
                 self._read_revocations(self._fleet)
-            for_edges = tuple(sorted(self._hub.revoked)) if self._plan.settings.topology.edges else ()
-            self._hub.announce(
+            for_edges = tuple(sorted(self._grid.revoked)) if self._plan.settings.topology.edges else ()
+            self._grid.announce(
                 Notice(self._folder.run, self._final, rules.deadline, rules.quorum, for_edges, self._issued)
             )
 
             nodes = self._roster.nodes()
-            for peer in self._hub.peers.copy().values():
+            for peer in self._grid.peers.copy().values():
                 nodes += [
-                    node if peer.line else msgspec.structs.replace(node, connected=False) for node in peer.devices
+                    node if peer.connection else msgspec.structs.replace(node, connected=False) for node in peer.devices
                 ]
             paused = self._roster.paused
             now = status.Status(
@@ -217,7 +217,7 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: V
     """`fleet` is None without TLS."""
     credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
     role: status.Role = "edge" if plan.settings.topology.edges else "client"
-    with LinkServer(listen, credentials, role, threading.Event(), revoked) as hub, RunFolder(out, plan) as folder:
+    with LinkServer(listen, credentials, role, threading.Event(), revoked) as grid, RunFolder(out, plan) as folder:
         log.info(
             "listening on %s for %d %s",
             listen,
@@ -225,4 +225,4 @@ def serve_run(plan: Plan, out: Path, listen: str, fleet: Fleet | None, vitals: V
         )
         show(out)
         with one_thread_per_operation():
-            return ServerService(plan, folder, hub, fleet, vitals).serve()
+            return ServerService(plan, folder, grid, fleet, vitals).serve()

@@ -118,7 +118,7 @@ def test_an_edge_drops_a_request_of_a_run_that_was_given_up(tmp_path):
         fleet.start("edge-0", "device-0")
         fleet.until(fleet.rounds)
         fleet.kill("device-0")
-        fleet.until(lambda: gone(fleet.status()))  # so the edge has a request in hand
+        fleet.until(lambda: gone(fleet.status()))  # so the edge is working on a request
         fleet.kill("server")
         fleet.out = tmp_path / "next"
         fleet.start("server")

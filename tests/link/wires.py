@@ -30,27 +30,27 @@ class Wires(ExitStack):
             enrol(self.folder / "fleet", Enrolment(names=[name], role="client", out=self.folder))
         return load_credentials(self.folder / name, "edge" if name == "edge" else "client")
 
-    def hub(self, role="client", port=0):
-        hub = LinkServer(f"127.0.0.1:{port}", self.fleet.server_credentials(), role, threading.Event())
-        hub.reply_limit = 1 << 22
-        return self.enter_context(hub)
+    def grid(self, role="client", port=0):
+        grid = LinkServer(f"127.0.0.1:{port}", self.fleet.server_credentials(), role, threading.Event())
+        grid.reply_limit = 1 << 22
+        return self.enter_context(grid)
 
     def uplink(self, name, *ports, credentials=None):
         parents = [f"127.0.0.1:{port}" for port in ports]
         own = credentials or self.credentials(name)
         return self.enter_context(LinkClient(name, "client", parents, own, threading.Event()))
 
-    def child(self, hub, name, port=None):
+    def child(self, grid, name, port=None):
         """An uplink that has connected."""
-        uplink = self.uplink(name, port or hub.port)
-        until(lambda: not uplink.away and node_id(name) in hub.get_node_ids())
+        uplink = self.uplink(name, port or grid.port)
+        until(lambda: not uplink.away and node_id(name) in grid.get_node_ids())
         return uplink
 
-    def raw(self, hub, name, *, greeting=None, method=METHOD):
+    def raw(self, grid, name, *, greeting=None, method=METHOD):
         """A child that sends what it is given, after its greeting."""
         own = self.credentials(name)
         tls = grpc.ssl_channel_credentials(own.parents, own.key, own.certificate)
-        channel = self.enter_context(grpc.secure_channel(f"127.0.0.1:{hub.port}", tls))
+        channel = self.enter_context(grpc.secure_channel(f"127.0.0.1:{grid.port}", tls))
         raw = Raw(channel.stream_stream(method))
         self.callback(raw.hang_up)
         raw.send(greeting or Hello(name, own.identity.role, b"raw"))
@@ -128,18 +128,18 @@ class Relay:
                 end.shutdown(socket.SHUT_RDWR)
 
 
-def ask(hub, name, body=b"request"):
-    hub.expect(name)
-    hub.push_messages([instruction(record(body), node_id(name))])
+def ask(grid, name, body=b"request"):
+    grid.expect(name)
+    grid.push_messages([instruction(record(body), node_id(name))])
 
 
-def reply_of(hub, name):
-    (reply,) = until(lambda: hub.pull_messages([name]))
+def reply_of(grid, name):
+    (reply,) = until(lambda: grid.pull_messages([name]))
     return body_of(reply)
 
 
-def served(hub, uplink, name):
+def served(grid, uplink, name):
     """Whether a request and its reply get through."""
-    ask(hub, name, b"ping")
+    ask(grid, name, b"ping")
     uplink.reply(until(lambda: uplink.request), b"pong")
-    return reply_of(hub, name) == b"pong"
+    return reply_of(grid, name) == b"pong"

@@ -15,7 +15,7 @@ def test_devices_with_one_class_each_learn_both_despite_an_id_and_an_empty_colum
     assert [row["prediction"] for row in rows_of(succeed(cli, "predict", "run", "new.csv").stdout)] == ["ill", "well"]
 
 
-def test_class_weights_find_a_rare_class_that_plain_training_gives_up(cli):
+def test_class_weights_find_a_rare_class_that_unweighted_training_gives_up(cli):
     rng = np.random.default_rng(0)
     rare = np.arange(3000) % 30 == 0
     save("all.csv", {"x": rng.normal(1.5 * rare), "label": np.where(rare, "rare", "usual")})

@@ -40,7 +40,7 @@ def test_a_run_made_otherwise_is_refused_with_the_difference_named(tmp_path, cha
     assert results(tmp_path) == before
 
 
-def test_a_run_that_has_lost_its_record_is_not_taken_over_by_other_settings(tmp_path):
+def test_a_run_that_has_lost_its_run_json_is_not_taken_over_by_other_settings(tmp_path):
     train_blobs(tmp_path)
     (tmp_path / "run.json").unlink()
     with pytest.raises(fedtier.InputError):

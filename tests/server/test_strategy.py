@@ -14,7 +14,7 @@ EQUAL = {"server.weighting": "equal"}
 
 
 @pytest.mark.parametrize(("weighting", "end"), [("examples", 7.0), ("equal", 6.0)])
-def test_the_mean_is_by_examples_or_plain(weighting, end):
+def test_the_mean_is_by_examples_or_equal(weighting, end):
     assert serve([sends(4, 10), sends(8, 30)], {"server.weighting": weighting}, begin=1) == (end, {"kept": 2})
 
 

@@ -142,7 +142,7 @@ class Aggregation(Sender):
     weighting: Weighting = "examples"
     """Weights of the mean: the `examples` that each sender claims, or `equal`."""
     screen: bool = False
-    """Whether updates are screened on held rows before they are averaged."""
+    """Whether updates are screened on withheld public rows before they are averaged."""
     strategy: StockName | Code | None = None
     """A Flower strategy in place of our mean: a name such as `FedMedian`, `module:Class`, or in Python an object."""
     options: dict[str, int | float] = Field(default_factory=dict)

@@ -20,7 +20,7 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.task import Task
 from fedtier.common.training.job import check_optimizer
 
-# Nothing in an ordinary app could act on these. The other tiers' methods pass, so that all can share their settings.
+# Settings with no effect in an ordinary app. Those of the other tiers are accepted, so that all can share one mapping.
 _IDLE = (
     "data.*", "model.*", "attack.*", "*.deadline", "*.quorum", "server.wait", "server.baseline", "client.source",
     "server.density", "server.bits", "server.least", "edge.density", "edge.bits", "edge.least",

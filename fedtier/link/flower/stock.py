@@ -24,7 +24,7 @@ from fedtier.common.storage.store import ParentKey, Store
 from fedtier.common.task.trees import decode_tree, encode_tree
 from fedtier.link.flower.messages import NamedNodes, instruction
 
-# Who is asked, and how many are enough, stays our decision.
+# Prefixes of the options that fedtier sets itself, such as who is asked and how many are enough.
 _OURS = ("fraction_", "min_", "weighted_by", "arrayrecord", "configrecord", "train_metrics", "evaluate_", "selection")
 _FIRST_RELEASE = ("momentum_vector", "m_t", "v_t")  # the attributes that it stored, each under its own key
 
@@ -52,7 +52,7 @@ def stock_step(tier: str, settings: Aggregation, own: Callable[..., Any] | None)
 
 
 class Stock(Step):
-    """Gives the strategy the trained parameters, dense and in name order. Buffers get a plain mean."""
+    """Gives the strategy the trained parameters, dense and in name order. Buffers get a weighted mean."""
 
     needs_single_updates = True
 
@@ -84,24 +84,24 @@ class Stock(Step):
             strategy.current_arrays = None  # else it would step from its own last result
         waited_for = (getattr(strategy, f"min_{what}_nodes", 0) for what in ("train", "available"))
         present = NamedNodes({str(node): node for node in range(max(len(updates), *waited_for))})
-        strategy.configure_train(number, _record(base, layout), ConfigRecord(), present)
+        strategy.configure_train(number, _array_record(base, layout), ConfigRecord(), present)
         shared = set.intersection(*(set(one.metrics) for one in updates.values()))  # Flower wants the same from all
         for node, one in enumerate(updates.values()):
             metrics = MetricRecord({**{key: one.metrics[key] for key in sorted(shared)}, "num-examples": one.examples})
-            content = RecordDict({"arrays": _record(applied(base, one.update), layout), "metrics": metrics})
+            content = RecordDict({"arrays": _array_record(applied(base, one.update), layout), "metrics": metrics})
             replies.append(Message(content, reply_to=instruction(RecordDict(), node)))
         arrays: ArrayRecord | None = strategy.aggregate_train(number, replies)[0]
         return arrays
 
     def _by_results(self, number: int, base: Weights, updates: Updates, layout: Layout) -> ArrayRecord | None:
         """For a strategy of `flwr.server.strategy`, the API that goes with NumPyClients."""
-        strategy, start = self._strategy, _record(base, layout)
+        strategy, start = self._strategy, _array_record(base, layout)
         if hasattr(strategy, "current_weights"):  # else these would step from their own last result
             strategy.current_weights = start.to_numpy_ndarrays()
         strategy.initial_parameters = ndarrays_to_parameters(start.to_numpy_ndarrays())
         results = []
         for name, one in updates.items():
-            sent = ndarrays_to_parameters(_record(applied(base, one.update), layout).to_numpy_ndarrays())
+            sent = ndarrays_to_parameters(_array_record(applied(base, one.update), layout).to_numpy_ndarrays())
             results.append(
                 (SimpleNamespace(cid=name), FitRes(Status(Code.OK, ""), sent, one.examples, {**one.metrics}))
             )
@@ -111,7 +111,7 @@ class Stock(Step):
         return ArrayRecord(dict(zip(start, map(Array, parameters_to_ndarrays(parameters)), strict=True)))
 
     def save(self, store: Store) -> None:
-        """Every attribute that is made of arrays and plain values, such as momentum."""
+        """Every attribute that is made of arrays, numbers and text, such as momentum."""
         memory = {}
         for name, value in vars(self._strategy).items():
             record = isinstance(value, ArrayRecord)
@@ -132,6 +132,6 @@ class Stock(Step):
                 setattr(self._strategy, name, [arrays[str(i)] for i in range(len(arrays))] if listed else arrays)
 
 
-def _record(weights: Weights, layout: Layout) -> ArrayRecord:
+def _array_record(weights: Weights, layout: Layout) -> ArrayRecord:
     tensors = split(layout.parameters, weights.parameters.cpu())
     return ArrayRecord({slot.names[0]: Array(tensor) for slot, tensor in zip(layout.parameters, tensors, strict=True)})

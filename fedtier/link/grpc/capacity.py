@@ -29,7 +29,7 @@ def raise_file_limit() -> int:
 @dataclass(frozen=True)
 class Capacity:
     files: int
-    connections: int  # further ones are closed at once, so that a crowd that dials together cannot use up the files
+    connections: int  # further ones are closed at once, so that many children dialling together cannot use up the files
     children: int
 
     @classmethod

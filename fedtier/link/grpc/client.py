@@ -49,8 +49,8 @@ log = logging.getLogger(__name__)
 PATIENCE = 30.0  # seconds that a node may be down before it is given up, unless a deadline is set
 STOPPING = 3.0  # seconds for the goodbye after a signal; Docker kills after 10
 _OPTIONS = [*OPTIONS, ("grpc.use_local_subchannel_pool", 1)]  # each attempt dials; the pauses between are ours
-_HOPELESS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
-# A parent's TLS layer closes the connection with no alert. The words depend on what the child was doing just then.
+_PERMANENT = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
+# A parent's TLS layer closes the connection with no alert. The error's text depends on what the child was doing.
 _CLOSED = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream|Handshake (read|write) failed")
 
 
@@ -70,11 +70,11 @@ class LinkClient:
         self.model: str | None = None  # the digest of a device's file
         self.traffic, self.connections = Traffic(), 0
         self._instance, self._assembly = secrets.token_bytes(8), Assembly()
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
         self._left = time.monotonic()
         self._report: Report | None = None
-        self._asked_here = False  # whether `request` came on the present connection
-        self._said, self._leaving = "", False
+        self._request_is_current = False  # whether `request` came on the present connection
+        self._last_logged, self._leaving = "", False
 
     def __enter__(self) -> Self:
         self._dialling = asyncio.run_coroutine_threadsafe(self._keep_dialling(), network_loop())
@@ -95,18 +95,18 @@ class LinkClient:
     @property
     def away(self) -> float:
         """Seconds since there was a connection."""
-        return 0.0 if self._line else time.monotonic() - self._left
+        return 0.0 if self._connection else time.monotonic() - self._left
 
     def reply(self, request: Payload, body: bytes) -> None:
         on_network_loop(self._reply(request, Payload.of(body, request.digest)))
 
     def tell(self, frame: Holds | Report) -> None:
-        """Now, and on every later connection."""
+        """Send a frame to the parent now, and again on every later connection."""
         if isinstance(frame, Holds):
             self.holds, self.model = frame.final, frame.model
         else:
             self._report = frame
-        network_loop().call_soon_threadsafe(lambda: self._line.post(frame) if self._line else None)
+        network_loop().call_soon_threadsafe(lambda: self._connection.post(frame) if self._connection else None)
 
     # On the network loop.
 
@@ -114,47 +114,47 @@ class LinkClient:
         if self.request is request:
             self.request = None
             # Without a connection the reply is dropped: a parent that still wants it asks again.
-            if self._line and self._asked_here:
-                self._line.send(reply)
-                self._line.engaged = False
+            if self._connection and self._request_is_current:
+                self._connection.send(reply)
+                self._connection.engaged = False
 
     async def _hang_up(self, seconds: float) -> None:
         """Say goodbye, within `seconds`."""
         self._leaving = True
-        if seconds and (line := self._line):
-            line.post(Goodbye())
+        if seconds and (connection := self._connection):
+            connection.post(Goodbye())
             with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await line.drained()
+                    await connection.drained()
                     await self._close()
         self._dialling.cancel()
 
     async def _keep_dialling(self) -> None:
-        since = time.monotonic()  # of trying the present parent in vain
+        since = time.monotonic()  # when attempts to reach the present parent began to fail
         while True:
             began = time.monotonic()
             try:
-                await self._converse()
+                await self._run_connection()
                 problem = "it hung up"
             except grpc.aio.AioRpcError as error:
                 problem = ascii(error.details())[1:-1][:500]
-                if error.code() in _HOPELESS:
+                if error.code() in _PERMANENT:
                     raise InputError(f"{self.parent} refused {self._name}: {problem}.") from None
             except (TimeoutError, MalformedError, asyncio.InvalidStateError) as error:
                 problem = str(error) or "no answer"
             since = max(since, self._left)
-            self._explain(problem, welcomed=self._left > began)
+            self._log_problem(problem, welcomed=self._left > began)
             waited = time.monotonic() - since
             if len(self._parents) > 1 and waited > ((self.notice and self.notice.deadline) or PATIENCE):
                 self.parent = self._parents[(self._parents.index(self.parent) + 1) % len(self._parents)]
                 since, waited = time.monotonic(), 0
                 log.warning("moving to %s", self.parent, extra={"parent": self.parent})
-            # At once after a good connection, then ever more rarely; at random, so that a fleet does not dial as one.
+            # Retry at once after a good connection, then back off. Jitter keeps a fleet from dialling all at once.
             pause = 0.2 if self._left - began > 2 else min(max(1.0, waited / 10), PATIENCE)
             await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
 
-    def _explain(self, problem: str, welcomed: bool) -> None:
-        """Once for each new kind of trouble."""
+    def _log_problem(self, problem: str, welcomed: bool) -> None:
+        """Log why there is no connection, once for each new kind of problem."""
         clock = self._credentials and clock_problem(self._credentials.identity, time.time())
         if clock:
             kind, problem = "clock", clock
@@ -167,8 +167,8 @@ class LinkClient:
             kind, problem = "closed", silent_refusal(self._credentials.identity, time.time())
         else:
             kind = problem[:160]
-        if kind != self._said and not self._leaving and not (self.notice and self.notice.ended):
-            self._said, problem = kind, problem + ("" if welcomed else proxy_hint(self.parent))
+        if kind != self._last_logged and not self._leaving and not (self.notice and self.notice.ended):
+            self._last_logged, problem = kind, problem + ("" if welcomed else proxy_hint(self.parent))
             log.warning("no connection to %s, trying again: %s", self.parent, problem, extra={"parent": self.parent})
 
     def _channel(self) -> grpc.aio.Channel:
@@ -179,7 +179,7 @@ class LinkClient:
             )
         return grpc.aio.insecure_channel(self.parent, options)
 
-    async def _converse(self) -> None:
+    async def _run_connection(self) -> None:
         async with self._channel() as channel:
             call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(METHOD)()
             async with asyncio.timeout(4 * GRACE):
@@ -197,28 +197,30 @@ class LinkClient:
                 await call.code()
 
             self._close = close
-            line = self._line = Connection(call.read, call.write, welcome.has, self.traffic)
+            connection = self._connection = Connection(call.read, call.write, welcome.has, self.traffic)
             self.connections += 1
-            self._asked_here, self._said = False, ""
+            self._request_is_current, self._last_logged = False, ""
             log.info("connected to %s", self.parent, extra={"parent": self.parent})
             for frame in (Holds(self.holds, self.model), self._report):
                 if frame:
-                    line.post(frame)
+                    connection.post(frame)
             try:
-                await line.run(self._handler(line))
+                await connection.run(self._handler(connection))
             finally:
-                self._line, self._left = None, time.monotonic()
+                self._connection, self._left = None, time.monotonic()
 
-    def _handler(self, line: Connection) -> Callable[[Frame], None]:
+    def _handler(self, connection: Connection) -> Callable[[Frame], None]:
         def handle(frame: Frame) -> None:
             if isinstance(frame, Start):
                 self._assembly.start(frame, MAX_MESSAGE)
-                line.engaged = True
+                connection.engaged = True
             elif isinstance(frame, Chunk):
                 if request := self._assembly.add(frame):
                     if self.request is None or self.request.digest != request.digest:
                         self.request = request
-                    self._asked_here = line.engaged = True  # the reply to an earlier one may have left meanwhile
+                    self._request_is_current = connection.engaged = (
+                        True  # the reply to an earlier one may have left meanwhile
+                    )
                     self._changed.set()
             elif isinstance(frame, Notice):
                 self.notice_from, self.notice = self.parent, frame

@@ -1,4 +1,4 @@
-"""One end of a connection: frames and chunked messages out, the same in, and a watch on the other end.
+"""One end of a connection: it sends and receives frames and chunked messages, and watches the heartbeats.
 
 gRPC's own keep-alive has one fixed interval. Ours is short while something is awaited, so that a dead connection
 shows in seconds, and long otherwise, so that an idle one costs little.
@@ -33,7 +33,7 @@ _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 @functools.cache
 def network_loop() -> asyncio.AbstractEventLoop:
-    """All connections of a process live on one thread, so that they beat while the main thread trains."""
+    """All connections of a process live on one thread, so that heartbeats go on while the main thread trains."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="fedtier-network", daemon=True).start()
     return loop
@@ -127,31 +127,31 @@ class Connection:
         has: Part | None,
         traffic: Traffic,
     ) -> None:
-        self._read, self._write, self._theirs, self._traffic = read, write, has, traffic
+        self._read, self._write, self._received_part, self._traffic = read, write, has, traffic
         self._frames: deque[Frame] = deque()
         self._message: Iterator[Frame] = iter(())
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.heard = self._used = time.monotonic()
-        self._their_turn = self._our_turn = self.heard + QUICKEST_BEAT
+        self._read_due = self._write_due = self.heard + QUICKEST_BEAT
         self._alarm = asyncio.get_running_loop().call_later(QUICKEST_BEAT + GRACE, self._check)
         self.engaged = False
 
     def post(self, frame: Frame) -> None:
         """Send a frame, ahead of any chunks."""
         self._frames.append(frame)
-        self._rouse()
+        self._wake_writer()
 
     def send(self, payload: Payload) -> None:
         """Send a message, in place of one in progress."""
-        theirs, self._theirs = self._theirs, None
-        resumed = theirs and theirs.digest == payload.digest and theirs.size < len(payload.body)
-        self._message = payload.frames(theirs.size if theirs and resumed else 0)
+        part, self._received_part = self._received_part, None
+        resumed = part and part.digest == payload.digest and part.size < len(payload.body)
+        self._message = payload.frames(part.size if part and resumed else 0)
         self._expect_soon()
-        self._rouse()
+        self._wake_writer()
 
     def probe(self) -> None:
-        """Have the other end speak now, or be given up."""
+        """Ask the other end for a heartbeat now. Without one, the connection times out."""
         self.post(Beat(QUICKEST_BEAT, echo=True))
         self._expect_soon()
 
@@ -182,15 +182,15 @@ class Connection:
         while isinstance(data := await self._read(), bytes):
             self._traffic.received += len(data)
             frame, self.heard = parse(data), time.monotonic()
-            self._their_turn = self.heard + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
+            self._read_due = self.heard + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
             if isinstance(frame, Start | Chunk):
                 self._used = self.heard
-            if (isinstance(frame, Start) and self._our_turn > self.heard + QUICKEST_BEAT) or (
+            if (isinstance(frame, Start) and self._write_due > self.heard + QUICKEST_BEAT) or (
                 isinstance(frame, Beat) and frame.echo
             ):
-                self._our_turn = self.heard
+                self._write_due = self.heard
                 self._wake.set()
-            if self._alarm.when() > self._their_turn + GRACE:
+            if self._alarm.when() > self._read_due + GRACE:
                 self._set_alarm()
             handle(frame)
 
@@ -200,7 +200,7 @@ class Connection:
             frame = self._frames.popleft() if self._frames else next(self._message, None)
             if isinstance(frame, Start | Chunk):
                 self._used = now
-            elif frame is None and now >= self._our_turn:
+            elif frame is None and now >= self._write_due:
                 # The longer nothing has happened, the longer the pause.
                 frame = Beat(
                     min(max(QUICKEST_BEAT, (now - self._used) / 4), ENGAGED_BEAT if self.engaged else SLOWEST_BEAT)
@@ -209,33 +209,33 @@ class Connection:
                 self._drained.set()
                 self._wake.clear()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._our_turn):
+                    async with asyncio.timeout_at(self._write_due):
                         await self._wake.wait()
                 continue
-            self._our_turn = now + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
+            self._write_due = now + (frame.next if isinstance(frame, Beat) else QUICKEST_BEAT)
             try:
                 await self._write(data := pack(frame))
                 self._traffic.sent += len(data)
-            except Exception:  # gRPC has many words for a closed stream; the reader learns why it closed
+            except Exception:  # gRPC raises many types for a closed stream; the reader learns why it closed
                 await asyncio.sleep(math.inf)
 
-    def _rouse(self) -> None:
+    def _wake_writer(self) -> None:
         self._drained.clear()
         self._wake.set()
 
     def _expect_soon(self) -> None:
-        self._their_turn = min(self._their_turn, time.monotonic() + QUICKEST_BEAT)
+        self._read_due = min(self._read_due, time.monotonic() + QUICKEST_BEAT)
         self._set_alarm()
 
     def _set_alarm(self) -> None:
         self._alarm.cancel()
-        self._alarm = asyncio.get_running_loop().call_at(self._their_turn + GRACE, self._check)
+        self._alarm = asyncio.get_running_loop().call_at(self._read_due + GRACE, self._check)
 
     def _check(self) -> None:
         now = time.monotonic()
-        if now - self._alarm.when() > 1:  # it was this process that stood still: let it read what came meanwhile
-            self._their_turn = max(self._their_turn, now)
-        if now < self._their_turn + GRACE:
+        if now - self._alarm.when() > 1:  # this process was stalled, so let it read what came meanwhile
+            self._read_due = max(self._read_due, now)
+        if now < self._read_due + GRACE:
             self._set_alarm()
         else:
             self.end(TimeoutError(f"silent for {now - self.heard:.0f} s"))

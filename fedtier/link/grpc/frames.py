@@ -39,7 +39,7 @@ class Hello(Wire, frozen=True, tag=0):
 
     name: NodeName
     role: Role
-    instance: Token  # drawn by each process, to tell a return from a second holder of the name
+    instance: Token  # random for each process, to tell a reconnection from a second process with the same name
     holds: Final | None = None
     has: Part | None = None
 
@@ -69,7 +69,7 @@ class Chunk(Wire, frozen=True, tag=4):
 
 
 class Notice(Wire, frozen=True, tag=5):
-    """From the server down, on connecting and whenever it changes."""
+    """The state of the run. A parent sends it when a child connects, and whenever it changes."""
 
     run: RunId
     ended: Final | None  # None while it goes on
@@ -80,14 +80,14 @@ class Notice(Wire, frozen=True, tag=5):
 
 
 class Holds(Wire, frozen=True, tag=6):
-    """What the child has stored, on connecting and whenever it changes."""
+    """What a child has stored. It sends this when it connects, and whenever it changes."""
 
     final: Final | None
     model: FileDigest | None = None  # of a device's model file, which may be of an earlier run; empty without one
 
 
 class Report(Wire, frozen=True, tag=7):
-    """From an edge, of its devices."""
+    """What an edge tells the server about its devices."""
 
     run: RunId
     roster: Natural  # how many it has checkpointed

@@ -1,4 +1,4 @@
-"""A child as its parent knows it, across connections: what it is owed, what it owes, and what it may send."""
+"""A parent's state for one child, kept across connections: the open request, the partial reply and rate limits."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ class RefusedError(Exception):
         self.code = code
 
 
-class Allowance:
+class RateLimit:
     """A token bucket."""
 
     def __init__(self, what: str, per_second: float, burst: float) -> None:
@@ -50,40 +50,40 @@ class Peer:
     role: Role
     identity: Identity | None = None
     instance: bytes = b""
-    line: Connection | None = None
+    connection: Connection | None = None
     left: float = field(default_factory=time.monotonic)  # when its last connection ended
     heard: float = -math.inf  # on that connection, by the same clock
-    doubled: float | None = None
+    doubled: float | None = None  # when a second process last claimed its name
     holds: Final | None = None
     model: str | None = None  # the digest of a device's file
     report: Report | None = None
     devices: list[Node] = field(default_factory=list)  # as reported, by our clock
     request: Payload | None = None  # awaiting its reply
-    busy: bool = False  # with a request sent on this connection, awaited or not
+    busy: bool = False  # it was sent a request on this connection, whose reply may no longer be awaited
     assembly: Assembly = field(default_factory=Assembly)
-    connections: Allowance = field(default_factory=lambda: Allowance("connections", 1, 30))
-    frames: Allowance = field(default_factory=lambda: Allowance("unasked frames", 20, 200))
+    connection_rate: RateLimit = field(default_factory=lambda: RateLimit("connections", 1, 30))
+    frame_rate: RateLimit = field(default_factory=lambda: RateLimit("unasked frames", 20, 200))
 
     def ask(self) -> None:
         """Send the request, if there is one and a connection to send it on."""
-        if self.line and self.request:
-            self.frames.spend(-2)  # for the start of its reply, and a beat
-            self.busy = self.line.engaged = True
-            self.line.send(self.request)
+        if self.connection and self.request:
+            self.frame_rate.spend(-2)  # for the start of its reply, and a heartbeat
+            self.busy = self.connection.engaged = True
+            self.connection.send(self.request)
 
     def take(self, frame: Frame, limit: int) -> Payload | None:
         """The awaited reply, when `frame` completes it."""
         if isinstance(frame, Chunk):
             reply = self.assembly.add(frame)
             if (
-                self.line
+                self.connection
                 and not self.assembly.unfinished
                 and (not self.request or (reply and reply.answers == self.request.digest))
             ):
-                self.request, self.busy, self.line.engaged = None, False, False
+                self.request, self.busy, self.connection.engaged = None, False, False
                 return reply
             return None
-        self.frames.spend()
+        self.frame_rate.spend()
         if isinstance(frame, Start):
             wanted = self.request is not None and frame.answers == self.request.digest
             self.assembly.start(frame, limit, wanted=wanted)
@@ -105,12 +105,12 @@ class Peer:
     @property
     def last_contact(self) -> float:
         """In seconds since 1970."""
-        line = self.line
-        return max(0, time.time() - time.monotonic() + (line.heard if line else self.heard))
+        connection = self.connection
+        return max(0, time.time() - time.monotonic() + (connection.heard if connection else self.heard))
 
     def node(self, problem: str) -> Node:
-        line = self.line
-        paused = self.report.paused if line and self.report else ""
+        connection = self.connection
+        paused = self.report.paused if connection and self.report else ""
         expires = self.identity.expires if self.identity else None
-        problem, connected = paused or problem, line is not None
+        problem, connected = paused or problem, connection is not None
         return Node(self.name, self.role, connected, self.last_contact, "", expires, self.doubled, problem, self.model)

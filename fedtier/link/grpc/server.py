@@ -32,7 +32,7 @@ from fedtier.link.pki.credentials import Credentials, Identity, identify
 
 log = logging.getLogger(__name__)
 Call = grpc.aio.ServicerContext[bytes, bytes]
-# gRPC does not say which.
+# gRPC does not say which of these causes it was.
 _BROKEN = f"it was killed, its link broke, or, rarely, it sent a frame above {MAX_FRAME} bytes"
 _OPTIONS = [
     *OPTIONS,
@@ -77,10 +77,10 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
     # On the main thread.
 
     def get_node_ids(self) -> list[int]:
-        return [node_id(name) for name, peer in self.peers.copy().items() if peer.line]
+        return [node_id(name) for name, peer in self.peers.copy().items() if peer.connection]
 
     def expect(self, name: str) -> Peer:
-        """The record of a child, which need not have connected yet."""
+        """The `Peer` of a child, which need not have connected yet."""
         if name not in self.peers:
             self._names[node_id(name)] = name
         return self.peers.get(name) or self.peers.setdefault(name, Peer(name, self._role))
@@ -150,10 +150,10 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
         await self._server.start()
 
     async def _stop(self) -> None:
-        lines = [peer.line for peer in self.peers.values() if peer.line]
-        await asyncio.gather(*(line.drained() for line in lines if not line.engaged))
-        for line in lines:
-            line.end(RefusedError("its parent is stopping", grpc.StatusCode.UNAVAILABLE))
+        connections = [peer.connection for peer in self.peers.values() if peer.connection]
+        await asyncio.gather(*(connection.drained() for connection in connections if not connection.engaged))
+        for connection in connections:
+            connection.end(RefusedError("its parent is stopping", grpc.StatusCode.UNAVAILABLE))
         await self._server.stop(1)
 
     def _set_requests(self, requests: dict[str, Payload | None]) -> None:
@@ -166,13 +166,13 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
         if notice != self._notice:
             self._notice = notice
             for peer in self.peers.copy().values():
-                if peer.line:
-                    peer.line.post(notice)
+                if peer.connection:
+                    peer.connection.post(notice)
 
     def _drop_revoked(self) -> None:
         for peer in self.peers.copy().values():
-            if peer.line and self.is_revoked(peer):
-                peer.line.end(RefusedError("its certificate is revoked"))
+            if peer.connection and self.is_revoked(peer):
+                peer.connection.end(RefusedError("its certificate is revoked"))
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -184,10 +184,10 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
                 identity = identify(certificates[0]) if self._credentials else None
                 who = f"{identity.name} at {who}" if identity else who
                 fields |= {"peer": identity.name} if identity else {}
-                hello = await self._greet(call, method, identity)
+                hello = await self._read_hello(call, method, identity)
                 who = who if identity else f"{hello.name} at {who}"
                 fields["peer"] = hello.name
-                if not await self._converse(call, hello, identity):
+                if not await self._run_connection(call, hello, identity):
                     log.warning("lost %s: %s", who, _BROKEN, extra=fields)
             except (RefusedError, MalformedError) as error:
                 code = error.code if isinstance(error, RefusedError) else grpc.StatusCode.INVALID_ARGUMENT
@@ -203,7 +203,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
 
         return grpc.stream_stream_rpc_method_handler(serve)
 
-    async def _greet(self, call: Call, method: str, identity: Identity | None) -> Hello:
+    async def _read_hello(self, call: Call, method: str, identity: Identity | None) -> Hello:
         if method != METHOD:
             theirs = method.removeprefix(SERVICE + "V")
             reason = f"it speaks protocol version {theirs!r:.60}, not {VERSION}. Run the same release on both sides"
@@ -224,7 +224,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
             raise RefusedError(
                 f"this node has its limit of {MAX_CHILDREN} children", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
-        replaces = hello.name in self.peers and self.peers[hello.name].line
+        replaces = hello.name in self.peers and self.peers[hello.name].connection
         if self._connected >= self._capacity.children and not replaces:
             raise RefusedError(
                 f"the parent is full: its limit of {self._capacity.files} open files leaves room for "
@@ -233,27 +233,27 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
             )
         return hello
 
-    async def _converse(self, call: Call, hello: Hello, identity: Identity | None) -> bool:
-        """Whether the child said goodbye."""
-        peer, parted = self.expect(hello.name), False
-        peer.connections.spend()
-        await self._make_way(peer, hello)
-        line = Connection(call.read, call.write, hello.has, self.traffic)
+    async def _run_connection(self, call: Call, hello: Hello, identity: Identity | None) -> bool:
+        """Serve a child until its connection ends. Returns whether it said goodbye."""
+        peer, said_goodbye = self.expect(hello.name), False
+        peer.connection_rate.spend()
+        await self._replace_connection(peer, hello)
+        connection = Connection(call.read, call.write, hello.has, self.traffic)
         peer.identity, peer.instance, peer.holds = identity, hello.instance, hello.holds
-        peer.line, peer.busy, peer.report = line, False, None
-        line.post(Welcome(peer.assembly.has))
+        peer.connection, peer.busy, peer.report = connection, False, None
+        connection.post(Welcome(peer.assembly.has))
         if self._notice:
-            line.post(self._notice)
+            connection.post(self._notice)
         peer.ask()
-        if self.is_revoked(peer):  # while it was being greeted
+        if self.is_revoked(peer):  # revoked since its Hello was read
             self._drop_revoked()
         self.changed.set()
 
         def handle(frame: Frame) -> None:
-            nonlocal parted
-            if isinstance(frame, Goodbye) and not parted:
-                parted = True
-            elif peer.line is line:
+            nonlocal said_goodbye
+            if isinstance(frame, Goodbye) and not said_goodbye:
+                said_goodbye = True
+            elif peer.connection is connection:
                 if reply := peer.take(frame, self.reply_limit):
                     self._arrived[peer.name] = reply
                 if not peer.assembly.unfinished:
@@ -261,32 +261,34 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
 
         self._connected += 1
         try:
-            await line.run(handle)
+            await connection.run(handle)
             if peer.assembly.unfinished:
                 log.warning("%s hung up in the middle of a reply, which counts only when whole", peer.name)
-            return parted
+            return said_goodbye
         except asyncio.CancelledError:
-            if parted:  # a child that is stopping waits only briefly for its stream to close
+            if said_goodbye:  # a child that is stopping waits only briefly for its stream to close
                 return True
             raise
         finally:
             self._connected -= 1
-            if peer.line is line:
-                peer.line, peer.left, peer.heard = None, time.monotonic(), line.heard
+            if peer.connection is connection:
+                peer.connection, peer.left, peer.heard = None, time.monotonic(), connection.heard
                 self.changed.set()
 
-    async def _make_way(self, peer: Peer, hello: Hello) -> None:
+    async def _replace_connection(self, peer: Peer, hello: Hello) -> None:
         """A name has one connection. An earlier process keeps it for as long as it answers."""
-        while (old := peer.line) and peer.instance != hello.instance:
+        while (old := peer.connection) and peer.instance != hello.instance:
             asked = time.monotonic()
             old.probe()
-            while peer.line is old and old.heard <= asked and time.monotonic() - asked < QUICKEST_BEAT + GRACE + 1:
+            while (
+                peer.connection is old and old.heard <= asked and time.monotonic() - asked < QUICKEST_BEAT + GRACE + 1
+            ):
                 await asyncio.sleep(0.05)
-            if peer.line is old:
+            if peer.connection is old:
                 peer.doubled = time.time()
                 raise RefusedError(
                     "another live process holds this name. Enrol each node under its own",
                     grpc.StatusCode.ALREADY_EXISTS,
                 )
-        if peer.line:
-            peer.line.end(RefusedError("it has connected anew", grpc.StatusCode.UNAVAILABLE))
+        if peer.connection:
+            peer.connection.end(RefusedError("it has connected anew", grpc.StatusCode.UNAVAILABLE))

@@ -1,4 +1,4 @@
-"""What a deployed edge and a deployed device have in common: a state folder, a parent, and answering once."""
+"""What a deployed edge and a deployed device have in common: a state folder, a parent, and repeatable replies."""
 
 import logging
 import threading
@@ -44,10 +44,10 @@ class Child:
         self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
         self.vitals, vitals.uplink = vitals, uplink
         self.run = (store.get(ChildKey.RUN) or b"").decode()
-        self._told = Holds(uplink.holds)
+        self._reported = Holds(uplink.holds)
 
     def join(self, run: str) -> bool:
-        """Whether the run is new to this node. If so, nothing is left of the last."""
+        """Returns whether the run is new to this node. If so, the state of the last run is cleared."""
         if run == self.run:
             return False
         log.info("joining run %s", run, extra={"run": run})
@@ -61,12 +61,12 @@ class Child:
         """Commit how the run has ended for this node, and tell its parent. None: it has not, or the model is lost."""
         self.store.put(NodeKey.ENDING, pack(final) if final else None)
         self.store.commit()
-        if (holds := Holds(final, self.uplink.model)) != self._told:
-            self._told = holds
+        if (holds := Holds(final, self.uplink.model)) != self._reported:
+            self._reported = holds
             self.uplink.tell(holds)
 
     def heed(self) -> None:
-        """Take the parent's word that the run has ended without a model."""
+        """Store the ending if the parent's notice says that the run's model is withheld."""
         final = self.uplink.notice and self.uplink.notice.ended
         if final and final.withheld and final != self.uplink.holds and not self._outdated():
             log.warning("run %s is over, and the server has withheld its model. Devices keep theirs", final.run)
@@ -91,7 +91,7 @@ class Child:
         request = None
         try:
             request = unpack(payload.body, Request)
-            body = self._once(request, respond)
+            body = self._reply_once(request, respond)
         except MalformedError as error:
             log.warning("refused a request: %r", str(error))
             self.vitals.replied("failed")
@@ -99,7 +99,7 @@ class Child:
                 Reply(request.round_id if request else RoundId(0), "failed", reason=f"bad request: {error!s:.500}")
             )
         except InputError as error:
-            # Most messages can quote this node's files, so they stay here.
+            # Most errors can quote this node's files, so their text is not sent to the parent.
             reason = (
                 str(error)[:1000]
                 if isinstance(error, UnfitError)
@@ -115,7 +115,7 @@ class Child:
             return
         self.uplink.reply(payload, body)
 
-    def _once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
+    def _reply_once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
         asked = pack((request.run, request.round_id, request.final, request.route.digest))
         # A final model that comes again is stored again, for its file may have been lost.
         if (
@@ -126,7 +126,9 @@ class Child:
             return body
         if request.final and self._outdated():
             return pack(
-                Reply(request.round_id, "failed", reason="it has had later word of the server than this parent")
+                Reply(
+                    request.round_id, "failed", reason="it has had a later notice from the server than this parent has"
+                )
             )
         began, reply = time.monotonic(), respond(request)
         body, worked = pack(reply), reply.kind not in ("lacks", "failed")
@@ -171,7 +173,7 @@ def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lamb
         check(child := Child(place, store, uplink, changed, vitals))
         if uplink.holds and not place.stay:
             log.info(
-                "run %s is over for this node, which waits %.0f s for word of another; with --stay, for good",
+                "run %s is over for this node, which waits %.0f s for another; with --stay, for good",
                 uplink.holds.run,
                 PATIENCE,
             )

@@ -38,7 +38,7 @@ def _of_any_node(vitals: Vitals) -> Iterator[Metric]:
     yield SummaryMetricFamily("fedtier_round_seconds", "Time for its part of a round.", vitals.timed, vitals.seconds)
     yield _gauge("last_round_seconds", "Time for its part of the last round.", vitals.last_seconds)
     yield _gauge("last_success_timestamp_seconds", "When that ended; 0 before the first.", vitals.last_success)
-    links = {"parent": vitals.uplink, "children": vitals.roster and vitals.roster.hub}
+    links = {"parent": vitals.uplink, "children": vitals.roster and vitals.roster.grid}
     traffic: dict[tuple[str, ...], float] = {
         (peer, way): size for peer, link in links.items() if link for way, size in vars(link.traffic).items()
     }
@@ -54,7 +54,7 @@ def _of_a_child(vitals: Vitals) -> Iterator[Metric]:
 
 def _of_a_parent(vitals: Vitals) -> Iterator[Metric]:
     if roster := vitals.roster:
-        yield _gauge("children_connected", "Children with a connection.", len(roster.hub.get_node_ids()))
+        yield _gauge("children_connected", "Children with a connection.", len(roster.grid.get_node_ids()))
         yield _gauge("children_on_roster", "Children that the next round may ask.", len(roster.members))
         yield _gauge("paused", "1 while a round is below its quorum.", bool(roster.paused))
         counts: dict[tuple[str, ...], float] = {

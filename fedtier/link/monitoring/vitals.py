@@ -48,7 +48,7 @@ class Vitals:
         self.replies = Counter(self.replies) + Counter([kind])
 
     def judged(self, verdicts: Iterable[Verdict]) -> Mapping[str, int]:
-        """Count an edge's verdicts on its devices. Returns these alone, by kind."""
+        """Add an edge's verdicts on its devices to the totals. Returns the counts of these verdicts, by kind."""
         kinds = Counter[str](verdict.verdict for verdict in verdicts)
         self.verdicts["device"] = Counter(self.verdicts.get("device", {})) + kinds
         return kinds

@@ -20,7 +20,7 @@ from fedtier.common.storage.status import NodeName, Role
 # the authority that issues the server's certificate, and the one that issues all others.
 FILE = "credentials.pem"
 UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)  # what bad PEM raises
-SPOKEN: dict[Role, str] = {"server": "the server", "edge": "an edge", "client": "a device"}
+SPOKEN: dict[Role, str] = {"server": "the server", "edge": "an edge", "client": "a device"}  # for messages
 
 
 @dataclass(frozen=True)

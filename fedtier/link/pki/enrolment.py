@@ -61,7 +61,7 @@ class Outcome:
     name: str
     folder: Path
     result: Literal["enrolled", "renewed", "unchanged"]
-    remark: str = ""  # what was asked for or may be expected, and is not so
+    remark: str = ""  # how an unchanged node differs from what the user may expect
 
 
 class Fleet:
@@ -78,7 +78,7 @@ class Fleet:
         try:
             return msgspec.json.decode(file.read_bytes(), type=frozenset[str])
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise _lost(file, error) from None
+            raise _unreadable(file, error) from None
 
     def revoke(self, name: str) -> int:
         """Revoke every certificate issued to `name` so far. Returns how many were not revoked before."""
@@ -114,7 +114,7 @@ def enrol(path: Path, asked: Enrolment) -> list[Outcome]:
         if problems := _problems(asked, register.members) + _folder_problems(path, "FLEET"):
             raise InputError(*problems)
         if not register.members:
-            _found(path, register)
+            _create_fleet(path, register)
         return _issue(path, register, asked)
 
 
@@ -123,8 +123,8 @@ def _register_so_far(path: Path) -> Register:
         return _read_register(path) if names_in(path) else Register(FORMAT)
 
 
-def _found(path: Path, register: Register) -> None:
-    """The register comes first: while it has no members, a founding that was cut short can start over."""
+def _create_fleet(path: Path, register: Register) -> None:
+    """The register is written first: while it has no members, an interrupted creation can start over."""
     with writing(path):
         path.chmod(0o700)
     _write_json(path / REGISTER, register)
@@ -154,7 +154,7 @@ def _issue(path: Path, register: Register, asked: Enrolment) -> list[Outcome]:
         else:
             outcomes.append(Outcome(name, folder, "unchanged", _remark(member, folder, hosts, revoked)))
     if issued:
-        # Recorded before they are handed out, so that no certificate exists which `revoke` would miss.
+        # Recorded before they reach the nodes' folders, so that no certificate exists which `revoke` would miss.
         _write_json(path / REGISTER, register)
         for member, folder, content in issued:
             with writing(folder):
@@ -255,7 +255,7 @@ def _locked(path: Path) -> AbstractContextManager[object]:
         return filelock.FileLock(path / LOCK).acquire()
 
 
-def _lost(file: Path, error: Exception) -> InputError:
+def _unreadable(file: Path, error: Exception) -> InputError:
     if isinstance(error, PermissionError):
         return InputError(f"cannot read {file}: {error.strerror}. Run this as the user who made the FLEET.")
     state = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "is damaged"
@@ -275,7 +275,7 @@ def _read_register(path: Path) -> Register:
             f"{path} is no FLEET: it has no {REGISTER}. The first `fedtier enrol` makes one, in a new or empty folder."
         ) from None
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _lost(file, error) from None
+        raise _unreadable(file, error) from None
 
 
 def _read_authority(path: Path) -> Authority:
@@ -284,7 +284,7 @@ def _read_authority(path: Path) -> Authority:
     except InputError:
         raise
     except (OSError, *UNREADABLE) as error:
-        raise _lost(path / AUTHORITY, error) from None
+        raise _unreadable(path / AUTHORITY, error) from None
 
 
 def _write_json(file: Path, value: object) -> None:

@@ -25,7 +25,7 @@ from fedtier.simulation.grids import Fleet
 from fedtier.simulation.run import default_out, load, run_over
 
 _SIMULATED = Path(sys.argv[0]).stem == "flwr-simulation"
-# Flower's simulation process imports this module and then starts Ray: there is no other moment.
+# Flower's simulation process imports this module and then starts Ray, so this must happen at import.
 _while_flower_runs = ExitStack()
 if _SIMULATED and importlib.util.find_spec("ray"):
     _while_flower_runs.enter_context(offline_ray())

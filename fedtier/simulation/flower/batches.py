@@ -61,7 +61,7 @@ def batch_app(fleet: Callable[[], Fleet], together: int) -> ClientApp:
 
 
 class BatchGrid(ThinGrid):
-    """Deals the devices that are asked to Flower's nodes, any of which can stand in for any device."""
+    """Splits the devices that are asked into chunks for Flower's nodes. Any node can train any device."""
 
     def __init__(
         self, grid: Grid, nodes: Sequence[int], sizes: Mapping[str, int], parameters: int, store: Store, check: Check
@@ -77,7 +77,7 @@ class BatchGrid(ThinGrid):
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         asked = {self._names[message.metadata.dst_node_id]: message for message in messages}
-        names, nodes = sorted(asked, key=self._sizes.__getitem__), self._nodes  # so that the hands weigh the same
+        names, nodes = sorted(asked, key=self._sizes.__getitem__), self._nodes  # so that chunks get equal work
         count = min(len(names), len(nodes) * math.ceil(len(names) / self._most / len(nodes)))
         chunks = [names[first::count] for first in range(count)]
         replies = []

@@ -50,7 +50,7 @@ _ENVIRONMENT = {
 
 
 def flower_engine() -> Callable[[Simulation, RunFolder, Watcher], Summary]:
-    """The counterpart of `run_locally`. Asked for first, so that a missing Ray leaves no RUN behind."""
+    """The counterpart of `run_locally`. Call this before making the RUN, so that a missing Ray leaves no RUN behind."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("the flower engine needs Ray. Install the extra fedtier[flower], or use the local engine.")
     return _run_on_flower
@@ -85,7 +85,7 @@ def _quiet_flower() -> Iterator[None]:
 
 @contextmanager
 def _ray(devices: int) -> Iterator[None]:
-    """Started here, not by Flower, so that the rows can go into its object store first."""
+    """Ray is started here and not by Flower, so that the rows can go into its object store first."""
     import ray
 
     address = os.environ.get("RAY_ADDRESS", "local")

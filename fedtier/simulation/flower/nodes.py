@@ -38,7 +38,7 @@ class ContextStore:
             self._values[key] = value
 
     def commit(self) -> None:
-        """Flower does, when the reply leaves."""
+        """Flower saves the context when the reply leaves."""
 
 
 def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
@@ -71,7 +71,7 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
 
 
 def failure(message: Message, error: Exception) -> Message:
-    """Raised, the cause would be buried in Ray's traceback."""
+    """An error as a reply. If it were raised, its cause would be buried in Ray's traceback."""
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}"), reply_to=message)
 
 

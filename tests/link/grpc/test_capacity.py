@@ -18,8 +18,8 @@ from fedtier.link.grpc.server import LinkServer
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 80))
 fleet = Fleet(Path(sys.argv[1]))
-with LinkServer("127.0.0.1:0", fleet.server_credentials(), "client", threading.Event()) as hub:
-    print(hub.port, resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
+with LinkServer("127.0.0.1:0", fleet.server_credentials(), "client", threading.Event()) as grid:
+    print(grid.port, resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
     for _ in sys.stdin:
         print(Path(sys.executable).open("rb").read(1) != b"", flush=True)
 """
@@ -54,13 +54,13 @@ def test_with_no_limit_there_is_room_for_the_most_children(monkeypatch):
 
 def test_a_full_parent_refuses_a_child_with_the_remedy_and_takes_it_when_another_leaves(wires, monkeypatch, logged):
     monkeypatch.setattr(Capacity, "of", lambda _: Capacity(files=99, connections=9, children=2))
-    hub = wires.hub()
-    a, b, c = wires.child(hub, "a"), wires.child(hub, "b"), wires.uplink("c", hub.port)
+    grid = wires.grid()
+    a, b, c = wires.child(grid, "a"), wires.child(grid, "b"), wires.uplink("c", grid.port)
     logged("refused c at", "99 open files", "ulimit -Hn")
     logged("no connection to", "the parent is full")
-    assert served(hub, a, "a") and "c" not in hub.peers
+    assert served(grid, a, "a") and "c" not in grid.peers
     b.__exit__(None)
-    assert served(hub, c, "c")
+    assert served(grid, c, "c")
 
 
 def test_a_crowd_that_dials_at_once_leaves_the_parent_its_own_files(wires):

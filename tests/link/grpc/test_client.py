@@ -15,44 +15,44 @@ def test_a_child_may_start_before_its_parent(wires, logged):
     port = free_port()
     uplink = wires.uplink("a", port)
     logged("no connection to")
-    assert served(wires.hub(port=port), uplink, "a")
+    assert served(wires.grid(port=port), uplink, "a")
 
 
 def test_a_long_training_step_keeps_its_connection(wires, hurried):
-    hub = wires.hub()
-    relay = wires.enter_context(Relay(hub.port))
-    uplink = wires.child(hub, "a", relay.port)
-    ask(hub, "a")
+    grid = wires.grid()
+    relay = wires.enter_context(Relay(grid.port))
+    uplink = wires.child(grid, "a", relay.port)
+    ask(grid, "a")
     request, end = until(lambda: uplink.request), time.monotonic() + 3.5
     while time.monotonic() < end:  # busy, as training is, for more than twice the longest silence
         pass
     uplink.reply(request, b"trained")
-    assert reply_of(hub, "a") == b"trained" and relay.connections == 1
+    assert reply_of(grid, "a") == b"trained" and relay.connections == 1
 
 
 def test_both_ends_notice_a_silent_connection_and_make_another(wires, hurried, logged):
-    hub = wires.hub()
-    relay = wires.enter_context(Relay(hub.port))
-    uplink = wires.child(hub, "a", relay.port)
+    grid = wires.grid()
+    relay = wires.enter_context(Relay(grid.port))
+    uplink = wires.child(grid, "a", relay.port)
     relay.mute = True
     logged("lost a at", "silent for")
     logged("no connection to", "silent for")
     relay.mute = False
-    assert served(hub, uplink, "a")
+    assert served(grid, uplink, "a")
 
 
 @pytest.mark.parametrize("way", ["down", "up"])
 def test_a_transfer_goes_on_from_where_it_was_cut(wires, way):
-    hub, large = wires.hub(), random.Random(0).randbytes(4_000_000)
+    grid, large = wires.grid(), random.Random(0).randbytes(4_000_000)
     down, up = (large, b"reply") if way == "down" else (b"request", large)
-    relay = wires.enter_context(Relay(hub.port))
-    uplink = wires.child(hub, "a", relay.port)
+    relay = wires.enter_context(Relay(grid.port))
+    uplink = wires.child(grid, "a", relay.port)
     # gRPC drops what it has buffered, which on a busy machine can be all of it.
-    assembly = uplink._assembly if way == "down" else hub.peers["a"].assembly
+    assembly = uplink._assembly if way == "down" else grid.peers["a"].assembly
     relay.before_cut = lambda: until(lambda: assembly.has and assembly.has.size > 2_500_000)
     relay.cut_after = 3_000_000
-    ask(hub, "a", down)
-    while not (replies := hub.pull_messages(["a"])):
+    ask(grid, "a", down)
+    while not (replies := grid.pull_messages(["a"])):
         if request := uplink.request:
             assert request.body == down
             uplink.reply(request, up)
@@ -62,13 +62,13 @@ def test_a_transfer_goes_on_from_where_it_was_cut(wires, way):
 
 
 def test_a_child_moves_to_its_next_parent_when_its_own_stays_down(wires, hurried, logged):
-    hub = wires.hub()
-    assert served(hub, wires.uplink("a", free_port(), hub.port), "a")
-    logged(f"moving to 127.0.0.1:{hub.port}")
+    grid = wires.grid()
+    assert served(grid, wires.uplink("a", free_port(), grid.port), "a")
+    logged(f"moving to 127.0.0.1:{grid.port}")
 
 
 def test_a_child_stays_with_a_parent_that_is_soon_back(wires):
-    other, own = wires.hub(), wires.hub()
+    other, own = wires.grid(), wires.grid()
     relay = wires.enter_context(Relay(own.port))
     uplink = wires.uplink("a", relay.port, other.port)
     until(own.get_node_ids)
@@ -82,10 +82,10 @@ def test_a_clock_that_is_behind_is_named_and_waited_for(wires, monkeypatch, logg
     with monkeypatch.context() as patch:
         patch.setattr(authority, "BACKDATED", timedelta(seconds=-5))
         wires.credentials("a") if early == "a" else enrol(wires.folder / "fleet", Enrolment(renew_server=True))
-    hub = wires.hub()
-    uplink = wires.uplink("a", hub.port)
+    grid = wires.grid()
+    uplink = wires.uplink("a", grid.port)
     logged("trying again", words)
-    assert served(hub, uplink, "a")
+    assert served(grid, uplink, "a")
 
 
 def test_a_certificate_that_has_expired_only_by_the_parents_clock_is_named(wires, monkeypatch, logged):
@@ -97,16 +97,16 @@ def test_a_certificate_that_has_expired_only_by_the_parents_clock_is_named(wires
     monkeypatch.setattr(
         "fedtier.link.grpc.client.clock_problem", lambda own, now: credentials.clock_problem(own, now - 2 * 86_400)
     )
-    hub = wires.hub()
-    wires.uplink("a", hub.port)
+    grid = wires.grid()
+    wires.uplink("a", grid.port)
     logged("trying again", "has expired", time.strftime("%Y-%m-%d %H:%M", time.gmtime(identity.expires)), "--renew")
-    assert not hub.peers
+    assert not grid.peers
 
 
 @pytest.mark.parametrize("signal", [SystemExit, KeyboardInterrupt])
 def test_a_child_that_is_stopped_is_not_logged_as_lost(wires, logged, caplog, signal):
-    hub = wires.hub()
-    wires.child(hub, "stopped").__exit__(signal)
-    wires.child(hub, "crashed").__exit__(RuntimeError)
+    grid = wires.grid()
+    wires.child(grid, "stopped").__exit__(signal)
+    wires.child(grid, "crashed").__exit__(RuntimeError)
     logged("lost crashed at")
-    assert not hub.peers["stopped"].line and "lost stopped" not in caplog.text
+    assert not grid.peers["stopped"].connection and "lost stopped" not in caplog.text

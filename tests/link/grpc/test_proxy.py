@@ -37,8 +37,8 @@ def dial(wires, address):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_loopback_is_dialled_directly(proxy, wires, host):
-    hub = wires.hub()
-    assert served(hub, dial(wires, f"{host}:{hub.port}"), "a") and not proxy
+    grid = wires.grid()
+    assert served(grid, dial(wires, f"{host}:{grid.port}"), "a") and not proxy
 
 
 def test_another_host_is_dialled_through_the_proxy_and_a_failure_says_so(proxy, wires, logged, caplog):
@@ -52,7 +52,7 @@ def test_the_environment_of_compose_turns_the_proxy_off(proxy, wires, monkeypatc
     monkeypatch.setenv("grpc_proxy", value)
     own = wires.credentials("a")
     tls = grpc.ssl_channel_credentials(own.parents, own.key, own.certificate)
-    with grpc.secure_channel(f"127.0.0.1:{wires.hub().port}", tls) as channel:  # with gRPC's own choice of proxy
+    with grpc.secure_channel(f"127.0.0.1:{wires.grid().port}", tls) as channel:  # with gRPC's own choice of proxy
         grpc.channel_ready_future(channel).result(20)
     assert not proxy
 

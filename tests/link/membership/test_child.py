@@ -10,9 +10,9 @@ RUN = "0" * 8
 
 
 @contextmanager
-def counter(wires, hub):
+def counter(wires, grid):
     """Asks a child that counts, in its store, the requests that it has worked on."""
-    place = Place("a", "client", wires.folder / "a", [f"127.0.0.1:{hub.port}"], wires.credentials("a"))
+    place = Place("a", "client", wires.folder / "a", [f"127.0.0.1:{grid.port}"], wires.credentials("a"))
     with as_child(place, Vitals(place.name, place.role)) as child:
 
         def respond(request):
@@ -22,9 +22,9 @@ def counter(wires, hub):
             return Reply(request.round_id, "abstained", examples=count)
 
         def exchange(body):
-            ask(hub, "a", body)
+            ask(grid, "a", body)
             child.answer(until(lambda: child.uplink.request), respond)
-            return unpack(reply_of(hub, "a"), Reply)
+            return unpack(reply_of(grid, "a"), Reply)
 
         yield exchange
 
@@ -34,20 +34,20 @@ def request(number, run=RUN):
 
 
 def test_a_repeated_request_gets_the_same_answer_and_changes_the_state_once(wires):
-    hub = wires.hub()
-    with counter(wires, hub) as exchange:
+    grid = wires.grid()
+    with counter(wires, grid) as exchange:
         assert [exchange(request(1)).examples for _ in range(2)] == [1, 1]
-    with counter(wires, hub) as exchange:
+    with counter(wires, grid) as exchange:
         assert [exchange(request(number)).examples for number in (1, 2)] == [1, 2]
 
 
 def test_a_new_run_starts_from_nothing(wires):
-    with counter(wires, wires.hub()) as exchange:
+    with counter(wires, wires.grid()) as exchange:
         assert [exchange(body).examples for body in (request(1), request(2), request(2, "1" * 8))] == [1, 2, 1]
 
 
 def test_a_garbled_request_is_refused_and_the_next_is_answered(wires, logged):
-    with counter(wires, wires.hub()) as exchange:
+    with counter(wires, wires.grid()) as exchange:
         assert exchange(request(1)[:-2]).kind == "failed"
         logged("refused a request")
         assert exchange(request(1)).examples == 1

@@ -25,19 +25,19 @@ class Site:
     """A parent, and children of which those in `says` answer at once."""
 
     def __init__(self, wires, names):
-        self.wires, self.hub, self.store = wires, wires.hub(), MemoryStore()
+        self.wires, self.grid, self.store = wires, wires.grid(), MemoryStore()
         self.uplinks, self.says, self.when_paused, self.pauses = {}, {}, None, []
-        self.roster = Roster(self.hub, self.store, self._pulse)
+        self.roster = Roster(self.grid, self.store, self._on_tick)
         for name in names:
             self.join(name)
         self.admits(*names)
 
     def join(self, name):
-        self.uplinks[name], self.says[name] = self.wires.child(self.hub, name), b"kept"
+        self.uplinks[name], self.says[name] = self.wires.child(self.grid, name), b"kept"
 
     def leave(self, name):
         self.uplinks.pop(name).__exit__(None)
-        until(lambda: not self.hub.peers[name].line)
+        until(lambda: not self.grid.peers[name].connection)
 
     def admits(self, *names):
         until(lambda: self.roster.wait() or set(names) <= self.roster.members.keys(), 20)
@@ -49,7 +49,7 @@ class Site:
 
     _end = float("inf")
 
-    def _pulse(self):
+    def _on_tick(self):
         assert time.monotonic() < self._end, "the round never ends"
         if self.roster.paused and not self.pauses:
             self.pauses.append(self.roster.paused)
@@ -88,7 +88,7 @@ def test_a_slow_child_is_left_out_until_it_has_caught_up(wires, deadline):
 def test_a_child_that_is_back_within_the_deadline_is_waited_for(wires):
     site = Site(wires, "ab")
     site.leave("b")
-    threading.Timer(0.5, lambda: setattr(site, "uplinks", site.uplinks | {"b": wires.child(site.hub, "b")})).start()
+    threading.Timer(0.5, lambda: setattr(site, "uplinks", site.uplinks | {"b": wires.child(site.grid, "b")})).start()
     assert site.round(deadline=15) == {"a": "kept", "b": "kept"}
 
 
@@ -119,7 +119,7 @@ def test_a_revoked_child_is_neither_waited_for_nor_needed_for_the_quorum(wires):
     del site.says["b"]
     site.when_paused = lambda: None
     wires.fleet.revoke("b")
-    site.hub.revoke(wires.fleet.revoked())
+    site.grid.revoke(wires.fleet.revoked())
     assert site.round(deadline=1000, quorum=1) == {"a": "kept", "b": "missing"}
     until(lambda: site.roster.wait() or list(site.roster.members) == ["a"], 20)
 
@@ -127,6 +127,6 @@ def test_a_revoked_child_is_neither_waited_for_nor_needed_for_the_quorum(wires):
 def test_a_restarted_parent_knows_its_roster_and_their_last_contact(wires):
     before = time.time()
     site = Site(wires, "a")
-    roster = Roster(wires.hub(), site.store, lambda: None)
+    roster = Roster(wires.grid(), site.store, lambda: None)
     (node,) = roster.nodes()
     assert list(roster.members) == ["a"] and not node.connected and before < node.last_contact < time.time()
