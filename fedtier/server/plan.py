@@ -88,7 +88,8 @@ def origin_of(settings: Settings, folder: Path, given: OwnCode | None = None, ro
             source, home = (code.source, Path(code.folder)) if code else (start.architecture.source, folder)
             architecture = architecture.model_copy(update={"source": source, "hidden": start.architecture.hidden})
     given = replace(given, model=given.model or own_factory(architecture, home))
-    return Origin(architecture, own_code(settings, folder, role, given), code_of(architecture, home), start)
+    noted = code_of(architecture, home, settings.data, folder)
+    return Origin(architecture, own_code(settings, folder, role, given), noted, start)
 
 
 class _Ending(msgspec.Struct):

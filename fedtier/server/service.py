@@ -27,6 +27,7 @@ from fedtier.link.membership.delivery import Delivery
 from fedtier.link.membership.roster import Roster, Rules
 from fedtier.link.monitoring.vitals import Vitals, rounds_log
 from fedtier.link.pki.enrolment import Fleet
+from fedtier.report.files import last_scored
 from fedtier.report.live import Show
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
@@ -143,6 +144,7 @@ class ServerService:
         vitals.round, vitals.timed, vitals.seconds = totals.rounds, totals.rounds, totals.seconds
         # Metrics by class are left out: class names are private data, and there can be any number of them.
         vitals.quality = {k: math.nan if v is None else v for k, v in totals.metrics.items() if not isinstance(v, dict)}
+        vitals.train_loss = last.train_loss if (last := last_scored(self._folder.path)) else None
         vitals.run_bytes, vitals.verdicts = totals.bytes, {"device": totals.verdicts, "edge": totals.edge_verdicts}
 
     def _round_done(self, totals: Totals) -> None:

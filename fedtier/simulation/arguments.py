@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from torch import nn
 
 from fedtier.client.foreign import as_client
@@ -61,7 +62,8 @@ class Arguments:
         origin = origin_of(settings, path.parent if path else Path(), given)
         origin = replace(origin, opaque=bool(task or clients or strategies))
         if model is not None:
-            origin = replace(origin, architecture=settings.model.model_copy(update={"source": FROM_PYTHON}), code=None)
+            code = origin.code and msgspec.structs.replace(origin.code, source="")
+            origin = replace(origin, architecture=settings.model.model_copy(update={"source": FROM_PYTHON}), code=code)
         if with_data:
             origin = replace(origin, datasets=self._trials(settings, origin.own.task, list(clients)))
         return settings, origin, path.stem if path else "python" if with_data else str(settings.data.source)

@@ -54,6 +54,7 @@ def test_every_tier_tells_what_the_history_does_in_metrics_and_json(tmp_path):
     sent = sum(v["bytes_up"] for v in verdicts if v["node"] == "device-0")
     assert server["round",] == edge["round",] == server["round_seconds_count",] == done <= device["round",]
     assert server["quality", "accuracy"] == history[-1]["metrics"]["accuracy"]
+    assert server["train_loss",] == history[-1]["train_loss"]
     assert server["round_seconds_sum",] == pytest.approx(sum(line["seconds"] for line in history))
     assert server["run_bytes_total", "edge_up"] == sum(line["bytes"]["edge_up"] for line in history)
     assert server["verdicts_total", "kept", "device"] == edge["verdicts_total", "kept", "device"] == kept > 0

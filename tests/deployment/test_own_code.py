@@ -74,6 +74,8 @@ def test_a_deployment_gives_the_model_of_the_simulation(folder, cli, more):
         fleet.finish()
         assert fleet.model("device-1") == fleet.model() and fleet.summary()["metrics"]["loss"] < 0.5
         assert fleet.summary().get("client_metrics") == ({"rows": 80} if "client.source" in more else None)
+        scored = cli("evaluate", folder / "device-1", folder / "test.json")
+        assert json.loads(scored.stdout) == pytest.approx(fleet.summary()["metrics"])
         assert cli("simulate", fleet.config, "--out", "simulated").returncode == 0
         simulated = safetensors.torch.load_file(folder / "simulated" / "model.safetensors")
         torch.testing.assert_close(safetensors.torch.load(fleet.model()), simulated)

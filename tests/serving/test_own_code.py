@@ -119,6 +119,15 @@ def test_the_model_file_names_no_code_and_rows_that_are_no_pairs_are_only_evalua
     assert evaluated(cli, "test.pt", *options) == pytest.approx(metrics)
 
 
+@pytest.mark.parametrize("settings", [DICTS, FILES | PAIRS, FILES | PAIRS | SMOOTH], ids=["dicts", "pairs", "both"])
+def test_a_run_is_evaluated_from_anywhere_through_the_code_that_it_has_noted(cli, monkeypatch, settings):
+    metrics, home = train(cli, settings), Path.cwd()
+    monkeypatch.chdir("run")
+    del sys.modules["served"]
+    sys.path.remove(str(home))
+    assert json.loads(succeed(cli, "evaluate", ".", "../test.pt").stdout) == metrics
+
+
 STARTS = {"table": SETTINGS, "table, task": SETTINGS | SMOOTH, "pairs": FILES | PAIRS, "dicts": DICTS}
 
 

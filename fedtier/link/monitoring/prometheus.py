@@ -73,6 +73,8 @@ def _of_a_server(vitals: Vitals) -> Iterator[Metric]:
         yield _gauge("model_withheld", "1 once the run has ended with a model not fit to deliver.", vitals.withheld)
         quality: dict[tuple[str, ...], float] = {(name,): value for name, value in vitals.quality.items()}
         yield _by(["metric"], "quality", "On the test rows, after the last round.", quality, counter=False)
+        if vitals.train_loss is not None:
+            yield _gauge("train_loss", "The mean that the devices reported in the last round.", vitals.train_loss)
         yield _by(["link"], "run_bytes", "The whole fleet's messages.", {(k,): n for k, n in vitals.run_bytes.items()})
 
 
