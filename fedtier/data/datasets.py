@@ -34,6 +34,7 @@ _FOR_FILES = (
     "dates",
     "decimal",
     "image",
+    "integers",
     "redact",
 )
 

@@ -84,7 +84,7 @@ def _already_imported(source: str) -> Factory | None:
 
 def with_integers(settings: Settings, own: Factory | None = None) -> Settings:
     """With `data.integers` set, if the first file is an .npz. For a task that no earlier run has settled."""
-    data, is_own = settings.data, names_code(settings.model.source)
+    data, is_own = settings.data, bool(own) or names_code(settings.model.source)
     source = data.public if isinstance(data.public, str) else data.source
     if data.integers == "amounts" or not source:
         return settings

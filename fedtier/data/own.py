@@ -10,6 +10,7 @@ from torch import Tensor, from_numpy
 
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
+from fedtier.common.model.architectures import Factory
 from fedtier.common.runtime.threads import each, one_thread_per_operation
 from fedtier.common.task.examples import Examples, Indices
 from fedtier.common.task.spec import TaskSpec
@@ -45,9 +46,9 @@ class Cut:
     owners: Owners  # with the devices that have no row to train on
 
 
-def cut_source(settings: Settings, known: TaskSpec | None) -> Cut:
-    """`known` is the task, if an earlier run or public files have settled it."""
-    data = (settings if known else with_integers(settings)).data
+def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None = None) -> Cut:
+    """`known` is the task, if an earlier run or public files have settled it. `own` makes the user's model."""
+    data = (settings if known else with_integers(settings, own)).data
     return with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
 
 

@@ -11,6 +11,7 @@ import torch
 from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
+from fedtier.common.model.architectures import Factory
 from fedtier.common.task.examples import Examples, Indices, Pools, Rows
 from fedtier.common.task.sampling import split_public
 from fedtier.common.task.spec import TaskSpec
@@ -36,7 +37,9 @@ class Trial:
     paths: dict[str, str | None] = field(default_factory=dict)  # of the devices that are the user's own clients
 
 
-def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bool = True) -> Trial:
+def load_trial(
+    settings: Settings, start: TaskSpec | None = None, *, devices: bool = True, own: Factory | None = None
+) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
     if data.source in SOURCES and data.integers == "ids":
@@ -46,7 +49,7 @@ def load_trial(settings: Settings, start: TaskSpec | None = None, *, devices: bo
         if start and (start.shape, start.classes) != (source.spec.shape, source.spec.classes):
             raise InputError(f"model.start was trained for other inputs or classes than {data.source}'s. Remove it.")
         return cut(source, settings)
-    return _from_files(settings, start, devices or not data.has_own_files)
+    return _from_files(settings, start, devices or not data.has_own_files, own)
 
 
 def described(data: Data, devices: bool) -> str:
@@ -58,7 +61,7 @@ def described(data: Data, devices: bool) -> str:
     return printable(", ".join([source, *others]))
 
 
-def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -> Trial:
+def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool, factory: Factory | None) -> Trial:
     from fedtier.data import integers, own, reading  # DuckDB, which a built-in source has no need of
     from fedtier.data.splits.sites import held_out_sites, named_sites
 
@@ -66,9 +69,8 @@ def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -
     source = SOURCES[data.source]() if data.source in SOURCES else None
     spec = source.spec if source else spec and taken_over(spec, data)
     if isinstance(data.public, str):
-        spec, public = reading.public_examples(
-            data.public, (settings if spec else integers.with_integers(settings)).data, spec
-        )
+        settled = settings if spec else integers.with_integers(settings, factory)
+        spec, public = reading.public_examples(data.public, settled.data, spec)
         if isinstance(data.test, str):
             reading.warn_of_overlap(data.public, data.test)
     devices: dict[str, Examples] = {}
@@ -83,7 +85,7 @@ def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool) -
                 "data.source is not set, so there are no rows to cut up. "
                 "Set it or, for a server, give data.public and data.test as paths of its own."
             )
-        divided = own.cut_source(settings, spec)
+        divided = own.cut_source(settings, spec, factory)
         test, taken, devices = own.encode_cut(divided)
         spec, sites, public = divided.spec, divided.sites, public or taken
     assert spec and public is not None, "either the source or data.public has been read"

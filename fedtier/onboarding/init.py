@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedtier.common.config.loading import resolve
 from fedtier.common.config.settings import BUILT_IN, Data, Settings
 from fedtier.common.errors import InputError
+from fedtier.common.model.architectures import own_factory
 from fedtier.common.model.saved import load_saved
 from fedtier.data.admission import with_fitting_files
+from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names
 from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of
@@ -56,6 +59,7 @@ def first_config(settings: Settings) -> str:
     """`settings` hold what the user has said: the source, the label, and any others."""
     draft = Draft(chosen(settings), {"data.source": ["An absolute path, so this file works wherever it is saved."]})
     if settings.data.source not in BUILT_IN:
+        _find_ids(draft, settings)
         with quietly():
             _survey(draft)
     settings = draft.settings()
@@ -72,6 +76,14 @@ def first_config(settings: Settings) -> str:
         log.warning("%s", warning)
     heading = ["Written by `fedtier init`. Check its guesses, then run `fedtier simulate` on this file.", _size(trial)]
     return config_text([*heading, *(f"WARNING: {text}." for text in draft.warnings)], draft.values, draft.remarks)
+
+
+def _find_ids(draft: Draft, settings: Settings) -> None:
+    own = None
+    with suppress(InputError):  # the model may not be written yet
+        own = own_factory(settings.model, Path())
+    if own and not settings.model.start and with_integers(settings, own).data.integers == "ids":
+        draft.propose("data.integers", "ids", "The model looks its inputs up, so it gets them as they are.")
 
 
 def _size(trial: Trial) -> str:

@@ -139,8 +139,8 @@ def identity(plan: Plan) -> dict[str, Any]:
 def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, object], plan: Plan) -> list[str]:
     """How `plan` departs from the run that was made with these."""
     now = identity(plan)["settings"]
-    # A setting that a later release has added had its default then. For `data.redact`, the fingerprints decide.
-    then = Settings().flattened() | {"data.redact": plan.settings.data.redact} | dict(settings)
+    # A setting that a later release has added had its default then. For these two, the fingerprints decide.
+    then = Settings().flattened() | {key: now[key] for key in ("data.redact", "data.integers")} | dict(settings)
     changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
     return changed or [
         f"the {key} differ" for key, value in plan.fingerprints.items() if fingerprints.get(key) != value

@@ -73,7 +73,7 @@ class Origin:
         if self.own.loader:
             return trial_of_loader(settings, self.own.loader, self.own.task, devices=devices)
         with one_thread_per_operation():  # each device's copy is small, and threads would spin between them
-            return load_trial(settings, self.start.spec if self.start else None, devices=devices)
+            return load_trial(settings, self.start.spec if self.start else None, devices=devices, own=self.own.model)
 
 
 def origin_of(settings: Settings, folder: Path, given: OwnCode | None = None, role: Role | None = None) -> Origin:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import fedtier
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import load_saved
 from fedtier.common.task.spec import TaskSpec
@@ -141,7 +142,21 @@ def test_ids_are_learnt_predicted_split_and_exported(cli):
     assert list(onnxruntime.InferenceSession("model.onnx").run(["prediction"], {"input": X})[0]) == expected
 
 
+def test_an_id_beyond_the_embedding_is_bad_input(cli):
+    train(cli, RUN)
+    np.savez("a.npz", x=X + 45, label=LABELS)
+    for command in (["predict", "run", "a.npz"], ["evaluate", "run", "a.npz"], ["simulate", "trial.toml"]):
+        refused = cli(*command)
+        assert refused.returncode == 2 and "size of its embedding" in refused.stderr
+
+
+def test_a_module_from_python_gets_the_ids_of_a_file():
+    settings = {key: value for key, value in RUN.items() if key != "model.source"} | {"server.rounds": 1}
+    fedtier.simulate(sys.modules["id_nets"].casts((6,), 2), settings=settings, out="run", progress=False)
+    assert load_saved(Path("run")).spec.integers
+
+
 def test_init_proposes_nothing_for_the_columns_of_ids(cli):
-    flags = ["--label", "label", "--set", "data.integers=ids", "--set", "model.source=id_nets:embeds"]
+    flags = ["--label", "label", "--set", "model.source=id_nets:embeds"]
     config = succeed(cli, "init", "a.npz", *flags).stdout
     assert 'integers = "ids"' in config and "x0" not in config

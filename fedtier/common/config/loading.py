@@ -71,14 +71,17 @@ def load_settings(
 
 
 def resuming(settings: Settings, run: Path | None) -> Settings:
-    """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them."""
+    """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them.
+
+    It also took all whole numbers as amounts.
+    """
     if run is None or settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set:
         return settings
     try:
         recent = json.loads((run / RUN_FILE).read_bytes())["settings"].keys() & {"data.redact"}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
-    data = settings.data.model_copy(update={"redact": False})
+    data = settings.data.model_copy(update={"redact": False, "integers": settings.data.integers or "amounts"})
     return settings if recent else settings.model_copy(update={"data": data})
 
 

@@ -126,7 +126,15 @@ class Model:
         replica.set_mode(training)
         if weights:
             replica.load(weights)
-        yield replica
+        try:
+            yield replica
+        except IndexError as error:
+            if not self.spec.integers:
+                raise
+            raise InputError(
+                f"the model fails on the ids in these rows: {error}. Give only ids from 0 to below the size of its "
+                "embedding, or train a model with a larger one."
+            ) from error
         self._idle.append(replica)
 
     def check_constants(self, replica: Replica) -> None:
