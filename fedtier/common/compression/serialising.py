@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-import zstandard
 
 from fedtier.common.compression.codec import Packet, checked_buffers, decode_packet, encode_packet
 from fedtier.common.compression.update import Update, Weights, finite
+from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.messages import unsqueeze
@@ -47,7 +47,7 @@ def shrink(encoded: bytes) -> bytes:
     """Encoded weights, losslessly and no longer. Every fourth byte is mostly an exponent, and those vary little."""
     odd = len(encoded) % 4
     planes = np.frombuffer(encoded, np.uint8, offset=odd).reshape(-1, 4).T.tobytes()
-    return min(encoded, zstandard.compress(encoded[:odd] + planes, 1), key=len)
+    return min(encoded, zstd.compress(encoded[:odd] + planes, 1), key=len)
 
 
 def _unshrink(data: bytes | memoryview, size: int) -> bytes:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
-import zstandard
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS, Natural, Reason, Verdict, untimed
+from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import MalformedError
 from fedtier.common.storage.status import FileDigest
 
@@ -113,16 +113,20 @@ def unpack(data: bytes | memoryview, kind: type[T]) -> T:
 
 
 def squeeze(data: bytes) -> bytes:
-    return zstandard.compress(data, 9)
+    return zstd.compress(data, 9)
 
 
 def unsqueeze(data: bytes, limit: int = MAX_UNPACKED) -> bytes:
+    decompressor = zstd.ZstdDecompressor()  # for one frame: `zstd.decompress` would go on with any that follow
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= limit:
+        if (size := zstd.get_frame_info(data).decompressed_size) is None or size > limit:
             raise MalformedError(f"compressed data does not keep to {limit} bytes")
-        return zstandard.decompress(data)
-    except zstandard.ZstdError as error:
+        whole = decompressor.decompress(data, size + 1)
+    except zstd.ZstdError as error:
         raise MalformedError(f"compressed data is damaged: {error}") from None
+    if not decompressor.eof or decompressor.unused_data:
+        raise MalformedError("compressed data is damaged: it is not one whole frame")
+    return whole
 
 
 def pack_verdicts(verdicts: list[Verdict]) -> bytes:

@@ -6,7 +6,6 @@ import gzip
 import logging
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -16,18 +15,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
 from fedtier.data.files.tables import sql
 from fedtier.data.files.tables.header import Record, find_header, is_data, reach, split_header
 from fedtier.data.files.tables.sheet import SAMPLE, Sheet
 from fedtier.data.files.tables.spelling import is_value
-
-# Unlike `zstandard`, this reader notices a file that is cut short.
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 log = logging.getLogger(__name__)
 

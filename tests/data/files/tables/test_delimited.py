@@ -3,8 +3,8 @@ import gzip
 import lzma
 
 import pytest
-import zstandard
 
+from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import InputError
 from fedtier.data.files import formats, limits
 from tests.data.files.cases import cells, load
@@ -64,7 +64,7 @@ def test_columns_may_be_lined_up_with_spaces(tmp_path):
     assert cells(load(tmp_path, " a    b\n 1  2.5\n10    3\n", "log.txt")) == {"a": [1, 10], "b": [2.5, 3]}
 
 
-@pytest.mark.parametrize(("suffix", "coder"), [("gz", gzip), ("zst", zstandard), ("bz2", bz2), ("xz", lzma)])
+@pytest.mark.parametrize(("suffix", "coder"), [("gz", gzip), ("zst", zstd), ("bz2", bz2), ("xz", lzma)])
 def test_compressed_files_are_read_and_cut_ones_refused(tmp_path, suffix, coder):
     packed = coder.compress(CLEAN.encode())
     assert cells(load(tmp_path, packed, f"ward.csv.{suffix}")) == VALUES
