@@ -9,6 +9,7 @@ from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.model.saved import MODEL_FILE, PREVIOUS_FILE, file_digest, load_saved
 from fedtier.common.protocol.messages import pack, unpack
 from fedtier.common.storage.files import write_atomically, writing
+from fedtier.common.storage.names import NodeKey
 from fedtier.link.membership.child import Child
 
 log = logging.getLogger(__name__)
@@ -57,12 +58,12 @@ class Installed:
             write_atomically(file, content)
         child.uplink.model = digest = file_digest(file)
         digests = [*(other for other in dict.fromkeys(digests) if other != digest), digest][-REMEMBERED:]
-        child.store.put("models", pack(_History(digests, replaced, issued)))
+        child.store.put(NodeKey.INSTALLED, pack(_History(digests, replaced, issued)))
         log.info("the final model is in %s, with digest %s", file, digest)
 
 
 def _history(child: Child) -> _History:
-    return unpack(child.store.get("models") or pack(_History()), _History)
+    return unpack(child.store.get(NodeKey.INSTALLED) or pack(_History()), _History)
 
 
 def _whole(child: Child, digest: str, known: list[str]) -> bool:

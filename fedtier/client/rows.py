@@ -10,6 +10,7 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
 from fedtier.common.task.datasets import check_fit
 from fedtier.common.task.examples import Examples, Rows
@@ -75,14 +76,14 @@ def remembered(load: Loader, store: Store) -> Loader:
     """For a log that is still growing. A dataset that is read lazily is not copied."""
 
     def once(setup: RunSetup) -> tuple[str, Rows]:
-        if (saved := store.get("rows")) and (name := store.get("rows/name")):
+        if (saved := store.get(NodeKey.ROWS)) and (name := store.get(NodeKey.ROWS_OF)):
             rows = Examples(**safetensors.torch.load(saved))
             log.info("keeping the %d rows that this run began with", len(rows))
             return name.decode(), rows
         found, read = load(setup)
         if isinstance(read, Examples):
-            store.put("rows", safetensors.torch.save(vars(read)))
-            store.put("rows/name", found.encode())
+            store.put(NodeKey.ROWS, safetensors.torch.save(vars(read)))
+            store.put(NodeKey.ROWS_OF, found.encode())
             store.commit()
         return found, read
 

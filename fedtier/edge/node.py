@@ -20,6 +20,7 @@ from fedtier.common.protocol.messages import (
     unpack,
 )
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
+from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.flower.children import Children, OurChildren
@@ -50,13 +51,13 @@ class Edge:
         if isinstance(instruction, Reply):
             return instruction
         if instruction.final:
-            self._store.put("final", pack(msgspec.structs.replace(request, setup_message=None, frozen=None)))
+            self._store.put(NodeKey.FINAL, pack(msgspec.structs.replace(request, setup_message=None, frozen=None)))
             return Reply(instruction.round_id, "stored")
         return (yield from self._rounds(instruction))
 
     def hand_over(self, final: Final) -> Children:
         """Its devices, ready to be sent the final model that it has stored."""
-        instruction = self._inbox.open(unpack(self._store.get("final") or b"", Request))
+        instruction = self._inbox.open(unpack(self._store.get(NodeKey.FINAL) or b"", Request))
         assert isinstance(instruction, TrainInstruction), "it was understood when it was stored"
         self._strategy(instruction)
         self._follow(instruction)
@@ -69,7 +70,7 @@ class Edge:
 
     def _rounds(self, instruction: TrainInstruction) -> Exchange[Reply]:
         strategy, settings, store = self._strategy(instruction), instruction.setup.settings, self._store
-        saved, model = store.get("progress"), instruction.route.digest
+        saved, model = store.get(NodeKey.PROGRESS), instruction.route.digest
         progress = unpack(saved, Progress) if saved else None
         if progress is None or (progress.server_round, progress.model) != (instruction.round_id.server, model):
             progress = Progress(instruction.round_id.server, model)
@@ -88,7 +89,7 @@ class Edge:
             # Devices remember one reply, so a round must last before the next is asked. The last lasts with ours.
             last = edge_round == settings.edge.rounds
             strategy.save(store, weights=not last)
-            store.put("progress", None if last else pack(progress))
+            store.put(NodeKey.PROGRESS, None if last else pack(progress))
             if not last:
                 store.commit()
 

@@ -11,6 +11,7 @@ import filelock
 import msgspec
 
 from fedtier.common.errors import InputError
+from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.text import printable
 
 HISTORY_FILE = "history.jsonl"
@@ -50,7 +51,7 @@ def read(file: Path, kind: type[T]) -> T | None:
 
 def final_summary(run: Path, rounds: int) -> Ending | None:
     """None before the end. A run that is being extended to `rounds` still has the summary of its earlier end."""
-    summary = read(run / "summary.json", Ending)
+    summary = read(run / SUMMARY_FILE, Ending)
     return summary if summary and summary.rounds >= rounds else None
 
 

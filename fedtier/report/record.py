@@ -9,6 +9,7 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.names import RUN_FILE
 from fedtier.report.files import Metrics, final_summary, read, reading
 from fedtier.report.history import History
 from fedtier.report.status import Health, examine
@@ -39,7 +40,7 @@ class RunFiles:
 class Reader:
     def __init__(self, run: Path) -> None:
         with reading():
-            made = read(run / "run.json", _Made)
+            made = read(run / RUN_FILE, _Made)
         if made is None:
             raise InputError(f"{run} is no RUN: it has no run.json. Give the --out of a server or simulation.")
         self._run, self._made = run, made

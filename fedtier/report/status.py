@@ -10,6 +10,7 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.names import RUN_FILE
 from fedtier.common.storage.status import FILE, FORMAT, Node, Status
 from fedtier.common.text import printable
 from fedtier.report.files import (
@@ -64,7 +65,7 @@ def examine(run: Path, now: float) -> Health:
     with reading():
         if (run / FILE).exists():
             return _with_scores(_deployed(_read_status(run / FILE), now), run)
-        if (run / "run.json").exists():
+        if (run / RUN_FILE).exists():
             return _with_scores(_simulated(run, now), run)
     raise InputError(f"{run} is no RUN: it has neither {FILE} nor run.json. Give the --out of a server or simulation.")
 
@@ -144,7 +145,7 @@ def _simulated(run: Path, now: float) -> Health:
     ended, history = final_summary(run, rounds or 0), HistoryLines(run, _Round)
     lines = list(history.new())
     done, warnings = lines[-1].round if lines else 0, history.damage(ended)
-    files = (run / "run.json", run / DETAILS_FILE, history.file)
+    files = (run / RUN_FILE, run / DETAILS_FILE, history.file)
     written = max(file.stat().st_mtime for file in files if file.exists())
     if ended and (rounds or ended.rounds >= done):
         return Health("finished", "", ended.rounds, ended.rounds, written, None, warnings, [])

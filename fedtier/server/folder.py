@@ -306,7 +306,7 @@ class RunFolder:
         totals.bytes = {link: totals.bytes[link] + traffic[link] for link in LINKS}
         totals.metrics = metrics
         totals.count(edges, devices)
-        self.store.put("totals", msgspec.json.encode(totals))
+        self.store.put(RunKey.TOTALS, msgspec.json.encode(totals))
         self.store.commit()
 
     def finish(self, model: bytes, summary: Mapping[str, object]) -> None:

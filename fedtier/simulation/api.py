@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedtier.common.config.loading import resuming
 from fedtier.common.errors import InputError, RunError
+from fedtier.common.model.saved import MODEL_FILE
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.task.task import Task
 from fedtier.report.live import OFF, Show, live_page
@@ -35,7 +36,7 @@ class Result:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The trained weights, for `load_state_dict`."""
-        return safetensors.torch.load_file(self.out / "model.safetensors")
+        return safetensors.torch.load_file(self.out / MODEL_FILE)
 
 
 def simulate(

@@ -20,6 +20,7 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.storage.names import device_scope, edge_scope
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.datasets import in_memory
 from fedtier.common.training.batched.grouping import light, together
@@ -96,7 +97,7 @@ def _in_process(
 ) -> Grid:
     plan = simulation.plan
     fleet = Fleet(simulation.trial.devices, simulation.trial.paths, RunSetups(plan.own, plan.model))
-    devices = [fleet.node(name, Scope(folder.store, f"device/{name}"), kind) for name in names]
+    devices = [fleet.node(name, Scope(folder.store, device_scope(name)), kind) for name in names]
     return DeviceGrid(devices, together(plan.model, plan.settings.client.batch), finish)
 
 
@@ -119,7 +120,7 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
     if trial.edges:
         edges = [
             (HostileEdge if name in bad_edges else Edge)(
-                name, _roster(members), Scope(folder.store, f"edge/{name}"), setups
+                name, _roster(members), Scope(folder.store, edge_scope(name)), setups
             )
             for name, members in trial.edges.items()
         ]

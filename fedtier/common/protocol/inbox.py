@@ -8,7 +8,7 @@ from fedtier.common.compression.serialising import decode, decode_weights
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import digest_of_weights
-from fedtier.common.protocol.messages import Reply, Request, RoundId, Route, Unused, pack, unpack
+from fedtier.common.protocol.messages import Lack, Reply, Request, RoundId, Route, Unused, pack, unpack
 from fedtier.common.protocol.run_setup import Known, RunSetup, RunSetups
 from fedtier.common.storage.store import ChildKey, Store
 
@@ -49,7 +49,7 @@ class Inbox:
                 if request.model and not self._store.get(ChildKey.CACHED):  # then nothing held is to blame
                     raise
                 self._store.put(ChildKey.CACHED, None)
-                return Reply(request.round_id, "lacks", reason="model")
+                return Reply(request.round_id, "lacks", reason=Lack.MODEL)
             if isinstance(weights, Reply):
                 return weights
         else:
@@ -74,7 +74,7 @@ class Inbox:
                 store.get(ChildKey.SETUP) if store.get(ChildKey.RUN) == request.run.encode() else None
             )
             if setup_message is None:
-                return Reply(request.round_id, "lacks", reason="brief")
+                return Reply(request.round_id, "lacks", reason=Lack.SETUP)
             frozen = bytes(request.frozen) if request.frozen else None
             try:
                 self._setup = self._setups.open(setup_message, frozen or store.get(ChildKey.FROZEN))
@@ -86,13 +86,13 @@ class Inbox:
                     raise
                 store.put(ChildKey.SETUP, None)
                 store.put(ChildKey.FROZEN, None)
-                return Reply(request.round_id, "lacks", reason="brief")
+                return Reply(request.round_id, "lacks", reason=Lack.SETUP)
             if request.setup_message:
                 store.put(ChildKey.RUN, request.run.encode())
                 store.put(ChildKey.SETUP, setup_message)
             if frozen and self._setup:
                 store.put(ChildKey.FROZEN, frozen)
-        return self._setup or Reply(request.round_id, "lacks", reason="frozen")
+        return self._setup or Reply(request.round_id, "lacks", reason=Lack.FROZEN)
 
     def _followed(self, request: Request, setup: RunSetup) -> Weights | Reply:
         """The parent's weights, proved by their digest, from a model that this node holds and the changes since."""
@@ -106,7 +106,7 @@ class Inbox:
             start, changes, lasting = anchor, changes[lasting:], 0
         have = (*cached.values(), setup.initial_digest)
         if start not in have and not request.model:
-            return Reply(request.round_id, "lacks", reason="model", holds=have)
+            return Reply(request.round_id, "lacks", reason=Lack.MODEL, holds=have)
 
         def at_start() -> Weights:
             if start == setup.initial_digest:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -61,9 +62,16 @@ class Request(Wire, frozen=True):
     lr_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # where the schedule stands
 
 
+class Lack(StrEnum):
+    """The `reason` of a reply of the kind `lacks`: what the request must bring when it is sent again."""
+
+    SETUP = "brief"
+    FROZEN = "frozen"
+    MODEL = "model"
+
+
 class Reply(Wire, frozen=True):
     round_id: RoundId
-    # `lacks` asks for the request again, with what `reason` names: the brief, frozen weights or model.
     kind: Literal["update", "abstained", "failed", "lacks", "stored"]
     update: memoryview | None = None
     examples: Natural = 0

@@ -17,7 +17,7 @@ class RunKey(StrEnum):
 
 
 class NodeKey(StrEnum):
-    """What a deployed node stores, apart from `ChildKey` and `ParentKey`."""
+    """What a node stores, apart from `ChildKey` and `ParentKey`."""
 
     ROSTER = "muster"
     PARENT = "parent"  # the address that it last worked for
@@ -28,8 +28,16 @@ class NodeKey(StrEnum):
     NOTICE = "notice"
     REVOKED = "revoked"
     INSTALLED = "models"  # the digests of the models that a device has had
+    ROWS = "rows"  # the rows that a device began the run with
+    ROWS_OF = "rows/name"  # their name
+    FINAL = "final"  # the request that brought an edge the final model
+    PROGRESS = "progress"  # of an edge within a server round
 
 
 def device_scope(name: str) -> str:
     """The scope of a simulated device in a RUN's checkpoint."""
     return f"device/{name}"
+
+
+def edge_scope(name: str) -> str:
+    return f"edge/{name}"

@@ -13,7 +13,7 @@ from fedtier.common.compression.top_k import Rate
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import Feed, digest_of_weights
-from fedtier.common.protocol.messages import Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.messages import Lack, Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
 from fedtier.common.protocol.run_setup import RunSetup, frozen_bytes
 from fedtier.common.storage.store import ParentKey, Store
 from fedtier.link.flower.messages import body_of, record
@@ -124,9 +124,9 @@ class OurChildren:
         if said.round_id != self._round_id:
             raise MalformedError(f"it answers round {said.round_id}, not {self._round_id}")
         if said.kind == "lacks":
-            if said.reason == "brief":
+            if said.reason == Lack.SETUP:
                 self._ledger.briefed.discard(name)
-            elif said.reason == "frozen":
+            elif said.reason == Lack.FROZEN:
                 self._unfrozen.add(name)
             else:
                 self._ledger.holds[name] = said.holds
