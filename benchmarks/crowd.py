@@ -1,4 +1,4 @@
-"""One edge with a thousand devices under TLS. They are stand-ins in this process: real uplinks that do not train."""
+"""One edge with a thousand devices under TLS. They are stand-ins in this process: real links that do not train."""
 
 import argparse
 import logging
@@ -38,25 +38,25 @@ class Crowd:
         ]
 
     def drop(self) -> None:
-        """Leave as after an error: uplinks that take leave in good order do so one by one."""
+        """Leave as after an error: links that take leave in good order do so one by one."""
         with suppress(ConnectionError), self._stack.pop_all():
             raise ConnectionError
 
     def connected(self) -> int:
-        return sum(not uplink.away for uplink in self._uplinks)
+        return sum(not link.away for link in self._uplinks)
 
     def answer(self) -> None:
-        for uplink in self._uplinks:
-            uplink.check()
-            if not (payload := uplink.request):
+        for link in self._uplinks:
+            link.check()
+            if not (payload := link.request):
                 continue
             request = unpack(payload.body, Request)
             if request.final:
-                uplink.reply(payload, pack(Reply(request.round_id, "stored")))
-                uplink.tell(Holds(Final(request.run, request.round_id.server, request.file)))
+                link.reply(payload, pack(Reply(request.round_id, "stored")))
+                link.tell(Holds(Final(request.run, request.round_id.server, request.file)))
             else:
                 self._update = self._update or update_for(request.setup_message)
-                uplink.reply(payload, pack(Reply(request.round_id, "update", memoryview(self._update), 100)))
+                link.reply(payload, pack(Reply(request.round_id, "update", memoryview(self._update), 100)))
 
 
 def update_for(setup_message: bytes) -> bytes:

@@ -28,24 +28,24 @@ class Installed:
 
     def check(self, child: Child) -> None:
         """Tell the parent if the file is no longer the one that was installed, so that it sends the model again."""
-        file, notice = child.place.state / MODEL_FILE, child.uplink.notice
+        file, notice = child.place.state / MODEL_FILE, child.link.notice
         seen: list[object] = [notice and notice.issued]  # each start of a server has the file read anew
         with suppress(OSError):
             found = file.stat()
             seen += [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
         if seen == self._seen:
             return
-        self._seen, digest, final = seen, file_digest(file), child.uplink.holds
+        self._seen, digest, final = seen, file_digest(file), child.link.holds
         if final and not final.withheld and not _whole(child, digest, _history(child).digests[-1:]):
             log.warning("%s is missing or has changed, so this device asks for the final model again", file)
             final = None
-        child.uplink.model = digest
+        child.link.model = digest
         child.hold(final)
 
     def install(self, child: Child, content: bytes) -> None:
         """What it notes is committed with the reply."""
         file, history = child.place.state / MODEL_FILE, _history(child)
-        current, issued = file_digest(file), child.uplink.notice.issued if child.uplink.notice else 0.0
+        current, issued = file_digest(file), child.link.notice.issued if child.link.notice else 0.0
         digests, replaced = history.digests, history.replaced
         with writing(file):
             old = file.read_bytes() if current else b""
@@ -56,7 +56,7 @@ class Installed:
                 write_atomically(file.with_name(PREVIOUS_FILE), old)
                 digests, replaced = [*digests, current], current
             write_atomically(file, content)
-        child.uplink.model = digest = file_digest(file)
+        child.link.model = digest = file_digest(file)
         digests = [*(other for other in dict.fromkeys(digests) if other != digest), digest][-REMEMBERED:]
         child.store.put(NodeKey.INSTALLED, pack(_History(digests, replaced, issued)))
         log.info("the final model is in %s, with digest %s", file, digest)

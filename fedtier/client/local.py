@@ -1,4 +1,4 @@
-"""What a device does with an order: the job that it trains, and the reply that it makes of the result."""
+"""What a device does with an instruction: the job that it trains, and the reply that it makes of the result."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _thread = threading.local()
 
 
 def strength(settings: Client, rows: int) -> float:
-    """λ. The noise in a gradient from n rows falls as 1/√n, so a device with fewer rows is held closer."""
+    """λ. The noise in a gradient from n rows falls as 1/√n, so a device with fewer rows is kept closer."""
     return settings.l1 * (math.sqrt(REFERENCE_ROWS / rows) if settings.l1_rule == "data" else 1.0)
 
 

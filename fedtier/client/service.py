@@ -37,10 +37,10 @@ def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code:
             return device.reply(request)
 
         while True:
-            child.uplink.check()
+            child.link.check()
             installed.check(child)
-            child.heed()
-            if request := child.uplink.request:
+            child.note_withheld()
+            if request := child.link.request:
                 child.answer(request, respond)
                 del request
             elif child.over() and not place.stay:

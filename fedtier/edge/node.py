@@ -55,13 +55,13 @@ class Edge:
             return Reply(instruction.round_id, "stored")
         return (yield from self._rounds(instruction))
 
-    def hand_over(self, final: Final) -> Children:
+    def prepare_delivery(self, final: Final) -> Children:
         """Its devices, ready to be sent the final model that it has stored."""
         instruction = self._inbox.open(unpack(self._store.get(NodeKey.FINAL) or b"", Request))
         assert isinstance(instruction, TrainInstruction), "it was understood when it was stored"
         self._strategy(instruction)
         self._follow(instruction)
-        self._children.hand_over(final, instruction.weights)
+        self._children.prepare_delivery(final, instruction.weights)
         return self._children
 
     def _follow(self, instruction: TrainInstruction) -> None:

@@ -39,7 +39,7 @@ class EdgeService:
         self._looked, self._trained = 0.0, False
         self._load()
         # The notice that applies until the server answers. The first release stored no notice.
-        saved, holds = child.store.get(NodeKey.NOTICE), child.uplink.holds
+        saved, holds = child.store.get(NodeKey.NOTICE), child.link.holds
         self._last_notice = unpack(saved, Notice) if saved else holds and Notice(holds.run, holds, None, 1.0)
 
     def _load(self) -> None:
@@ -52,7 +52,7 @@ class EdgeService:
         child = self._child
         while True:
             self._follow()
-            if (request := child.uplink.request) and child.uplink.notice is self._notice:
+            if (request := child.link.request) and child.link.notice is self._notice:
                 self._stop_delivery()
                 self._current_request = request
                 with suppress(_SupersededError):
@@ -66,7 +66,7 @@ class EdgeService:
 
     def _follow(self) -> None:
         """Apply the server's latest notice. If it names a new run, the state of the last is cleared."""
-        notice = self._child.uplink.notice
+        notice = self._child.link.notice
         if notice is None or notice is self._notice:
             return
         if self._child.join(notice.run):
@@ -103,26 +103,26 @@ class EdgeService:
     def _deliver(self) -> bool:
         """Serve the final model, if there is one. True when nothing is left to do."""
         child = self._child
-        child.heed()
-        final, notice = child.uplink.holds, self._notice or self._last_notice
-        if not self._notice and child.uplink.away < min(SERVER_WAIT, PATIENCE):
+        child.note_withheld()
+        final, notice = child.link.holds, self._notice or self._last_notice
+        if not self._notice and child.link.away < min(SERVER_WAIT, PATIENCE):
             return False
         if not final or not notice or notice.ended != final:  # the stored model is not the one last announced
-            return child.over() and not child.uplink.notice  # a notice that has just come must be applied first
+            return child.over() and not child.link.notice  # a notice that has just come must be applied first
         if not self._notice:  # the server has gone, so this edge must announce when the run is over
             self._grid.announce(notice if child.over() else msgspec.structs.replace(notice, ended=None))
         if self._delivery is None:
-            children = None if final.withheld else self._edge.hand_over(final)
+            children = None if final.withheld else self._edge.prepare_delivery(final)
             self._delivery = Delivery(self._roster, children, final, trained=self._trained)
         self._delivery.serve()
         return not child.place.stay and child.over() and self._delivery.done(notice.deadline or PATIENCE)
 
     def _on_tick(self) -> None:
-        uplink = self._child.uplink
-        uplink.check()
+        link = self._child.link
+        link.check()
         if self._current_request:
-            notice = uplink.notice
-            if uplink.request is not self._current_request or (notice and notice.run != self._child.run):
+            notice = link.notice
+            if link.request is not self._current_request or (notice and notice.run != self._child.run):
                 raise _SupersededError
             if notice and notice is not self._notice:
                 self._apply_notice(notice)
@@ -144,7 +144,7 @@ class EdgeService:
                 msgspec.structs.replace(n, last_contact=max(0, round(time.time() - n.last_contact))) for n in nodes
             ]
             report = Report(self._child.run, len(roster.members), roster.paused, squeeze(pack(aged)), delivered)
-            self._child.uplink.tell(report)
+            self._child.link.tell(report)
             self._reported = (now, roster.paused, news)
 
 

@@ -105,7 +105,7 @@ class ServerService:
         self._publish()
         if not trains:
             log.info("staying for at least %.0f s, so that every node has time to dial", PATIENCE)
-        delivery = Delivery(self._roster, None if withheld else strategy.hand_over(final), final, trained=trains)
+        delivery = Delivery(self._roster, None if withheld else strategy.prepare_delivery(final), final, trained=trains)
         while True:
             delivery.serve()
             if delivery.done(self._rules.deadline or PATIENCE):

@@ -52,13 +52,13 @@ class ServerStrategy(Aggregator):
             return average or last, None
         return published(last, difference(average, last), self.model.layout, rate)[:2]
 
-    def hand_over(self, final: Final) -> Children:
+    def prepare_delivery(self, final: Final) -> Children:
         """The children, ready to be sent the run's model. No round may follow."""
         assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
         (weights, change), feed = self._reachable(self.state.average, self.state.weights), self.children.feed
         if change:
             feed.follow(feed.anchor, [change], digest_of_weights(weights), weights)
-        self.children.hand_over(final, weights)
+        self.children.prepare_delivery(final, weights)
         return self.children
 
     @classmethod

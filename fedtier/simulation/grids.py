@@ -40,7 +40,7 @@ class Fleet:
 
 
 class DeviceGrid(ThinGrid):
-    """Deals the devices that are asked into hands. A thread prepares, trains and finishes a hand at a time."""
+    """Splits the devices that are asked into chunks. A thread prepares, trains and finishes one at a time."""
 
     def __init__(self, devices: Sequence[DeviceNode], together: int, finish: Finish = finish) -> None:
         super().__init__()

@@ -35,16 +35,16 @@ class Wires(ExitStack):
         grid.reply_limit = 1 << 22
         return self.enter_context(grid)
 
-    def uplink(self, name, *ports, credentials=None):
+    def link(self, name, *ports, credentials=None):
         parents = [f"127.0.0.1:{port}" for port in ports]
         own = credentials or self.credentials(name)
         return self.enter_context(LinkClient(name, "client", parents, own, threading.Event()))
 
     def child(self, grid, name, port=None):
-        """An uplink that has connected."""
-        uplink = self.uplink(name, port or grid.port)
-        until(lambda: not uplink.away and node_id(name) in grid.get_node_ids())
-        return uplink
+        """An link that has connected."""
+        link = self.link(name, port or grid.port)
+        until(lambda: not link.away and node_id(name) in grid.get_node_ids())
+        return link
 
     def raw(self, grid, name, *, greeting=None, method=METHOD):
         """A child that sends what it is given, after its greeting."""
@@ -138,8 +138,8 @@ def reply_of(grid, name):
     return body_of(reply)
 
 
-def served(grid, uplink, name):
+def served(grid, link, name):
     """Whether a request and its reply get through."""
     ask(grid, name, b"ping")
-    uplink.reply(until(lambda: uplink.request), b"pong")
+    link.reply(until(lambda: link.request), b"pong")
     return reply_of(grid, name) == b"pong"

@@ -1,4 +1,4 @@
-"""A parent's side of compression: what it hands down of a round's step, and what it keeps back for later rounds."""
+"""A parent's side of compression: what it sends down of a round's step, and what it keeps back for later rounds."""
 
 from dataclasses import dataclass, replace
 

@@ -36,11 +36,11 @@ SCALE_ROUNDS = 8  # after which one is due in any case
 MOST_REFERENCE_STEPS = 200
 BLOCK = 512  # updates compared with each other
 
-# A sender's standing is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
+# A sender's reputation is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
 MOST_EVIDENCE = 4.0
 DOUBT = 0.25
-CHANCE = 2.0  # standard errors of disagreement that do not count against a sender in good standing
-TRUSTED = 2.0  # standing from which
+CHANCE = 2.0  # standard errors of disagreement that do not count against a sender with a good reputation
+TRUSTED = 2.0  # reputation from which
 TRUSTED_CHANCE = 3.5  # so many do not: near its best, a model gains nothing by some honest devices
 MOST_REPUTATION = 12.0
 LEAST_REPUTATION = -2.5
@@ -55,16 +55,16 @@ class Screen(Step):
         if not updates:
             return StepResult(state, updates)
         evaluator = evaluator_for(round.validation)
-        record = msgspec.structs.replace(state.reputations, reputation=dict(state.reputations.reputation))
-        if due(record.scale, round.id.server):
+        reputations = msgspec.structs.replace(state.reputations, reputation=dict(state.reputations.reputation))
+        if due(reputations.scale, round.id.server):
             reference = reference_update(round, round.validation.rows)
-            record.scale = scale_of(evaluator, reference, round.id.server)
-        passed = screen(evaluator, {name: one.update for name, one in updates.items()}, record)
+            reputations.scale = scale_of(evaluator, reference, round.id.server)
+        passed = screen(evaluator, {name: one.update for name, one in updates.items()}, reputations)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
             for name, update in passed.updates.items()
         }
-        return StepResult(replace(state, reputations=record), kept, Measurements(passed.reasons))
+        return StepResult(replace(state, reputations=reputations), kept, Measurements(passed.reasons))
 
 
 def reference_update(round: Round, rows: Rows) -> Update:
@@ -156,16 +156,16 @@ def with_bounded_buffers(update: Update, validation: ValidationSet, scale: Scale
     return Update(update.values, update.positions, buffers)
 
 
-def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], record: Reputations) -> Screened:
-    """`record` gives the scale, and is brought up to date."""
-    scale = record.scale
+def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations) -> Screened:
+    """`reputations` gives the scale, and is brought up to date."""
+    scale = reputations.scale
     updates = {name: with_bounded_buffers(update, evaluator.validation, scale) for name, update in updates.items()}
     evidence = evaluator.examine(list(updates.values()))
     if math.isfinite(scale.length):
-        record.length = max(scale.length, REFERENCE_FADING * record.length)
+        reputations.length = max(scale.length, REFERENCE_FADING * reputations.length)
     passed, reasons = {}, {}
     for name, found in zip(updates, evidence, strict=True):
-        reputation = record.reputation[name] = reputation_after(record.reputation.get(name, 0.0), found)
+        reputation = reputations.reputation[name] = reputation_after(reputations.reputation.get(name, 0.0), found)
         if reason := fault(found, scale) or (
             "its updates point the wrong way" if reputation < LEAST_REPUTATION else ""
         ):
@@ -176,7 +176,7 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], record: Re
         return Screened({}, {}, reasons)
 
     # With no reference to go by yet, the most modest update stands in for it.
-    longest = LONGEST * (record.length or min(found.length for found in passed.values()))
+    longest = LONGEST * (reputations.length or min(found.length for found in passed.values()))
     clips = {name: min(1.0, longest / found.length) if found.length else 1.0 for name, found in passed.items()}
     effects = {name: clips[name] * found.effect for name, found in passed.items()}
     full = min(FULL_EFFECT * scale.effect, max(effects.values()) / 2)

@@ -65,7 +65,7 @@ class Outbox:
         self._store.put(ChildKey.RESIDUAL_OF, pack(last))
 
     def settle(self, instruction: TrainInstruction) -> None:
-        """Act on what the parent says of the last update. It says so only once, so this is done for every order."""
+        """Act on what the parent says of the last update. It says so only once, so this is done for every request."""
         about = self._store.get(ChildKey.RESIDUAL_OF) if instruction.unused else None
         if (
             not instruction.unused

@@ -1,4 +1,4 @@
-"""A parent's side of the way down: the models that it has handed out, as a path of changes.
+"""A parent's side of the way down: the models that it has sent out, as a path of changes.
 
 The server's models are *lasting*: every child keeps the latest that it has seen. An edge passes the server's changes
 on as they are, and adds *passing* ones of its own for its later edge rounds, which the next server round discards.

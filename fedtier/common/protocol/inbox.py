@@ -1,4 +1,4 @@
-"""A child's side of the way down: from a request to the briefing and the model that it means."""
+"""A child's side of the way down: from a request to the run set-up and the model that it means."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class TrainInstruction:
 
 
 class Inbox:
-    """Keeps in the store what travels only once: the brief, frozen weights, and the model that changes build on."""
+    """Keeps in the store what travels only once: the run set-up, frozen weights, and the base model."""
 
     def __init__(self, store: Store, setups: RunSetups) -> None:
         self._store, self._setups = store, setups
@@ -38,7 +38,7 @@ class Inbox:
         self._setup: RunSetup | None = None
 
     def open(self, request: Request) -> TrainInstruction | Reply:
-        """The order, or the reply that asks for what this node lacks."""
+        """The instruction, or the reply that asks for what this node lacks."""
         setup = self._set_up(request)
         if isinstance(setup, Reply):
             return setup
@@ -46,7 +46,7 @@ class Inbox:
             try:
                 weights = self._followed(request, setup)
             except MalformedError:
-                if request.model and not self._store.get(ChildKey.CACHED):  # then nothing held is to blame
+                if request.model and not self._store.get(ChildKey.CACHED):  # then no cached model is to blame
                     raise
                 self._store.put(ChildKey.CACHED, None)
                 return Reply(request.round_id, "lacks", reason=Lack.MODEL)

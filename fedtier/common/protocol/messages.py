@@ -43,10 +43,10 @@ class Route(Wire, frozen=True):
 
 
 class Unused(Wire, frozen=True):
-    """The parent has used no update of this child's from that turn on."""
+    """The parent has used no update of this child's from that round on."""
 
     round_id: RoundId
-    rejected: bool  # that turn's; any other came too late
+    rejected: bool  # that round's; any other came too late
 
 
 class Request(Wire, frozen=True):

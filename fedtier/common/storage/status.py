@@ -32,7 +32,7 @@ class Node(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Status(msgspec.Struct, frozen=True):
     format: int
     written: Moment
-    # waiting: for nodes to join; paused: below the quorum; finishing: handing out the final model
+    # waiting: for nodes to join; paused: below the quorum; finishing: delivering the final model
     state: Literal["waiting", "training", "paused", "finishing", "finished", "stopped"]
     reason: str  # for waiting, paused and stopped
     round: int  # rounds done

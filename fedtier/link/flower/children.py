@@ -40,7 +40,7 @@ class Children(Protocol):
     way_down: Rate | None  # how far the model's changes are compressed for them
 
     def begin(self, round_id: RoundId, weights: Weights, lr_factor: float) -> None:
-        """Start a round in which `weights` are handed out to train on."""
+        """Start a round in which `weights` are sent out to train on."""
 
     def request(self, name: str) -> RecordDict: ...
 
@@ -58,7 +58,7 @@ class Children(Protocol):
 class _Ledger(msgspec.Struct):
     """What the parent believes of each child. A child corrects it by saying what it lacks."""
 
-    briefed: set[str] = msgspec.field(default_factory=set)
+    has_setup: set[str] = msgspec.field(default_factory=set, name="briefed")
     holds: dict[str, tuple[bytes, ...]] = msgspec.field(default_factory=dict)
     unused: dict[str, Unused] = msgspec.field(default_factory=dict)
 
@@ -85,7 +85,7 @@ class OurChildren:
         elif self.feed.anchor == self.feed.tip:
             self.feed.resume(weights)
 
-    def hand_over(self, final: Final, weights: Weights) -> None:
+    def prepare_delivery(self, final: Final, weights: Weights) -> None:
         """Have the children keep `weights` as the run's model."""
         self.begin(RoundId(final.rounds), weights, 1.0)
         self._final, self._file = True, final.file
@@ -95,7 +95,7 @@ class OurChildren:
         setup, ledger = self._setup, self._ledger
         # A newcomer is taken to have built the first model from the seed.
         holds = ledger.holds.get(name, (self.feed.first,)) if self.way_down else ()
-        needs = (name not in ledger.briefed, name in self._unfrozen, holds, ledger.unused.get(name))
+        needs = (name not in ledger.has_setup, name in self._unfrozen, holds, ledger.unused.get(name))
         if needs not in self._requests:
             setup_message = (setup.for_edges if self._edges else setup.for_devices) if needs[0] else None
             frozen = memoryview(frozen_bytes(setup.model)) if needs[1] else None
@@ -115,7 +115,7 @@ class OurChildren:
             )
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
-        ledger.briefed.add(name)
+        ledger.has_setup.add(name)
         self._unfrozen.discard(name)
         return self._requests[needs]
 
@@ -125,7 +125,7 @@ class OurChildren:
             raise MalformedError(f"it answers round {said.round_id}, not {self._round_id}")
         if said.kind == "lacks":
             if said.reason == Lack.SETUP:
-                self._ledger.briefed.discard(name)
+                self._ledger.has_setup.discard(name)
             elif said.reason == Lack.FROZEN:
                 self._unfrozen.add(name)
             else:

@@ -17,7 +17,7 @@ from fedtier.link.flower.children import Answer, Children
 from fedtier.link.flower.messages import instruction
 
 log = logging.getLogger(__name__)
-MAX_ASKS = 4  # a child may lack the brief, the frozen weights and the model, one after another
+MAX_ASKS = 4  # a child may lack the run set-up, the frozen weights and the model, one after another
 
 
 def _size(content: RecordDict) -> int:
@@ -50,8 +50,8 @@ class Poll:
         self.to_ask.append(name)
 
     def forget(self, name: str) -> None:
-        for record in (self.nodes, self.answers, self._asks, self._began, self._took):
-            record.pop(name, None)
+        for by_name in (self.nodes, self.answers, self._asks, self._began, self._took):
+            by_name.pop(name, None)
         self._failed.discard(name)
 
     @property

@@ -39,12 +39,12 @@ class Place:
 
 class Child:
     def __init__(
-        self, place: Place, store: Checkpoint, uplink: LinkClient, changed: threading.Event, vitals: Vitals
+        self, place: Place, store: Checkpoint, link: LinkClient, changed: threading.Event, vitals: Vitals
     ) -> None:
-        self.place, self.store, self.uplink, self.changed = place, store, uplink, changed
-        self.vitals, vitals.uplink = vitals, uplink
+        self.place, self.store, self.link, self.changed = place, store, link, changed
+        self.vitals, vitals.link = vitals, link
         self.run = (store.get(ChildKey.RUN) or b"").decode()
-        self._reported = Holds(uplink.holds)
+        self._reported = Holds(link.holds)
 
     def join(self, run: str) -> bool:
         """Returns whether the run is new to this node. If so, the state of the last run is cleared."""
@@ -61,30 +61,30 @@ class Child:
         """Commit how the run has ended for this node, and tell its parent. None: it has not, or the model is lost."""
         self.store.put(NodeKey.ENDING, pack(final) if final else None)
         self.store.commit()
-        if (holds := Holds(final, self.uplink.model)) != self._reported:
+        if (holds := Holds(final, self.link.model)) != self._reported:
             self._reported = holds
-            self.uplink.tell(holds)
+            self.link.tell(holds)
 
-    def heed(self) -> None:
+    def note_withheld(self) -> None:
         """Store the ending if the parent's notice says that the run's model is withheld."""
-        final = self.uplink.notice and self.uplink.notice.ended
-        if final and final.withheld and final != self.uplink.holds and not self._outdated():
+        final = self.link.notice and self.link.notice.ended
+        if final and final.withheld and final != self.link.holds and not self._outdated():
             log.warning("run %s is over, and the server has withheld its model. Devices keep theirs", final.run)
             self._note_parent()
             self.hold(final)
 
     def _note_parent(self) -> None:
-        self.store.put(NodeKey.PARENT, self.uplink.parent.encode())
-        if notice := self.uplink.notice:
-            self.store.put(NodeKey.LAST_HEARD, pack((self.uplink.notice_from, notice.issued)))
+        self.store.put(NodeKey.PARENT, self.link.parent.encode())
+        if notice := self.link.notice:
+            self.store.put(NodeKey.LAST_HEARD, pack((self.link.notice_from, notice.issued)))
 
     def _outdated(self) -> bool:
         """Whether this device has moved to an edge that last heard from the server before its earlier edge did."""
-        heard, notice = self.store.get(NodeKey.LAST_HEARD), self.uplink.notice
+        heard, notice = self.store.get(NodeKey.LAST_HEARD), self.link.notice
         if not heard or not notice or self.place.role != "client":
             return False
         parent, issued = unpack(heard, tuple[str, float])
-        return parent != self.uplink.notice_from and notice.issued < issued
+        return parent != self.link.notice_from and notice.issued < issued
 
     def answer(self, payload: Payload, respond: Callable[[Request], Reply]) -> None:
         """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
@@ -105,15 +105,13 @@ class Child:
                 if isinstance(error, UnfitError)
                 else "its model or data does not fit the run; its own log says why"
             )
-            self.uplink.reply(
-                payload, pack(Reply(request.round_id if request else RoundId(0), "failed", reason=reason))
-            )
+            self.link.reply(payload, pack(Reply(request.round_id if request else RoundId(0), "failed", reason=reason)))
             self.vitals.replied("failed")
             if not self.place.stay:
                 raise
             log.warning("staying out of this round: %s", error)
             return
-        self.uplink.reply(payload, body)
+        self.link.reply(payload, body)
 
     def _reply_once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
         asked = pack((request.run, request.round_id, request.final, request.route.digest))
@@ -137,7 +135,7 @@ class Child:
             self.store.put(NodeKey.LAST_REQUEST, asked)
             self.store.put(NodeKey.LAST_REPLY, body)
         final = Final(request.run, request.round_id.server, request.file) if reply.kind == "stored" else None
-        self.hold(final if worked else self.uplink.holds)
+        self.hold(final if worked else self.link.holds)
         self._count(request, reply, time.monotonic() - began)
         return body
 
@@ -152,8 +150,8 @@ class Child:
 
     def over(self) -> bool:
         """Whether the run has ended for this node, and its parent has no later run or is no longer there to ask."""
-        holds, notice = self.uplink.holds, self.uplink.notice
-        return holds is not None and (holds == notice.ended if notice else self.uplink.away > PATIENCE)
+        holds, notice = self.link.holds, self.link.notice
+        return holds is not None and (holds == notice.ended if notice else self.link.away > PATIENCE)
 
 
 @contextmanager
@@ -165,19 +163,19 @@ def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lamb
         raise InputError(f"--state {place.state}: {error.strerror}. Choose a folder that can be written.") from None
     store, changed = Checkpoint(place.state / STATE_FILE), threading.Event()
     try:
-        uplink = LinkClient(place.name, place.role, place.parents, place.credentials, changed)
+        link = LinkClient(place.name, place.role, place.parents, place.credentials, changed)
         if (last := (store.get(NodeKey.PARENT) or b"").decode()) in place.parents:
-            uplink.parent = last
+            link.parent = last
         if holds := store.get(NodeKey.ENDING):
-            uplink.holds = unpack(holds, Final)
-        check(child := Child(place, store, uplink, changed, vitals))
-        if uplink.holds and not place.stay:
+            link.holds = unpack(holds, Final)
+        check(child := Child(place, store, link, changed, vitals))
+        if link.holds and not place.stay:
             log.info(
                 "run %s is over for this node, which waits %.0f s for another; with --stay, for good",
-                uplink.holds.run,
+                link.holds.run,
                 PATIENCE,
             )
-        with uplink:
+        with link:
             yield child
     finally:
         store.close()

@@ -38,7 +38,7 @@ def _of_any_node(vitals: Vitals) -> Iterator[Metric]:
     yield SummaryMetricFamily("fedtier_round_seconds", "Time for its part of a round.", vitals.timed, vitals.seconds)
     yield _gauge("last_round_seconds", "Time for its part of the last round.", vitals.last_seconds)
     yield _gauge("last_success_timestamp_seconds", "When that ended; 0 before the first.", vitals.last_success)
-    links = {"parent": vitals.uplink, "children": vitals.roster and vitals.roster.grid}
+    links = {"parent": vitals.link, "children": vitals.roster and vitals.roster.grid}
     traffic: dict[tuple[str, ...], float] = {
         (peer, way): size for peer, link in links.items() if link for way, size in vars(link.traffic).items()
     }
@@ -46,9 +46,9 @@ def _of_any_node(vitals: Vitals) -> Iterator[Metric]:
 
 
 def _of_a_child(vitals: Vitals) -> Iterator[Metric]:
-    if uplink := vitals.uplink:
-        yield _gauge("parent_connected", "1 while it has a connection to its parent.", not uplink.away)
-        yield _by([], "parent_connections", "Connections made to a parent.", {(): uplink.connections})
+    if link := vitals.link:
+        yield _gauge("parent_connected", "1 while it has a connection to its parent.", not link.away)
+        yield _by([], "parent_connections", "Connections made to a parent.", {(): link.connections})
         yield _by(["kind"], "replies", "Replies to its parent.", {(k,): vitals.replies.get(k, 0) for k in REPLIES})
 
 

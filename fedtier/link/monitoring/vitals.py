@@ -23,7 +23,7 @@ class Vitals:
 
     name: str
     role: Role
-    uplink: "LinkClient | None" = None
+    link: "LinkClient | None" = None
     roster: "Roster | None" = None
     state: Callable[[], str] | None = None  # a server's
     rounds: int | None = None  # planned; only a server knows

@@ -20,7 +20,7 @@ from fedtier.common.task.sampling import class_wise
 
 STAND_INS = 500  # rows, as many as a flat server scores on
 HALVINGS = 4
-LEAST_AGREEMENT = -0.25  # at which a sender's standing neither rises nor falls
+LEAST_AGREEMENT = -0.25  # at which a sender's reputation neither rises nor falls
 
 
 class Coalition:

@@ -55,7 +55,7 @@ def test_with_no_limit_there_is_room_for_the_most_children(monkeypatch):
 def test_a_full_parent_refuses_a_child_with_the_remedy_and_takes_it_when_another_leaves(wires, monkeypatch, logged):
     monkeypatch.setattr(Capacity, "of", lambda _: Capacity(files=99, connections=9, children=2))
     grid = wires.grid()
-    a, b, c = wires.child(grid, "a"), wires.child(grid, "b"), wires.uplink("c", grid.port)
+    a, b, c = wires.child(grid, "a"), wires.child(grid, "b"), wires.link("c", grid.port)
     logged("refused c at", "99 open files", "ulimit -Hn")
     logged("no connection to", "the parent is full")
     assert served(grid, a, "a") and "c" not in grid.peers
@@ -73,5 +73,5 @@ def test_a_crowd_that_dials_at_once_leaves_the_parent_its_own_files(wires):
         assert parent.stdout.readline() == "True\n"
         for connection in crowd:
             connection.close()
-        uplink = wires.uplink("a", port)
-        until(lambda: uplink.connections)
+        link = wires.link("a", port)
+        until(lambda: link.connections)

@@ -24,7 +24,7 @@ def grid(wires):
 def test_a_certificate_of_another_fleet_gets_no_connection(wires, grid, tmp_path, logged):
     foreign = Wires(tmp_path / "other").credentials("stranger")
     trusting = dataclasses.replace(foreign, parents=wires.credentials("honest").parents)
-    wires.uplink("stranger", grid.port, credentials=trusting)
+    wires.link("stranger", grid.port, credentials=trusting)
     logged("no connection to")
     assert list(grid.peers) == ["honest"]
 
@@ -32,12 +32,12 @@ def test_a_certificate_of_another_fleet_gets_no_connection(wires, grid, tmp_path
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_revoked_node_is_refused_and_gives_up(wires, grid, logged, connected):
     wires.credentials("a")
-    uplink = wires.child(grid, "a") if connected else None
+    link = wires.child(grid, "a") if connected else None
     wires.fleet.revoke("a")
     grid.revoke(wires.fleet.revoked())
-    uplink = uplink or wires.uplink("a", grid.port)
+    link = link or wires.link("a", grid.port)
     with pytest.raises(InputError, match="refused a: its certificate is revoked"):
-        until(uplink.check, 20)
+        until(link.check, 20)
     logged("refused a at", "revoked")
     assert grid.get_node_ids() == [node_id("honest")]
 

@@ -23,7 +23,7 @@ def counter(wires, grid):
 
         def exchange(body):
             ask(grid, "a", body)
-            child.answer(until(lambda: child.uplink.request), respond)
+            child.answer(until(lambda: child.link.request), respond)
             return unpack(reply_of(grid, "a"), Reply)
 
         yield exchange

@@ -26,17 +26,17 @@ class Site:
 
     def __init__(self, wires, names):
         self.wires, self.grid, self.store = wires, wires.grid(), MemoryStore()
-        self.uplinks, self.says, self.when_paused, self.pauses = {}, {}, None, []
+        self.links, self.says, self.when_paused, self.pauses = {}, {}, None, []
         self.roster = Roster(self.grid, self.store, self._on_tick)
         for name in names:
             self.join(name)
         self.admits(*names)
 
     def join(self, name):
-        self.uplinks[name], self.says[name] = self.wires.child(self.grid, name), b"kept"
+        self.links[name], self.says[name] = self.wires.child(self.grid, name), b"kept"
 
     def leave(self, name):
-        self.uplinks.pop(name).__exit__(None)
+        self.links.pop(name).__exit__(None)
         until(lambda: not self.grid.peers[name].connection)
 
     def admits(self, *names):
@@ -54,9 +54,9 @@ class Site:
         if self.roster.paused and not self.pauses:
             self.pauses.append(self.roster.paused)
             self.when_paused()
-        for name, uplink in self.uplinks.items():
-            if (request := uplink.request) and name in self.says:
-                uplink.reply(request, self.says[name])
+        for name, link in self.links.items():
+            if (request := link.request) and name in self.says:
+                link.reply(request, self.says[name])
 
 
 def test_children_join_late_leave_and_return(wires, logged):
@@ -88,7 +88,7 @@ def test_a_slow_child_is_left_out_until_it_has_caught_up(wires, deadline):
 def test_a_child_that_is_back_within_the_deadline_is_waited_for(wires):
     site = Site(wires, "ab")
     site.leave("b")
-    threading.Timer(0.5, lambda: setattr(site, "uplinks", site.uplinks | {"b": wires.child(site.grid, "b")})).start()
+    threading.Timer(0.5, lambda: setattr(site, "links", site.links | {"b": wires.child(site.grid, "b")})).start()
     assert site.round(deadline=15) == {"a": "kept", "b": "kept"}
 
 
