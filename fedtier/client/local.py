@@ -66,7 +66,7 @@ def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> Se
 
 
 def self_validation_for(instruction: TrainInstruction) -> SelfValidation:
-    if not hasattr(_thread, "yardstick"):  # a thread serves the devices of an edge one after another
+    if not hasattr(_thread, "validation"):  # a thread serves the devices of an edge one after another
         _thread.validation = functools.lru_cache(maxsize=1)(_self_validation)
     found: SelfValidation = _thread.validation(instruction.setup, instruction.weights, instruction.round_id.server)
     return found
