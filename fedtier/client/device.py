@@ -12,8 +12,7 @@ from torch import nn
 from fedtier.client.arrays import arrays_of, tensors_of
 from fedtier.client.local import finish, prepare
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
-from fedtier.common.compression.outbox import Outbox
-from fedtier.common.compression.serialising import decode
+from fedtier.common.compression.outbox import Outbox, received
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.model.metrics import evaluate
@@ -78,7 +77,7 @@ class Device(NumPyClient):
         if reply.update is None:
             return [np.array(array) for array in parameters], 1, metrics
         layout = self._model.layout
-        update = decode(reply.update, layout)
+        update = received(reply, layout)
         changes = layout.tensors(Weights(update.add_to(torch.zeros_like(weights.parameters)).cpu(), update.buffers))
         buffers = {name for slot in layout.buffers for name in slot.names}  # which are sent as they are
         arrays = [

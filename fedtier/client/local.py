@@ -109,22 +109,22 @@ def validate(validation: SelfValidation, updates: Sequence[Update], tolerance: f
 
 def finish(prepared: Sequence[Work], trained: Sequence[Trained]) -> list[Reply]:
     """Each device's update, if the model that the edge will make of it passes validation. All are of one run."""
-    setup, owed = prepared[0].instruction.setup, {}
+    setup, deltas = prepared[0].instruction.setup, {}
     replies = [Reply(one.instruction.round_id, "abstained", reason="diverged") for one in prepared]
     for i, (one, result) in enumerate(zip(prepared, trained, strict=True)):
         one.outbox.settle(one.instruction)
         delta = difference(result.weights, one.instruction.weights)
         if finite(delta.values, delta.buffers):
-            owed[i] = one.outbox.with_residual(one.instruction, delta)
-    drafted = dict(zip(owed, drafts(setup, list(owed.values()), setup.from_devices), strict=True))
+            deltas[i] = one.outbox.with_residual(one.instruction, delta)
+    drafted = dict(zip(deltas, drafts(setup, list(deltas.values()), setup.from_devices), strict=True))
     for validation in {prepared[i].validation for i in drafted}:
         own = [i for i in drafted if prepared[i].validation is validation]
-        passed = validate(validation, [drafted[i].update for i in own], setup.settings.client.tolerance)
+        passed = validate(validation, [drafted[i].outgoing.update for i in own], setup.settings.client.tolerance)
         for i, valid in zip(own, passed, strict=True):
             one, draft = prepared[i], drafted[i]
             if valid:
                 one.outbox.sent(one.instruction, draft)
-                replies[i] = Reply(one.instruction.round_id, "update", memoryview(draft.encoded), one.examples)
+                replies[i] = Reply(one.instruction.round_id, "update", draft.in_reply(), one.examples)
                 replies[i] = replies[i].with_metrics(trained[i].metrics)
             else:
                 replies[i] = Reply(one.instruction.round_id, "abstained", reason="validation")

@@ -103,7 +103,7 @@ class Edge:
         )
         self._outbox.sent(instruction, draft)
         return Reply(
-            instruction.round_id, "update", memoryview(draft.encoded), progress.examples, verdicts=report, times=times
+            instruction.round_id, "update", draft.in_reply(), progress.examples, verdicts=report, times=times
         ).with_metrics(mean_metrics((1, metrics) for metrics in progress.metrics))
 
     def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:

@@ -9,15 +9,15 @@ from flwr.serverapp import Grid
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.local import Prepared, finish
 from fedtier.client.node import DeviceNode
-from fedtier.common.protocol.messages import Reply, Request, pack, unpack
+from fedtier.common.protocol.messages import Reply, Request, unpack
 from fedtier.common.protocol.run_setup import RunSetups
-from fedtier.common.runtime.threads import dealt, each
+from fedtier.common.runtime.threads import each, split_evenly
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
 from fedtier.common.training.job import Trained
 from fedtier.common.training.trainer import train
 from fedtier.edge.node import Edge
-from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
+from fedtier.link.flower.messages import ThinGrid, answer_in_process, body_of, node_id
 from fedtier.link.flower.poll import Exchange, Poll, ask_everyone
 
 Finish = Callable[[Sequence[Prepared], Sequence[Trained]], list[Reply]]
@@ -54,7 +54,7 @@ class DeviceGrid(ThinGrid):
         asked = [(m, self._devices[m.metadata.dst_node_id], unpack(body_of(m), Request)) for m in messages]
         # Those with the same model share work, and those of a size take equally many steps.
         asked.sort(key=lambda one: (one[2].route.digest, -one[1].size, one[1].name))
-        chunks = each(self._fit, dealt(asked, self._chunk_size))
+        chunks = each(self._fit, split_evenly(asked, self._chunk_size))
         return [reply for chunk in chunks for reply in chunk]
 
     def _fit(self, chunk: Sequence[tuple[Message, DeviceNode, Request]]) -> list[Message]:
@@ -62,7 +62,7 @@ class DeviceGrid(ThinGrid):
         prepared = [step for step in steps if isinstance(step, Prepared)]
         finished = iter(self._finish(prepared, train([step.job for step in prepared])) if prepared else ())
         replies = [step if isinstance(step, Reply) else next(finished) for step in steps]
-        return [answer(message, pack(reply)) for (message, *_), reply in zip(chunk, replies, strict=True)]
+        return [answer_in_process(message, reply) for (message, *_), reply in zip(chunk, replies, strict=True)]
 
 
 class EdgeGrid(ThinGrid):
@@ -81,14 +81,17 @@ class EdgeGrid(ThinGrid):
         replies = []
         while running:
             steps = dict(zip(running, each(_advance, list(running), in_turn=self._in_turn), strict=True))
-            replies += [answer(running.pop(edge), step) for edge, step in steps.items() if isinstance(step, bytes)]
+            replies += [
+                answer_in_process(running.pop(edge), step) for edge, step in steps.items() if isinstance(step, Reply)
+            ]
             ask_everyone([step for step in steps.values() if isinstance(step, Poll)], self._devices)
         return replies
 
 
-def _advance(exchange: Exchange[Reply]) -> Poll | bytes:
+def _advance(exchange: Exchange[Reply]) -> Poll | Reply:
     """An edge's next poll of its devices, or at last its reply."""
     try:
         return next(exchange)
     except StopIteration as end:
-        return pack(end.value)
+        reply: Reply = end.value
+        return reply

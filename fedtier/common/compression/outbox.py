@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedtier.common.compression.serialising import decode, encode
+from fedtier.common.compression.serialising import as_sent, decode, encode, well_formed
 from fedtier.common.compression.top_k import Rate, compress
 from fedtier.common.compression.update import Update, sparse
+from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.inbox import TrainInstruction
-from fedtier.common.protocol.messages import RoundId, pack, unpack
+from fedtier.common.protocol.messages import Reply, RoundId, pack, unpack
 from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.runtime.hardware import crowded
 from fedtier.common.storage.store import ChildKey, Store
 
 # What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
@@ -26,11 +29,27 @@ class _Last(msgspec.Struct):
     round_id: RoundId = msgspec.field(name="turn")
 
 
+class Outgoing:
+    """An update on its way. It stands in a `Reply` for its bytes, which a parent in the same process can do without."""
+
+    def __init__(self, update: Update, layout: Layout, encoded: bytes | None) -> None:
+        """`update` is as the parent will read it. With nothing `encoded` it is dense, and is encoded when needed."""
+        self.update, self._layout, self._encoded = update.placed(layout.device), layout, encoded
+
+    def __len__(self) -> int:
+        return self._layout.wire.dense_size if self._encoded is None else len(self._encoded)
+
+    def __bytes__(self) -> bytes:
+        return encode(self.update, self._layout) if self._encoded is None else self._encoded
+
+
 @dataclass(frozen=True)
 class Draft:
-    encoded: bytes
-    update: Update  # as the parent will read it
+    outgoing: Outgoing
     residual: Tensor | None  # what does not travel
+
+    def in_reply(self) -> memoryview:
+        return cast(memoryview, self.outgoing)
 
 
 class Outbox:
@@ -42,6 +61,7 @@ class Outbox:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._on_gpu: tuple[bytes, Tensor] | None = None  # the stored residual, and its description in the store
 
     def with_residual(self, instruction: TrainInstruction, delta: Update) -> Update:
         """`delta`, which is dense, with what is left over from earlier updates added in place."""
@@ -57,12 +77,14 @@ class Outbox:
 
     def sent(self, instruction: TrainInstruction, draft: Draft) -> None:
         if draft.residual is not None:
-            self._keep(draft.residual, _Last(draft.encoded, instruction.round_id))
+            self._keep(draft.residual, _Last(bytes(draft.outgoing), instruction.round_id))
 
     def _keep(self, residual: Tensor, last: _Last) -> None:
         # Half the size. Its rounding error is a few thousandths of what compression itself left out.
-        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": residual.to(torch.bfloat16).cpu()}))
-        self._store.put(ChildKey.RESIDUAL_OF, pack(last))
+        halved, about = residual.to(torch.bfloat16), pack(last)
+        self._store.put(ChildKey.RESIDUAL, safetensors.torch.save({"residual": halved.cpu()}))
+        self._store.put(ChildKey.RESIDUAL_OF, about)
+        self._on_gpu = None if halved.is_cpu or crowded(halved.device) else (about, halved)
 
     def settle(self, instruction: TrainInstruction) -> None:
         """Act on what the parent says of the last update. It says so only once, so this is done for every request."""
@@ -84,6 +106,8 @@ class Outbox:
             )
 
     def _residual(self, instruction: TrainInstruction) -> Tensor:
+        if self._on_gpu and self._on_gpu[0] == self._store.get(ChildKey.RESIDUAL_OF):
+            return self._on_gpu[1].float()
         return (
             safetensors.torch.load(self._store.get(ChildKey.RESIDUAL) or b"")["residual"]
             .to(instruction.setup.model.device)
@@ -91,18 +115,24 @@ class Outbox:
         )
 
 
-def drafts(setup: RunSetup, owed: Sequence[Update], rate: Rate | None) -> list[Draft]:
-    """For several nodes at once, from what each is `with_residual`."""
+def drafts(setup: RunSetup, deltas: Sequence[Update], rate: Rate | None) -> list[Draft]:
+    """For several nodes at once, from their updates `with_residual`."""
     layout = setup.model.layout
     if rate is None:
-        updates = map(sparse, owed) if setup.settings.client.l1 else owed
-        return [Draft(encode(update, layout), update, None) for update in updates]
+        updates = [as_sent(sparse(update), layout) for update in deltas] if setup.settings.client.l1 else deltas
+        return [Draft(Outgoing(u, layout, None if u.positions is None else encode(u, layout)), None) for u in updates]
     return [
-        Draft(encoded, update, update.add_to(whole.values, -1.0))
-        for whole, (encoded, update) in zip(owed, compress(owed, layout, rate), strict=True)
+        Draft(Outgoing(update, layout, encoded), update.add_to(whole.values, -1.0))
+        for whole, (encoded, update) in zip(deltas, compress(deltas, layout, rate), strict=True)
     ]
 
 
 def _rounds_between(last: RoundId, instruction: TrainInstruction) -> int:
     per_round = instruction.setup.settings.edge.rounds if instruction.round_id.edge else 1
     return max(0, (instruction.round_id.server - last.server) * per_round + instruction.round_id.edge - last.edge - 1)
+
+
+def received(reply: Reply, layout: Layout) -> Update:
+    """The reply's update, well formed. Raises MalformedError."""
+    sent: object = reply.update
+    return well_formed(sent.update, layout) if isinstance(sent, Outgoing) else decode(reply.update or b"", layout)

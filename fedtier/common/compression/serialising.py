@@ -13,17 +13,22 @@ from fedtier.common.protocol.messages import unsqueeze
 
 def update_of(packet: Packet, layout: Layout) -> Update:
     values, positions = packet.entries(layout.wire)
-    places = None if positions is None else torch.from_numpy(positions).to(layout.device)
-    return Update(torch.from_numpy(values).to(layout.device), places, torch.from_numpy(packet.buffers))
+    places = None if positions is None else torch.from_numpy(positions)
+    return Update(torch.from_numpy(values), places, torch.from_numpy(packet.buffers)).placed(layout.device)
+
+
+def as_sent(update: Update, layout: Layout) -> Update:
+    """A sparse update travels dense if that is no larger."""
+    if update.positions is None or layout.wire.packet_size(0, len(update.values), 0) < layout.wire.dense_size:
+        return update
+    return Update(update.add_to(update.values.new_zeros(layout.size)), None, update.buffers)
 
 
 def encode(update: Update, layout: Layout) -> bytes:
-    """Exactly. A sparse update, whose positions must ascend, travels dense if that is no larger."""
-    values, positions = update.values, update.positions
-    if positions is not None and layout.wire.packet_size(0, len(values), 0) >= layout.wire.dense_size:
-        values, positions = update.add_to(values.new_zeros(layout.size)), None
-    places = None if positions is None else positions.cpu().numpy()
-    return encode_packet(Packet(values.cpu().contiguous().numpy(), places, update.buffers.numpy()), layout.wire)
+    """Exactly. The positions of a sparse update must ascend."""
+    update = as_sent(update, layout)
+    places = None if update.positions is None else update.positions.cpu().numpy()
+    return encode_packet(Packet(update.values.cpu().contiguous().numpy(), places, update.buffers.numpy()), layout.wire)
 
 
 def decode(data: bytes | memoryview, layout: Layout) -> Update:

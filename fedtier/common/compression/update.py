@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtier.common.runtime.hardware import CPU, crowded
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
@@ -26,9 +28,17 @@ class Update:
 
     def add_to(self, parameters: Tensor, scale: float = 1.0) -> Tensor:
         """In place, without making a sparse update dense."""
+        values = self.values.to(parameters.device)
         if self.positions is None:
-            return parameters.add_(self.values, alpha=scale)
-        return parameters.index_add_(0, self.positions, self.values, alpha=scale)
+            return parameters.add_(values, alpha=scale)
+        return parameters.index_add_(0, self.positions.to(parameters.device), values, alpha=scale)
+
+    def placed(self, device: torch.device) -> "Update":
+        """On that device, unless it is crowded: a round may have more updates than a GPU can hold."""
+        device = CPU if crowded(device) else device
+        return Update(
+            self.values.to(device), None if self.positions is None else self.positions.to(device), self.buffers
+        )
 
     def scaled(self, factor: float) -> "Update":
         return self if factor == 1 else Update(self.values * factor, self.positions, self.buffers)

@@ -198,6 +198,8 @@ class Client(Sender):
     """Learning rate, above 0. Under `adamw` its default is 0.001."""
     schedule: Literal["constant", "cosine"] = "constant"
     """`cosine` lowers the learning rate from round to round, towards 0 after `server.rounds`."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` trains under autocast, which is faster on a recent GPU. Weights and scores stay in float32."""
     proximal: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """FedProx's μ: the loss gains μ/2 times the squared distance from the model received."""
     momentum: Momentum = 0.0

@@ -147,7 +147,7 @@ class Model:
                 )
 
     def inputs(self, x: Tensor) -> Tensor:
-        return self.spec.inputs(x.to(self.device))
+        return self.spec.inputs(moved_to(x, self.device))
 
     def batch(self, rows: Rows, numbers: Indices) -> Any:
         """Those rows, collated and on the model's device. Lazy rows must be read inside a `Stream`."""
@@ -155,7 +155,7 @@ class Model:
         if isinstance(rows, Examples):
             some = rows.take(numbers)
             if as_tensors:
-                return [self.inputs(some.x), some.y.to(self.device)]
+                return [self.inputs(some.x), moved_to(some.y, self.device)]
             read = list(zip(self.spec.inputs(some.x), some.y, strict=True))
         elif as_tensors and not self.supervised and [type(source) for source in rows.sources] == [TensorDataset]:
             return moved_to(list(rows.sources[0][rows.numbers[numbers]]), self.device)  # type: ignore[index]

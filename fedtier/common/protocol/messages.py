@@ -104,7 +104,19 @@ def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str
 
 
 def pack(value: object) -> bytes:
-    return msgspec.msgpack.encode(value)
+    """An object that is not of MessagePack's own types goes as its `bytes`."""
+    return msgspec.msgpack.encode(value, enc_hook=lambda other: other.__bytes__())
+
+
+def packed_size(reply: Reply) -> int:
+    """What `len(pack(reply))` would give."""
+    size = len(reply.update or b"")
+    length_bytes = 1 if size < 1 << 8 else 2 if size < 1 << 16 else 4
+    return (
+        len(pack(msgspec.structs.replace(reply, update=memoryview(b"")))) - 1 + length_bytes + size
+        if size
+        else len(pack(reply))
+    )
 
 
 @functools.cache

@@ -41,10 +41,16 @@ def _try_kernels(device: torch.device) -> None:
     torch.nn.functional.conv2d(x @ x, x).item()
 
 
+@functools.cache
 def memory_budget(device: torch.device) -> int:
     return (
         int(torch.cuda.get_device_properties(device).total_memory) // GPU_SHARE if device.type == "cuda" else CPU_MEMORY
     )
+
+
+def crowded(device: torch.device) -> bool:
+    """Whether what a GPU need not hold had better wait on the CPU."""
+    return device.type == "cuda" and torch.cuda.memory_allocated(device) > GPU_SHARE // 2 * memory_budget(device)
 
 
 def resident(x: Tensor, device: torch.device) -> Tensor:
@@ -55,7 +61,7 @@ def resident(x: Tensor, device: torch.device) -> Tensor:
 def moved_to(batch: Any, device: torch.device, *, copy: bool = False) -> Any:
     """With every tensor in it on `device`, in containers of the same types."""
     if isinstance(batch, Tensor):
-        return batch.to(device, copy=copy)
+        return batch.to(device, copy=copy, non_blocking=batch.is_cpu)
     if isinstance(batch, tuple | list):
         items = [moved_to(item, device, copy=copy) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

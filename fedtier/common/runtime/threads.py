@@ -16,7 +16,7 @@ FEW_PARAMETERS = (
     1 << 20
 )  # below which threads within an operation gain little, and would only change its sumsGROUPS = 16
 
-GROUPS = 16  # at most, that `in_groups` deals the items into
+GROUPS = 16  # at most, that `in_groups` splits the items into
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -85,7 +85,7 @@ def each(work: Callable[[Item], Result], items: Sequence[Item], *, in_turn: bool
             future.cancel()
 
 
-def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+def split_evenly(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
     """In order, in parts of up to `most`: one, or an even number for the cores to share.
 
     The number of cores has no say, because what is computed together is padded together, which changes the sums.
@@ -97,5 +97,5 @@ def dealt(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
 
 def in_groups(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
     """`each`, for work that has a cost of its own to begin. It is given several items, and gives a result for each."""
-    groups = dealt(items, -(-len(items) // GROUPS)) if items and processor() == CPU else [items]
+    groups = split_evenly(items, -(-len(items) // GROUPS)) if items and processor() == CPU else [items]
     return [result for results in each(work, groups) for result in results]

@@ -37,6 +37,7 @@ class Job:
     l1_once: bool = False  # one proximal step at the end stands for all
     optimizer: Literal["sgd", "adamw", "adam"] = "sgd"
     proximal: float = 0.0  # FedProx's μ
+    bfloat16: bool = False  # for the forward pass, where autocast finds it safe
     lr_factor: float = 1.0  # where the run's schedule stands
     step_factor: Callable[[int], float] | None = None  # a further factor for each step
 
@@ -76,6 +77,7 @@ def job_under(
     return Job(
         model, start, rows, batches, client.lr, client.momentum,
         seed=seed, decay=client.decay or 0.0, optimizer=client.optimizer, lr_factor=lr_factor,
+        bfloat16=client.precision == "bfloat16",
     )  # fmt: skip
 
 

@@ -1,8 +1,9 @@
 """The reference trainer: an ordinary `torch.optim` loop, which serves every model, task and dataset."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,73 +11,103 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.model.layout import split
+from fedtier.common.model.replica import Replica
+from fedtier.common.runtime.hardware import moved_to
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
 from fedtier.common.training.job import Job, Trained, shrink_towards
 
 
-def optimizer_for(job: Job, parameters: list[nn.Parameter]) -> Optimizer:
+def train_one(job: Job) -> Trained:
+    with job.model.replica(job.start, training=True) as replica, torch.enable_grad():
+        loop, traits = Loop(job, replica), job.model.traits
+        for step in range(len(job.batches)):
+            with loop.drawing:
+                inputs = loop.inputs(step)
+            with loop.drawing if traits.random else nullcontext():  # threads take turns only at what draws
+                loss = loop.loss(inputs)
+            with loop.drawing if traits.random_later else nullcontext():
+                loss.backward()  # type: ignore[no-untyped-call]
+                loop.step(step, loss.detach())
+        return loop.result()
+
+
+class Inputs(NamedTuple):
+    """All that the loss of one step depends on, apart from the weights."""
+
+    batch: Any
+    row_weights: Tensor
+    offsets: Tensor | None
+
+
+@dataclass
+class Loop:
+    """The parts of one job's loop."""
+
+    job: Job
+    replica: Replica
+
+    def __post_init__(self) -> None:
+        job, model = self.job, self.job.model
+        own_batches = isinstance(job.rows, LazyRows) or (not model.supervised and overrides(model.task, "collate"))
+        self.drawing: AbstractContextManager[object] = (
+            Stream(job.seed) if model.traits.random or own_batches else nullcontext()
+        )
+        self._received = split(model.layout.parameters, job.start.parameters)
+        self._row_weights, self._offsets = job.row_weights, moved_to(job.offsets, model.device)
+        self._optimizer = _optimizer(job, self.replica.parameters)
+        self._rates = [float(group["lr"]) * job.lr_factor for group in self._optimizer.param_groups]
+        self._losses: list[Tensor] = []
+
+    def inputs(self, step: int) -> Inputs:
+        rows, model = self.job.batches[step], self.job.model
+        rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm refuses a single row
+        return Inputs(model.batch(self.job.rows, rows), moved_to(self._row_weights[rows], model.device), self._offsets)
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        model, rows = self.job.model, len(inputs.row_weights)
+        task = replace(model.supervised, offsets=inputs.offsets) if model.supervised else model.task
+        halved = (
+            torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
+            if self.job.bfloat16
+            else nullcontext()
+        )
+        with halved:
+            losses = model.row_losses(self.replica.module, inputs.batch, rows, task)
+        return losses @ inputs.row_weights / rows
+
+    @torch.no_grad()
+    def step(self, step: int, loss: Tensor) -> None:
+        """Once the parameters have their gradients."""
+        job, parameters = self.job, self.replica.parameters
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * job.step_factor(step) if job.step_factor else rate
+        for parameter, start in zip(parameters, self._received, strict=True):
+            if parameter.grad is not None and parameter.grad.is_sparse and not overrides(job.model.task, "optimizer"):
+                parameter.grad = parameter.grad.to_dense()  # as the built-in optimisers need it
+            if job.proximal and parameter.grad is not None:
+                parameter.grad.add_(parameter - start, alpha=job.proximal)
+        self._optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
+        if job.l1 and not job.l1_once:
+            for parameter, start in zip(parameters, self._received, strict=True):
+                shrink_towards(parameter, start, self._rates[0] * job.l1)
+        self._losses.append(loss)
+
+    def result(self) -> Trained:
+        job, weights = self.job, self.replica.weights()
+        if job.l1 and job.l1_once:
+            shrink_towards(weights.parameters, job.start.parameters, len(job.batches) * self._rates[0] * job.l1)
+        job.model.check_constants(self.replica)
+        return Trained(weights, {TRAIN_LOSS: torch.stack(self._losses).mean().cpu().item()})
+
+
+def _optimizer(job: Job, parameters: list[nn.Parameter]) -> Optimizer:
     if own := job.model.task.optimizer(parameters):
         return own
     if job.optimizer == "sgd":
         return SGD(parameters, job.lr, job.momentum, weight_decay=job.decay, fused=True)
     kind: Callable[..., Optimizer] = AdamW if job.optimizer == "adamw" else Adam
     return kind(parameters, job.lr, weight_decay=job.decay, fused=True)
-
-
-def train_one(job: Job) -> Trained:
-    model, supervised = job.model, job.model.supervised
-    task = (
-        model.task
-        if job.offsets is None or not supervised
-        else replace(supervised, offsets=job.offsets.to(model.device))
-    )
-    random = model.traits.random or isinstance(job.rows, LazyRows) or (not supervised and overrides(task, "collate"))
-    stream = Stream(job.seed) if random else nullcontext()
-    later = stream if model.traits.random_later else nullcontext()  # other threads can go on while this one is outside
-    received = split(model.layout.parameters, job.start.parameters.to(model.device))
-    row_weights, losses = job.row_weights, []
-
-    with model.replica(job.start, training=True) as replica, torch.enable_grad():
-        parameters = replica.parameters
-        optimizer = optimizer_for(job, parameters)
-        rates = [float(group["lr"]) * job.lr_factor for group in optimizer.param_groups]
-        for step, rows in enumerate(job.batches):
-            rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm refuses a single row
-            with stream:
-                row_losses = model.row_losses(replica.module, model.batch(job.rows, rows), len(rows), task)
-            loss = row_losses @ row_weights[rows].to(model.device) / len(rows)
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * job.step_factor(step) if job.step_factor else rate
-            with later:
-                loss.backward()  # type: ignore[no-untyped-call]
-                _complete_gradients(job, parameters, received)
-                optimizer.step()
-            for parameter in parameters:
-                parameter.grad = None
-            if job.l1 and not job.l1_once:
-                _shrink(parameters, received, rates[0] * job.l1)
-            losses.append(loss.detach())
-        if job.l1 and job.l1_once:
-            _shrink(parameters, received, len(job.batches) * rates[0] * job.l1)
-        model.check_constants(replica)
-        return Trained(replica.weights(), {TRAIN_LOSS: float(torch.stack(losses).mean())})
-
-
-@torch.no_grad()
-def _complete_gradients(job: Job, parameters: list[nn.Parameter], received: list[Tensor]) -> None:
-    """Make them dense, as the built-in optimisers need, and add FedProx's pull."""
-    for parameter, start in zip(parameters, received, strict=True):
-        if (gradient := parameter.grad) is None:
-            continue
-        if gradient.is_sparse and not overrides(job.model.task, "optimizer"):
-            parameter.grad = gradient = gradient.to_dense()
-        if job.proximal:
-            gradient.add_(parameter - start, alpha=job.proximal)
-
-
-@torch.no_grad()
-def _shrink(parameters: list[nn.Parameter], received: list[Tensor], threshold: float) -> None:
-    for parameter, start in zip(parameters, received, strict=True):
-        shrink_towards(parameter, start, threshold)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from fedtier.common.runtime.threads import FEW_PARAMETERS, dealt, each, one_thread_per_operation
+from fedtier.common.runtime.threads import FEW_PARAMETERS, each, one_thread_per_operation, split_evenly
 from fedtier.common.training.batched.grouping import together
 from fedtier.common.training.batched.stepping import batchable, train_together
 from fedtier.common.training.job import Job, Trained
@@ -36,5 +36,5 @@ def chunks(jobs: Sequence[Job]) -> list[Sequence[int]]:
     for members in alike.values():
         rows = max(len(jobs[i].batches[0]) for i in members)
         size = together(jobs[members[0]].model, rows) if len(members) > 1 else 1
-        groups += dealt(members, size)
+        groups += split_evenly(members, size)
     return groups

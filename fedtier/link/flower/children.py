@@ -8,15 +8,15 @@ import msgspec
 from flwr.app import Message, RecordDict
 
 from fedtier.common.aggregation.verdicts import Kind, Verdict
-from fedtier.common.compression.serialising import decode
+from fedtier.common.compression.outbox import received
 from fedtier.common.compression.top_k import Rate
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import Feed, digest_of_weights
-from fedtier.common.protocol.messages import Lack, Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.messages import Lack, Request, RoundId, Unused, pack, unpack, unpack_verdicts
 from fedtier.common.protocol.run_setup import RunSetup, frozen_bytes
 from fedtier.common.storage.store import ParentKey, Store
-from fedtier.link.flower.messages import body_of, record
+from fedtier.link.flower.messages import record, reply_in
 from fedtier.link.grpc.frames import Final
 
 ENVELOPE = 1 << 16  # with room for a client's own metrics
@@ -120,7 +120,7 @@ class OurChildren:
         return self._requests[needs]
 
     def read(self, name: str, reply: Message) -> Answer | None:
-        said = unpack(body_of(reply), Reply)
+        said = reply_in(reply)
         if said.round_id != self._round_id:
             raise MalformedError(f"it answers round {said.round_id}, not {self._round_id}")
         if said.kind == "lacks":
@@ -137,7 +137,7 @@ class OurChildren:
         if said.kind != "update":
             return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
         try:
-            update = decode(said.update or b"", self._setup.model.layout)
+            update = received(said, self._setup.model.layout)
             return Answer(update, said.examples, below=below, metrics=said.all_metrics())
         except MalformedError as error:
             return Answer(verdict="malformed", reason=str(error), below=below)

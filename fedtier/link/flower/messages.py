@@ -12,6 +12,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedtier.common.errors import MalformedError, RunError
+from fedtier.common.protocol.messages import Reply, pack, packed_size, unpack
 from fedtier.common.runtime.seeds import derive
 
 KEY = "fedtier"
@@ -44,6 +45,34 @@ def instruction(content: RecordDict, node: int, kind: str = MessageType.TRAIN) -
 
 def answer(message: Message, body: bytes) -> Message:
     return Message(record(body), reply_to=message)
+
+
+class _Unpacked(Array):
+    """A reply whose bytes are made only if someone reads them."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.dtype, self.shape, self.stype, self.reply = "uint8", (packed_size(reply),), KEY, reply
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        return pack(self.reply)
+
+
+def answer_in_process(message: Message, reply: Reply) -> Message:
+    """As `answer`, but a parent in this process gets the very update, which then never leaves its processor."""
+    arrays = ArrayRecord()
+    arrays[KEY] = _Unpacked(reply)  # the constructor would read its bytes
+    return Message(RecordDict({KEY: arrays}), reply_to=message)
+
+
+def reply_in(message: Message) -> Reply:
+    array = message.content.array_records.get(KEY, ArrayRecord()).get(KEY)
+    return array.reply if isinstance(array, _Unpacked) else unpack(body_of(message), Reply)
+
+
+def size_of(content: RecordDict) -> int:
+    arrays = (array for record in content.array_records.values() for array in record.values())
+    return sum(array.shape[0] if isinstance(array, _Unpacked) else len(array.data) for array in arrays)
 
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = 300) -> list[int]:

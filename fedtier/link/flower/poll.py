@@ -7,21 +7,17 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.errors import MalformedError
 from fedtier.common.runtime.threads import each
 from fedtier.link.flower.children import Answer, Children
-from fedtier.link.flower.messages import instruction
+from fedtier.link.flower.messages import instruction, size_of
 
 log = logging.getLogger(__name__)
 MAX_ASKS = 4  # a child may lack the run set-up, the frozen weights and the model, one after another
-
-
-def _size(content: RecordDict) -> int:
-    return sum(len(array.data) for arrays in content.array_records.values() for array in arrays.values())
 
 
 class Poll:
@@ -66,7 +62,7 @@ class Poll:
         names, ready, self.to_ask, self.ready = self.to_ask, self.ready, [], []
         contents = {name: self._children.request(name) for name in names}
         self._asks.update(names)
-        self._down.update({name: _size(content) for name, content in contents.items()})
+        self._down.update({name: size_of(content) for name, content in contents.items()})
         now = time.monotonic()
         for name in names:
             self._began.setdefault(name, now)
@@ -91,7 +87,7 @@ class Poll:
     def _read(self, name: str, reply: Message) -> Answer | None:
         if reply.has_error():
             return Answer(verdict="failed", reason=str(reply.error.reason)[-1000:])
-        self._up[name] += _size(reply.content)
+        self._up[name] += size_of(reply.content)
         try:
             answer = self._children.read(name, reply)
         except MalformedError as error:

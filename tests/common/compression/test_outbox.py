@@ -38,7 +38,7 @@ def send(store, round_id, delta=(), unused=None, *, valid=True, rate=ONE):
     draft = outbox.draft(instruction, Update(vector(delta), None, NO_BUFFERS), rate)
     if valid:
         outbox.sent(instruction, draft)
-    return decode(draft.encoded, MODEL.layout).add_to(torch.zeros(20))[:3].tolist()
+    return decode(bytes(draft.outgoing), MODEL.layout).add_to(torch.zeros(20))[:3].tolist()
 
 
 @pytest.fixture

@@ -1,7 +1,15 @@
 import pytest
 
 from fedtier.common.aggregation.verdicts import Verdict
-from fedtier.common.protocol.messages import pack_times, pack_verdicts, unpack_verdicts
+from fedtier.common.protocol.messages import (
+    Reply,
+    RoundId,
+    pack,
+    pack_times,
+    pack_verdicts,
+    packed_size,
+    unpack_verdicts,
+)
 
 
 def timed(*seconds):
@@ -23,3 +31,9 @@ def test_times_arrive_within_four_percent_from_a_millisecond_to_twelve_hours():
 @pytest.mark.parametrize(("times", "expected"), [(b"", [0, 0]), (b"\1", [0.001, 0]), (b"\1\1\1", [0.001, 0.001])])
 def test_too_few_or_too_many_times_lose_no_verdict(times, expected):
     assert [verdict.seconds for verdict in unpack_verdicts(pack_verdicts(timed(1.0, 1.0)), times)] == expected
+
+
+@pytest.mark.parametrize("size", [0, 1, 255, 256, 65_535, 65_536])
+def test_the_size_of_a_reply_is_known_without_packing_its_update(size):
+    reply = Reply(RoundId(3, 1), "update", memoryview(bytes(size)), 600).with_metrics({"train_loss": 0.5})
+    assert packed_size(reply) == len(pack(reply))

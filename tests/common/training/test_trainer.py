@@ -210,3 +210,14 @@ def test_adamw_with_a_proximal_term_trains_as_in_a_plain_torch_loop(make):
         (trained,) = training.train([job])
         torch.testing.assert_close(model.state_dict(trained.weights), module.state_dict(), rtol=1e-3, atol=1e-4)
         assert trained.metrics["train_loss"] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
+
+
+def test_bfloat16_trains_as_a_plain_loop_under_autocast():
+    model = Model(perceptron(), TASK)
+    jobs = jobs_for(model, bfloat16=True)
+    for job, end, exact in zip(jobs, train(jobs), train(jobs_for(model)), strict=True):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            expected = plain_loop(perceptron(), job)
+        torch.testing.assert_close(model.state_dict(end), expected, atol=1e-4, rtol=1e-3)
+        assert end.parameters.dtype == torch.float32
+        assert not torch.allclose(end.parameters, exact.parameters, atol=1e-5)

@@ -24,7 +24,7 @@ STEPS_AHEAD = 256  # for which the batches are laid out at once
 
 def batchable(job: Job) -> bool:
     """Whether this trainer knows the job's rule. Whether the model can be batched is for `together` to say."""
-    plain_sgd = job.optimizer == "sgd" and not job.proximal and job.step_factor is None
+    plain_sgd = job.optimizer == "sgd" and not job.proximal and not job.bfloat16 and job.step_factor is None
     return plain_sgd and job.model.supervised is not None and isinstance(job.rows, Examples)
 
 
