@@ -110,8 +110,9 @@ def _made_up(spec: TaskSpec, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
     if not columns:
         shape, scaling = (rows, *spec.shape), spec.schema.scaling
         values: np.ndarray
-        if spec.pixel_max or spec.integers:
-            values = rng.integers(0, (spec.pixel_max or 1) + 1, shape).astype(np.uint8 if spec.pixel_max else np.int64)
+        if not spec.dtype.is_floating_point:
+            # Bytes may be ids too, and every vocabulary has 0 and 1.
+            values = rng.integers(0, (spec.pixel_max or 1) + 1, shape).astype(spec.array_dtype)
         else:
             centre, scale = (fmean(scaling.centre), fmean(scaling.scale)) if scaling else (0.0, 1.0)
             values = rng.normal(centre, scale, shape).astype(np.float32)

@@ -110,7 +110,7 @@ def preprocessing(add: Nodes, spec: TaskSpec, out: str) -> list[onnx.ValueInfoPr
         x = add("Div", add("Sub", x, centre), scale)
         x = add("Clip", add("Where", add("IsNaN", x), np.float32(0), x), np.float32(-CLIP), np.float32(CLIP))
     add("Identity", x, out=out)
-    kind = TensorProto.UINT8 if spec.pixel_max else TensorProto.INT64 if spec.integers else TensorProto.FLOAT
+    kind = helper.np_dtype_to_tensor_dtype(spec.array_dtype)
     return [helper.make_tensor_value_info(ARRAY, kind, [ROWS, *spec.shape])]
 
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import fedtier
 from tests.ward import rows_of, succeed, train, ward, write
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -57,6 +59,21 @@ def test_a_cnn_is_exported_for_raw_pixels(cli):
     predicted = exported(cli).run(["prediction"], {"input": test["images"]})[0]
     assert (predicted == test["label"]).mean() == metrics["accuracy"]
     assert cli("export", "run", "run/model.safetensors").returncode == 2
+
+
+def test_a_model_that_takes_bytes_is_exported_for_bytes(cli, monkeypatch):
+    Path("byte_net.py").write_text(
+        "from torch import nn\nclass Net(nn.Linear):\n"
+        "    def __init__(self):\n        super().__init__(6, 2)\n"
+        "    def forward(self, x):\n        return super().forward(x.flatten(1) / 255)\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    model, x = __import__("byte_net").Net(), torch.randint(256, (40, 2, 3), dtype=torch.uint8)
+    rows = torch.utils.data.TensorDataset(x, (x[:, 0, 0] > 127).long())
+    result = fedtier.simulate(model, [rows], rows, settings={"preset": "fedavg", "server.rounds": 1}, out="run")
+    model.load_state_dict(result.state_dict())
+    (found,) = exported(cli, "--model", "byte_net:Net").run(["probabilities"], {"input": x.numpy()})
+    assert found == pytest.approx(model(x).softmax(1).detach().numpy(), abs=1e-5)
 
 
 def test_onnx_runtime_is_not_loaded_before_its_telemetry_is_off(metrics, tmp_path):

@@ -32,6 +32,10 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
         """Of `Examples.x`."""
         return torch.uint8 if self.pixel_max or self.raw_bytes else torch.int64 if self.integers else torch.float32
 
+    @property
+    def array_dtype(self) -> np.dtype:
+        return torch.empty(0, dtype=self.dtype).numpy().dtype
+
     def row_weights(self, y: Tensor) -> Tensor:
         """With a mean of 1 and, if the classes are weighted, the same sum for every class among these rows."""
         if not self.shares:
