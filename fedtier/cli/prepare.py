@@ -62,5 +62,6 @@ def split(
 
     origin = origin_of(settings, config.parent)
     settings = settings.model_copy(update={"model": origin.architecture})
-    files = splitting.split(settings, origin.start.spec if origin.start else None, origin.code, out, share_rows)
+    homes = [config.parent.resolve(), *([Path(origin.code.folder)] if origin.code else [])]
+    files = splitting.split(settings, origin.start.spec if origin.start else None, homes, out, share_rows)
     print("\n".join(splitting.next_steps(settings, files, out)))

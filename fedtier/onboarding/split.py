@@ -9,16 +9,16 @@ import shlex
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
-from fedtier.common.model.saved import Code
 from fedtier.common.storage.files import writing
 from fedtier.common.task.datasets import in_memory
 from fedtier.common.task.examples import Indices, Rows, joined
@@ -88,8 +88,11 @@ def _files(trial: Trial) -> Files:
     return Files(Path(f"public.{ending}"), Path(f"test.{ending}"), devices, edges)
 
 
-def split(settings: Settings, start: TaskSpec | None, code: Code | None, out: Path, share_rows: bool) -> Files:
-    """`start` is an earlier run's task, and `code` is imported. Nothing appears in `out` until all is written."""
+def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out: Path, share_rows: bool) -> Files:
+    """Nothing appears in `out` until all is written.
+
+    `start` is an earlier run's task, and `homes` are the folders that the user's code has been imported from.
+    """
     if settings.data.loader or settings.client.source:
         raise InputError(
             "split cuts up tables and images, but data.loader and client.source read files of their own. "
@@ -100,7 +103,7 @@ def split(settings: Settings, start: TaskSpec | None, code: Code | None, out: Pa
     trial = load_trial(settings, start)
     if not len(trial.pools.shared):
         raise InputError("data.public gives no rows, but a server makes its schema from them. Raise it.")
-    modules, files = _own_code(code) if code else {}, _files(trial)
+    modules, files = _own_code(homes) if _has_code(settings) else {}, _files(trial)
     values = _deployed(settings, trial, files)
     cut, shared = None, list[str]()
     known = trial.spec if start or isinstance(settings.data.public, str) else None
@@ -143,7 +146,7 @@ def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, objec
         "data.public": files.public.name,
         "data.test": files.test.name,
         "data.label": spec.schema.label,
-        "data.task": "classification" if spec.classes else "regression",
+        "data.task": settings.data.task or ("classification" if spec.classes else "regression"),
         "topology.edges": len(trial.edges),
         "topology.devices": len(trial.devices),
     }
@@ -212,12 +215,17 @@ def _names_text(files: Files) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _own_code(code: Code) -> dict[Path, Path]:
-    """The modules that have been imported from the model's folder, by their paths in it."""
+def _has_code(settings: Settings) -> bool:
+    named = (settings.model.source, settings.data.task, settings.server.strategy, settings.edge.strategy)
+    return any(map(names_code, named))
+
+
+def _own_code(homes: Sequence[Path]) -> dict[Path, Path]:
+    """The modules that have been imported from these folders, by their paths in them."""
     stems = [Path(*name.split(".")) for name in list(sys.modules) if name.partition(".")[0] != "fedtier"]
     imported = {vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)}
     files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py")]
-    return {file: Path(code.folder, file) for file in files if str(Path(code.folder, file)) in imported}
+    return {file: home / file for home in homes for file in files if str(home / file) in imported}
 
 
 def next_steps(settings: Settings, files: Files, out: Path) -> Iterator[str]:
@@ -234,7 +242,7 @@ def next_steps(settings: Settings, files: Files, out: Path) -> Iterator[str]:
         yield command("enrol", fleet, *files.edges.values(), "--role", "edge", "--out", nodes)
     yield command("enrol", fleet, *(file.stem for file in files.devices.values()), "--role", "client", "--out", nodes)
     yield "# Then start the server and every node, each on its own machine, such as:"
-    own = [out / CONFIG] if ":" in settings.model.source else []
+    own = [out / CONFIG] if _has_code(settings) else []
     starts = [command("server", out / CONFIG, "--fleet", fleet, "--out", out / "run", "--listen", "HOST:PORT")]
     if files.edges:
         state = nodes / first.parent.name

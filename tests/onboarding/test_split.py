@@ -149,6 +149,23 @@ def test_a_trial_with_no_public_rows_is_refused(cli):
     assert result.returncode == 2 and "data.public" in result.stderr and not Path("parts").exists()
 
 
+def test_an_own_task_and_an_own_strategy_go_along_into_the_deployment(cli):
+    Path("ward_task.py").write_text(
+        "import fedtier\nclass Margin(fedtier.Task):\n    def loss(self, model, batch):\n"
+        "        return (1 - model(batch[0]).gather(1, batch[1][:, None])).relu()\n"
+    )
+    Path("ward_rule.py").write_text("from flwr.serverapp.strategy import FedMedian as Rule\n")
+    write("ward.csv", ward())
+    own = {"data.task": "ward_task:Margin", "edge.strategy": "ward_rule:Rule"}
+    configure("trial.toml", SETTINGS | own)
+    script = succeed(cli, "split", "trial.toml", "--share-rows", "--out", "parts").stdout
+    assert own.items() <= load_settings(Path("parts/config.toml")).flattened().items()
+    assert sorted(file.name for file in Path("parts").glob("*.py")) == ["ward_rule.py", "ward_task.py"]
+    assert script.count("config.toml") == 3  # for the server, an edge and a device
+    succeed(cli, "simulate", "parts/config.toml", "--out", "again")
+    assert load_saved(Path("again")).spec.own_task
+
+
 def test_a_trial_of_an_own_model_is_deployed_and_a_device_then_predicts(cli, tmp_path):
     Path("ward_width.py").write_text("WIDTH = 8\n")
     Path("ward_net.py").write_text(
