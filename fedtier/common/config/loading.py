@@ -81,8 +81,12 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
         recent = json.loads((run / RUN_FILE).read_bytes())["settings"].keys() & {"data.redact"}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
+    return settings if recent else as_released(settings)
+
+
+def as_released(settings: Settings) -> Settings:
     data = settings.data.model_copy(update={"redact": False, "integers": settings.data.integers or "amounts"})
-    return settings if recent else settings.model_copy(update={"data": data})
+    return settings.model_copy(update={"data": data})
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:

@@ -10,7 +10,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedtier.common.config.loading import load_settings
+from fedtier.common.config.loading import as_released, load_settings, resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError, RunError
 from fedtier.common.protocol.run_setup import RunSetups
@@ -22,7 +22,7 @@ from fedtier.server.rounds import untrained
 from fedtier.simulation.flower.nodes import NodeGrid, device_app, find_devices
 from fedtier.simulation.flower.offline import offline_ray
 from fedtier.simulation.grids import Fleet
-from fedtier.simulation.run import default_out, load, run_over
+from fedtier.simulation.run import default_out, load, released_out, run_over
 
 _SIMULATED = Path(sys.argv[0]).stem == "flwr-simulation"
 # Flower's simulation process imports this module and then starts Ray, so this must happen at import.
@@ -45,14 +45,15 @@ def _settings(config: Path | None, overrides: tuple[str, ...], devices: int) -> 
 
 
 @functools.lru_cache(maxsize=1)
-def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int) -> Fleet:
+def _fleet(config: Path | None, overrides: tuple[str, ...], devices: int, released: bool) -> Fleet:
     settings = _settings(config, overrides, devices)
+    settings = as_released(settings) if released else settings
     origin = origin_of(settings, config.parent if config else Path())
     trial = origin.trial(settings)
     return Fleet(trial.devices, trial.paths, RunSetups(origin.own))
 
 
-client = device_app(lambda context, devices: _fleet(*_arguments(context), devices))
+client = device_app(lambda context, devices, released: _fleet(*_arguments(context), devices, released))
 server = ServerApp()
 
 
@@ -60,18 +61,21 @@ server = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     config, overrides = _arguments(context)
     nodes = find_devices(grid, load_settings(config, overrides).topology.devices)
-    settings = _settings(config, overrides, len(nodes))
-    simulation = load(settings, config.parent if config else Path())
-    name = config.stem if config else str(settings.data.source)
-    out = Path(str(context.run_config["out"]) or default_out(simulation.plan, name)).absolute()
+    given, home = _settings(config, overrides, len(nodes)), config.parent if config else Path()
+    name, named = config.stem if config else str(given.data.source), str(context.run_config["out"])
+    found = Path(named) if named else released_out(given, origin_of(given, home), name)
+    settings = resuming(given, found)
+    simulation = load(settings, home)
+    out = (found or default_out(simulation.plan, name)).absolute()
     with (
         live_page(str(context.run_config.get("live", ""))) as show,
         RunFolder(out, simulation.plan) as folder,
         progress_bar(folder, simulation.plan) as watch,
     ):
         show(out)
+        store = folder.store if _SIMULATED else None
         summary = run_over(
-            NodeGrid(grid, nodes, simulation.trial.devices, folder.store if _SIMULATED else None),
+            NodeGrid(grid, nodes, simulation.trial.devices, store, released=settings is not given),
             simulation,
             folder,
             watch,

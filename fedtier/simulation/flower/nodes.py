@@ -41,8 +41,8 @@ class ContextStore:
         """Flower saves the context when the reply leaves."""
 
 
-def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
-    """`fleet_of` is given the number of devices. It is called for every message, so it should cache."""
+def device_app(fleet_of: Callable[[Context, int, bool], Fleet]) -> ClientApp:
+    """`fleet_of` gets the number of devices and `NodeGrid`'s `released` with every message, so it should cache."""
     app = ClientApp()
 
     @app.query()
@@ -54,7 +54,8 @@ def device_app(fleet_of: Callable[[Context, int], Fleet]) -> ClientApp:
     def train(message: Message, context: Context) -> Message:
         try:
             with one_thread_per_operation():
-                fleet = fleet_of(context, int(str(message.content.config_records["fleet"]["devices"])))
+                told = message.content.config_records["fleet"]
+                fleet = fleet_of(context, int(str(told["devices"])), bool(told["released"]))
                 name = list(fleet.rows)[int(context.node_config[PARTITION_ID_KEY])]
                 store, saved = ContextStore(context), message.content.config_records.get("state")
                 for key, value in (saved or {}).items():
@@ -130,11 +131,16 @@ def find_devices(grid: Grid, devices: int | None) -> list[int]:
 class NodeGrid(ThinGrid):
     """Flower's Grid with each device under `node_id(name)`: Flower's own ids are new in every run."""
 
-    def __init__(self, grid: Grid, nodes: Sequence[int], names: Iterable[str], store: Store | None) -> None:
-        """Simulated nodes are new in every run, so their state is copied to `store`. Real ones get None."""
+    def __init__(
+        self, grid: Grid, nodes: Sequence[int], names: Iterable[str], store: Store | None, *, released: bool = False
+    ) -> None:
+        """Simulated nodes are new in every run, so their state is copied to `store`. Real ones get None.
+
+        `released` tells nodes that read the CONFIG themselves that release 0.1 began the run, and encoded its rows.
+        """
         super().__init__()
         self._store, self._restored = store, set[str]()
-        self._grid = grid
+        self._grid, self._released = grid, released
         self._names = {node_id(name): name for name in names}
         self._nodes = dict(zip(self._names, nodes, strict=True))
 
@@ -142,7 +148,7 @@ class NodeGrid(ThinGrid):
         return list(self._nodes)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        ours, fleet = list(messages), ConfigRecord({"devices": len(self._nodes)})
+        ours, fleet = list(messages), ConfigRecord({"devices": len(self._nodes), "released": self._released})
         names, theirs = [self._names[message.metadata.dst_node_id] for message in ours], []
         for message, name in zip(ours, names, strict=True):
             content = RecordDict({**message.content, "fleet": fleet})

@@ -1,3 +1,5 @@
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -6,10 +8,13 @@ import torch
 from flwr.app import Context, RecordDict
 
 import fedtier
+from fedtier.common.config.settings import FREE_KEYS
 from fedtier.link.flower.messages import ThinGrid
 from fedtier.simulation.flower import app
 from fedtier.simulation.flower.nodes import find_devices
+from tests.data.schema.test_personal import private_table
 from tests.flower_runtime import CHECKOUT, superlink
+from tests.ward import configure, succeed, train, write
 
 
 class Nodes(ThinGrid):
@@ -49,6 +54,24 @@ def test_the_run_config_names_config_overrides_and_run(tmp_path):
     given = {"config": str(tmp_path / "c.toml"), "set": "server.rounds=2 topology.edges=2", "out": str(tmp_path / "r")}
     app.main(Nodes([{"partition-id": i} for i in (2, 0, 1)], given), SimpleNamespace(run_config=given))
     assert_as_local(tmp_path / "r", {"preset": "fedavg", "server.rounds": 2, "topology": {"devices": 3, "edges": 2}})
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_run_that_began_with_every_value_goes_on_as_under_simulate(cli, monkeypatch, named):
+    write("a.csv", private_table())
+    settings, run = {"data.source": "a.csv", "topology.devices": 2}, Path("runs/trial-default-0123abcd")
+    with monkeypatch.context() as patch:  # release 0.1.0 recorded neither of these settings
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values"})
+        train(cli, settings | {"data.redact": False})
+    shutil.copytree("run", run)
+    configure("trial.toml", settings | {"server.rounds": 3, "client.steps": 10})
+    succeed(cli, "simulate", "trial.toml", "--out", "run")
+    given = {"config": "trial.toml", "set": "", "out": str(run) * named}
+    nodes = Nodes([{"partition-id": i} for i in range(2)], given)
+    monkeypatch.setattr(app, "_SIMULATED", True)  # so that the nodes get back their state
+    app.main(nodes, SimpleNamespace(run_config=given))
+    assert list(run.parent.iterdir()) == [run]
+    torch.testing.assert_close(*(safetensors.torch.load_file(Path(one, "model.safetensors")) for one in (run, "run")))
 
 
 def test_nodes_that_register_late_are_awaited():
