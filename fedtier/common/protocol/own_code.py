@@ -59,6 +59,8 @@ def without_objects(settings: Mapping[str, object] | None) -> tuple[dict[str, ob
     values, makers = dotted(dict(settings or {})), dict[Tier, Callable[..., Any]]()
     for tier in TIERS:
         if not isinstance(strategy := values.get(f"{tier}.strategy"), str | None):
+            if values.get(f"{tier}.options") and not isinstance(strategy, type):
+                raise InputError(f"{tier}.options cannot change a strategy object. Give them to its class instead.")
             values[f"{tier}.strategy"] = name_of(strategy)
             # The server uses the very object, for the caller to look at afterwards. Each edge needs one of its own.
             maker = functools.partial(copy.deepcopy if tier == "edge" else lambda itself: itself, strategy)

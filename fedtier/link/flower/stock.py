@@ -1,15 +1,16 @@
 """A Flower strategy in place of our mean: one of Flower's own by name, or the user's."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import strategy as flower
 
 from fedtier.common.aggregation.averaging import moved_by
@@ -21,11 +22,13 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.layout import Layout, join, split
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.storage.store import ParentKey, Store
-from fedtier.common.task.trees import decode_tree, encode_tree
 from fedtier.link.flower.messages import NamedNodes, instruction
+from fedtier.link.flower.strategy_memory import Memory, is_strategy
 
 # Prefixes of the options that fedtier sets itself, such as who is asked and how many are enough.
 _OURS = ("fraction_", "min_", "weighted_by", "arrayrecord", "configrecord", "train_metrics", "evaluate_", "selection")
+_CLIPPED_BY_CLIENTS = ("DifferentialPrivacyClientSide", "DPFedAvg")
+_LEAST_NODES = ("min_train_nodes", "min_available_nodes", "min_fit_clients", "min_available_clients")
 _FIRST_RELEASE = ("momentum_vector", "m_t", "v_t")  # the attributes that it stored, each under its own key
 
 
@@ -36,6 +39,8 @@ def stock_step(tier: str, settings: Aggregation, own: Callable[..., Any] | None)
     if names_code(settings.strategy) and not own:
         raise not_here(f"{tier}.strategy", settings.strategy)
     kind = own if own and names_code(settings.strategy) else getattr(flower, settings.strategy)
+    if not callable(kind):
+        raise InputError(f"{tier}.strategy = {settings.strategy!r} is a {type(kind).__name__}. Name a class.")
     known = [name for name in inspect.signature(kind).parameters if not name.startswith(_OURS)]
     if not names_code(settings.strategy) and (unknown := [name for name in settings.options if name not in known]):
         choice = f"Choose from {', '.join(known)}." if known else "It has none: remove it."
@@ -44,11 +49,27 @@ def stock_step(tier: str, settings: Aggregation, own: Callable[..., Any] | None)
         strategy = kind(**settings.options)
     except (TypeError, ValueError) as error:
         raise InputError(f"{tier}.options: {error}") from None
-    if not (isinstance(strategy, flower.Strategy) or hasattr(strategy, "aggregate_fit")):
+    if not is_strategy(strategy):
         raise InputError(f"{tier}.strategy is a {type(strategy).__name__}. Give a Flower Strategy.")
-    if getattr(strategy, "proximal_mu", 0):
-        raise InputError(f"{tier}.strategy: FedProx works on the devices, not here. Set client.proximal in its place.")
+    if problems := [f"{tier}.strategy: {problem}" for layer in _layers(strategy) for problem in _idle(layer)]:
+        raise InputError(*problems)
     return Stock(strategy)
+
+
+def _layers(strategy: Any) -> list[Any]:
+    """The strategy and those inside it, as Flower's wrappers for differential privacy have one."""
+    return [strategy, *(layer for inner in vars(strategy).values() if is_strategy(inner) for layer in _layers(inner))]
+
+
+def _idle(strategy: Any) -> Iterator[str]:
+    """What it expects of the clients, whom it neither chooses nor instructs here."""
+    if getattr(strategy, "proximal_mu", 0):
+        yield "FedProx works on the devices, not here. Set client.proximal in its place."
+    if any(kind.__name__.startswith(_CLIPPED_BY_CLIENTS) for kind in type(strategy).__mro__):
+        yield "it leaves clipping to the clients, which never get its instructions. Use one that clips on the server."
+    for name in ("fraction_train", "fraction_fit"):
+        if getattr(strategy, name, 1) != 1:
+            yield f"{name} has no effect, as the strategy only aggregates. Set topology.fraction in its place."
 
 
 class Stock(Step):
@@ -57,7 +78,8 @@ class Stock(Step):
     needs_single_updates = True
 
     def __init__(self, strategy: Any) -> None:
-        self._strategy = strategy
+        self._strategy, self._layers = strategy, _layers(strategy)
+        self._memory = Memory(self._layers)
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
         _, updates, found = without(state, updates, {n: "no examples" for n, u in updates.items() if not u.examples})
@@ -80,10 +102,10 @@ class Stock(Step):
 
     def _by_messages(self, number: int, base: Weights, updates: Updates, layout: Layout) -> ArrayRecord | None:
         strategy, replies = self._strategy, []
-        if isinstance(strategy, flower.FedAvgM):
-            strategy.current_arrays = None  # else it would step from its own last result
-        waited_for = (getattr(strategy, f"min_{what}_nodes", 0) for what in ("train", "available"))
-        present = NamedNodes({str(node): node for node in range(max(len(updates), *waited_for))})
+        for layer in self._layers:
+            if isinstance(layer, flower.FedAvgM):
+                layer.current_arrays = None  # else it would step from its own last result
+        present = NamedNodes({str(node): node for node in range(max(len(updates), self._waited_for()))})
         strategy.configure_train(number, _array_record(base, layout), ConfigRecord(), present)
         shared = set.intersection(*(set(one.metrics) for one in updates.values()))  # Flower wants the same from all
         for node, one in enumerate(updates.values()):
@@ -96,34 +118,33 @@ class Stock(Step):
     def _by_results(self, number: int, base: Weights, updates: Updates, layout: Layout) -> ArrayRecord | None:
         """For a strategy of `flwr.server.strategy`, the API that goes with NumPyClients."""
         strategy, start = self._strategy, _array_record(base, layout)
-        if hasattr(strategy, "current_weights"):  # else these would step from their own last result
-            strategy.current_weights = start.to_numpy_ndarrays()
-        strategy.initial_parameters = ndarrays_to_parameters(start.to_numpy_ndarrays())
-        results = []
+        for layer in self._layers:  # else some would step from their own last result
+            layer.initial_parameters = ndarrays_to_parameters(start.to_numpy_ndarrays())
+            if hasattr(layer, "current_weights"):
+                layer.current_weights = start.to_numpy_ndarrays()
+        results, present = [], SimpleClientManager()
+        for cid in [*updates, *(f"absent {n}" for n in range(self._waited_for() - len(updates)))]:
+            present.register(cast(ClientProxy, SimpleNamespace(cid=cid)))
+        if hasattr(strategy, "configure_fit"):  # where many note the weights that the round began with
+            strategy.configure_fit(number, strategy.initial_parameters, present)
         for name, one in updates.items():
             sent = ndarrays_to_parameters(_array_record(applied(base, one.update), layout).to_numpy_ndarrays())
-            results.append(
-                (SimpleNamespace(cid=name), FitRes(Status(Code.OK, ""), sent, one.examples, {**one.metrics}))
-            )
+            results.append((present.clients[name], FitRes(Status(Code.OK, ""), sent, one.examples, {**one.metrics})))
         parameters: Parameters | None = strategy.aggregate_fit(number, results, [])[0]
         if parameters is None:
             return None
         return ArrayRecord(dict(zip(start, map(Array, parameters_to_ndarrays(parameters)), strict=True)))
 
+    def _waited_for(self) -> int:
+        """How many nodes it must be shown, or it would wait for more."""
+        return max(getattr(layer, name, 0) for layer in self._layers for name in _LEAST_NODES)
+
     def save(self, store: Store) -> None:
-        """Every attribute that is made of arrays, numbers and text, such as momentum."""
-        memory = {}
-        for name, value in vars(self._strategy).items():
-            record = isinstance(value, ArrayRecord)
-            with suppress(TypeError, OverflowError):
-                memory[name] = (record, encode_tree({k: a.numpy() for k, a in value.items()} if record else value))
-        store.put(ParentKey.STRATEGY, encode_tree(memory))
+        store.put(ParentKey.STRATEGY, self._memory.saved())
 
     def restore(self, store: Store) -> None:
         if saved := store.get(ParentKey.STRATEGY):
-            for name, (record, encoded) in decode_tree(saved).items():
-                value = decode_tree(encoded)
-                setattr(self._strategy, name, ArrayRecord({k: Array(a) for k, a in value.items()}) if record else value)
+            self._memory.restore(saved)
             return
         for name in _FIRST_RELEASE:
             if hasattr(self._strategy, name) and (saved := store.get(name)):

@@ -1,9 +1,11 @@
 import gc
 import math
 import typing
+from collections import defaultdict, deque
 
 import pytest
 from flwr.app import Array, ArrayRecord
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
@@ -97,8 +99,65 @@ def test_a_strategy_of_the_api_for_numpy_clients_works_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "named"), [(flower.FedProx(proximal_mu=1.0), "client.proximal"), (3.5, "a float")]
+    ("strategy", "named"),
+    [
+        (flower.FedProx(proximal_mu=1.0), "client.proximal"),
+        (flower.DifferentialPrivacyServerSideFixedClipping(flower.FedProx(proximal_mu=1.0), 0, 1, 2), "proximal"),
+        (flower.DifferentialPrivacyClientSideFixedClipping(flower.FedAvg(), 1, 1, 2), "clips on the server"),
+        (legacy.DifferentialPrivacyClientSideAdaptiveClipping(legacy.FedAvg(), 0, 2), "clips on the server"),
+        (flower.FedAvg(fraction_train=0.5), "topology.fraction"),
+        (legacy.FedAvg(fraction_fit=0.5), "topology.fraction"),
+        (3.5, "a float"),
+        ("math:pi", "a float"),
+    ],
 )
 def test_an_object_that_cannot_do_its_work_here_is_refused(tmp_path, strategy, named):
     with pytest.raises(fedtier.InputError, match=named):
         train_scalar(tmp_path, [targets(8)], {"server.strategy": strategy})
+
+
+def test_options_beside_an_object_are_refused(tmp_path):
+    with pytest.raises(fedtier.InputError, match="cannot change a strategy object"):
+        train_scalar(tmp_path, [targets(8)], {"server.strategy": flower.FedAdam(), "server.options": {"eta": 1}})
+
+
+@pytest.mark.parametrize("api", [flower, legacy])
+def test_flowers_clipping_on_the_server_wraps_a_strategy_that_would_wait_for_more_nodes(tmp_path, api):
+    clipping = api.DifferentialPrivacyServerSideFixedClipping(api.FedAvg(), 0.0, 1.5, 1)
+    assert weight(train_scalar(tmp_path, [targets(8)], {"server.strategy": clipping, "server.rounds": 2})) == 3
+
+
+class Trailing(legacy.FedAvg):
+    """The mean of its last two means, less the number of its rounds so far."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.seen = deque(maxlen=2), defaultdict(int)
+
+    def aggregate_fit(self, server_round, results, failures):
+        self.last.append(super().aggregate_fit(server_round, results, failures)[0])
+        self.seen[server_round] += 1
+        mean = sum(parameters_to_ndarrays(one)[0] for one in self.last) / len(self.last)
+        return ndarrays_to_parameters([mean - len(self.seen)]), {}
+
+
+@pytest.mark.parametrize(
+    "make", [Trailing, lambda: flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAdam(), 0.1, 9.0, 1)]
+)
+def test_memory_in_flowers_types_or_in_a_wrapped_strategy_resumes_exactly(tmp_path, caplog, make):
+    def trained(out, rounds):
+        return weight(train_scalar(tmp_path / out, [targets(8)], {"server.strategy": make(), "server.rounds": rounds}))
+
+    assert trained("parts", 2) != trained("parts", 4) == trained("whole", 4)
+    assert "afresh" not in caplog.text
+
+
+def test_memory_that_no_checkpoint_can_hold_is_named_on_resuming(tmp_path, caplog):
+    class Opaque(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            self.thing = object()
+            return super().aggregate_train(server_round, replies)
+
+    for rounds in (1, 2):
+        train_scalar(tmp_path, [targets(8)], {"server.strategy": Opaque(), "server.rounds": rounds})
+    assert caplog.text.count("afresh") == caplog.text.count("Opaque.thing") == 1
