@@ -60,8 +60,8 @@ def test_the_run_config_names_config_overrides_and_run(tmp_path):
 def test_a_run_that_began_with_every_value_goes_on_as_under_simulate(cli, monkeypatch, named):
     write("a.csv", private_table())
     settings, run = {"data.source": "a.csv", "topology.devices": 2}, Path("runs/trial-default-0123abcd")
-    with monkeypatch.context() as patch:  # release 0.1.0 recorded neither of these settings
-        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values"})
+    with monkeypatch.context() as patch:  # release 0.1.0 recorded none of these settings
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values", "data.integers"})
         train(cli, settings | {"data.redact": False})
     shutil.copytree("run", run)
     configure("trial.toml", settings | {"server.rounds": 3, "client.steps": 10})
