@@ -12,12 +12,14 @@ import fedtier
 CONTEXT, WIDTH, TOKENS = 32, 48, 128
 SETTINGS = {
     "topology.edges": 2,
-    "server.rounds": 25,
+    "server.rounds": 120,
+    "edge.rounds": 1,
     "client.optimizer": "adamw",
     "client.lr": 0.01,
+    "client.decay": 0.1,
     "client.schedule": "cosine",
     "client.batch": 16,
-    "client.steps": 15,
+    "client.steps": 20,
 }
 
 
@@ -27,9 +29,9 @@ def datasets(rows):
     text = torch.tensor(list(" ".join(paragraphs).encode("ascii", "replace")))  # pages repeat, so each comes once
     windows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
     parts = [part[torch.randperm(len(part))] for part in windows.chunk(4)]
-    held_out = [torch.cat([part[start::16][:rows] for part in parts]) for start in range(3)]
-    private = [part[torch.arange(len(part)) % 16 >= 3][:rows] for part in parts]
-    return [TensorDataset(part) for part in private], *map(TensorDataset, held_out)
+    sizes = [rows, rows // 4, rows // 2, rows // 20]
+    private, *held_out = zip(*(part[: sum(sizes)].split(sizes) for part in parts), strict=True)
+    return [TensorDataset(part) for part in private], *(TensorDataset(torch.cat(kind)) for kind in held_out)
 
 
 class Transformer(nn.Module):

@@ -11,12 +11,13 @@ import fedtier
 SIDE = 24  # pixels
 SETTINGS = {
     "topology.edges": 2,
-    "server.rounds": 15,
+    "server.rounds": 40,
+    "edge.rounds": 1,
     "client.optimizer": "adamw",
-    "client.lr": 0.01,
+    "client.lr": 0.02,
     "client.schedule": "cosine",
     "client.batch": 8,
-    "client.steps": 10,
+    "client.steps": 25,
 }
 
 

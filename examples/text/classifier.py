@@ -27,7 +27,8 @@ class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
         encoder = AutoModel.from_pretrained(PRETRAINED)
-        self.encoder = get_peft_model(encoder, LoraConfig(r=8, lora_alpha=16, target_modules=["query", "value"]))
+        # The new head needs a high learning rate. A small alpha keeps the adapters' steps small beside it.
+        self.encoder = get_peft_model(encoder, LoraConfig(r=8, lora_alpha=1, target_modules=["query", "value"]))
         self.head = nn.Linear(encoder.config.hidden_size, len(LABELS))
 
     def forward(self, input_ids, attention_mask):

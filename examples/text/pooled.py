@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 DATA = Path(__file__).parent / "data"
 
 
-def pooled(epochs=3, lr=0.003):
+def pooled(epochs=3, lr=0.01):
     """The validation and the test accuracy."""
     torch.manual_seed(0)
     model, task = Classifier().train(), Classify()
@@ -36,6 +36,6 @@ def pooled(epochs=3, lr=0.003):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=0.003)
+    parser.add_argument("--lr", type=float, default=0.01)
     for name, accuracy in pooled(**vars(parser.parse_args())).items():
         print(f"{name} accuracy {accuracy:.3f}")
