@@ -48,4 +48,5 @@ def server_fn(context: Context):
     return ServerAppComponents(strategy=strategy, config=ServerConfig(context.run_config["rounds"]))
 
 
-client, server = ClientApp(client_fn), ServerApp(server_fn=server_fn)
+client = ClientApp(client_fn)
+server = ServerApp(server_fn=server_fn)

@@ -28,12 +28,12 @@ def example(name):
     [
         ("segmentation", 8, 3, "dice", 0.6),  # marking every pixel gets 0.2
         ("multi_label", 100, 3, "f1", 0.65),  # naming every digit gets 0.5
-        ("next_token", 40, 4, "accuracy", 0.2),  # always a space gets 0.15
+        ("next_token", 200, 4, "accuracy", 0.2),  # always a space gets 0.15
     ],
 )
 def test_a_task_is_learnt_under_both_methods(name, rows, rounds, metric, least):
     program = example(name)
-    settings = program["SETTINGS"] | {"server.rounds": rounds, "client.steps": 8}
+    settings = program["SETTINGS"] | {"server.rounds": rounds, "client.steps": 8, "server.baseline": False}
     found = program["main"](rows, settings, only=["fedavgm", "default"])
     assert found["fedavgm"][metric] > least and found["default"][metric] > least, found
 
