@@ -129,6 +129,9 @@ def trial_of(
     if "test" not in filled or (by_device and not filled.keys() & by_device.keys()):
         raise InputError("train and test must both have rows.")
     if not task:
+        if data.kind and test.y.is_floating_point() != (data.kind == "regression"):
+            labels = "floats" if data.kind == "regression" else "whole numbers"
+            raise InputError(f"data.task = {data.kind!r} needs a dataset whose labels are {labels}. Convert them.")
         spec = spec_of(filled, module)
     else:
         # The devices' rows are left out of it: they may be too many to read, and a deployed server has none.

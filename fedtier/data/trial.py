@@ -42,6 +42,8 @@ def load_trial(
 ) -> Trial:
     """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
+    if data.source in SOURCES and data.kind == "regression":
+        raise InputError(f"data.task cannot apply to the built-in {data.source}. Remove that, or set data.source.")
     if data.source in SOURCES and data.integers == "ids":
         raise InputError(f'data.integers = "ids" is for .npz files, and {data.source} has images. Remove it.')
     if data.source in SOURCES and not isinstance(data.public, str) and not isinstance(data.test, str):

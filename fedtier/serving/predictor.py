@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import SCORED_ROWS
-from fedtier.common.model.model import Model
+from fedtier.common.model.model import Model, in_its_precision
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.model.saved import has_one_label, load_saved
 from fedtier.common.runtime.hardware import processor
@@ -44,7 +44,7 @@ class Predictor:
     def __init__(self, module: nn.Module, spec: TaskSpec) -> None:
         self.spec, self._device = spec, processor()
         self._model = None if spec.own_task else Model(module, spec)
-        self.module = module.float().to(self._device).eval()  # with the trained weights
+        self.module = in_its_precision(module, own_task=spec.own_task).to(self._device).eval()  # with trained weights
 
     def predict(self, rows: Any) -> list[Any]:
         """One prediction for each row, as `fedtier predict` gives it: a class, or an amount in the label's units.
@@ -89,7 +89,8 @@ class Predictor:
     @torch.no_grad()
     def _forward(self, x: Tensor) -> Tensor:
         with Stream(0):
-            outputs: Tensor = self.module(self.spec.inputs(x.to(self._device, copy=True)))
+            x = self.spec.inputs(x.to(self._device, copy=True))
+            outputs: Tensor = self.module(x.to(next(self.module.parameters()).dtype) if x.is_floating_point() else x)
         if len(outputs) != len(x):
             raise ValueError(f"{len(outputs)} outputs for {len(x)} rows")
         return outputs.cpu()

@@ -17,6 +17,7 @@ import torch
 
 from fedtier.common.errors import InputError
 from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.supervised import LABEL_KEYS
 from fedtier.data.files.tables import spelling
 from fedtier.data.files.tables.cells import Cells, coded
 from fedtier.data.files.tables.columns import understood
@@ -144,9 +145,11 @@ def _meaning(value: Any, kind: str) -> float | str:
 
 
 def array_of(rows: Any) -> np.ndarray:
-    """From an array or a tensor, or from a list with one for each row."""
+    """From an array or a tensor, or from a list with one for each row, perhaps in a dict as a dataset has it."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, Mapping) and len(inputs := value.keys() - set(LABEL_KEYS)) == 1:
+            value = value[inputs.pop()]
         if not isinstance(value, torch.Tensor):
             return value
         return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()

@@ -46,7 +46,7 @@ def simulate(
     public: Any = None,
     *,
     task: Task | None = None,
-    clients: Sequence[Any] | None = None,
+    clients: Sequence[Any] | Mapping[str, Any] | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
     out: PathLike | None = None,
@@ -65,7 +65,7 @@ def simulate(
         public: The public rows. None: `data.public` rows are taken out of a single `train`.
         task: The loss and metrics. Without one, rows are (input, label) pairs: whole-number labels mean
             classification, and others regression.
-        clients: Flower NumPyClients that are the devices, in place of `train`.
+        clients: Flower NumPyClients that are the devices, in place of `train`: in a list, or by name in a dict.
         config: A CONFIG file.
         settings: Values by key, such as {"server.rounds": 5}. They beat the file.
         out: The RUN. None: a folder under `runs/` named after the settings and the data. With a task, clients or a
@@ -78,6 +78,8 @@ def simulate(
     Raises:
         InputError: With every problem found, before anything is written.
     """
+    if on_round is not None and not callable(on_round):
+        raise InputError(f"on_round is a {type(on_round).__name__}. Give a function that takes a dict.")
     folder = Path(out) if out else None
     checked, origin, name = Arguments(model, train, test, public, task, clients, config, settings).understood(folder)
     if not folder and not origin.datasets:

@@ -16,7 +16,7 @@ from fedtier.common.config.loading import load_settings, resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.protocol.own_code import OwnCode, as_task, without_objects
-from fedtier.common.task.datasets import is_dataset, rows_of
+from fedtier.common.task.datasets import holds_rows_like, is_dataset, rows_of
 from fedtier.common.task.examples import Rows
 from fedtier.common.task.task import Task
 from fedtier.data.datasets import trial_of, with_clients
@@ -35,7 +35,7 @@ class Arguments:
     test: Any
     public: Any
     task: Task | None
-    clients: Sequence[Any] | None
+    clients: Sequence[Any] | Mapping[str, Any] | None
     config: PathLike | None
     settings: Mapping[str, object] | None
 
@@ -48,9 +48,9 @@ class Arguments:
             raise InputError(f"model is a {type(model).__name__}. Give a torch.nn.Module, or a CONFIG as config=.")
         values, strategies = without_objects(self.settings)
         task = None if self.task is None else as_task(self.task, "task")
-        clients = {device_name(n): as_client(client, f"clients[{n}]") for n, client in enumerate(self.clients or ())}
+        clients = {name: as_client(one, f"clients[{key!r}]") for key, (name, one) in _named(self.clients or ()).items()}
         values |= {"data.task": name_of(task)} if task else {}
-        values |= {"client.source": name_of(clients["device-0"])} if clients else {}
+        values |= {"client.source": name_of(next(iter(clients.values())))} if clients else {}
         with_data = any(given is not None for given in (self.train, self.test, self.public, self.clients))
         settings = resuming(load(path, values, demo=not with_data), run)
         given = OwnCode(
@@ -72,7 +72,8 @@ class Arguments:
         """The datasets are opened once, and divided anew for each seed."""
         if self.model is None or self.test is None or (self.train is None) == (not clients):
             raise InputError("with datasets, give model and test together with either train or clients.")
-        several = self._by_device()
+        test = rows_of(self.test, "test", task)
+        several = self._by_device(test)
         idle: list[str] = [key for key in ("source", "test", "split", "loader") if key in checked.data.model_fields_set]
         idle = [key for key in idle if key != "source" or checked.data.paths().get("source")]
         undividable = several or clients or self.public is not None or isinstance(checked.data.public, str)
@@ -84,7 +85,6 @@ class Arguments:
             train = {name: rows_of(part, f"train[{key!r}]", task) for key, (name, part) in several.items()}
         elif not clients:
             train = rows_of(self.train, "train", task)
-        test = rows_of(self.test, "test", task)
         public = None if self.public is None else rows_of(self.public, "public", task)
 
         def trial(settings: Settings) -> Trial:
@@ -93,11 +93,16 @@ class Arguments:
 
         return trial
 
-    def _by_device(self) -> dict[object, tuple[str, Any]]:
+    def _by_device(self, test: Rows) -> dict[object, tuple[str, Any]]:
         """Each device's name and dataset, by its key in `train`. Empty if that is one dataset."""
-        train = self.train
-        if type(train) is dict and all(map(is_dataset, train.values())):
-            return {key: (str(key), dataset) for key, dataset in train.items()}
-        if isinstance(train, list | tuple) and all(map(is_dataset, train)):
-            return {number: (device_name(number), dataset) for number, dataset in enumerate(train)}
-        return {}
+        if type(self.train) is not dict and not isinstance(self.train, list | tuple):
+            return {}
+        parts = self.train.values() if isinstance(self.train, dict) else self.train
+        return _named(self.train) if all(is_dataset(part) or holds_rows_like(part, test) for part in parts) else {}
+
+
+def _named(parts: Mapping[Any, Any] | Sequence[Any]) -> dict[object, tuple[str, Any]]:
+    """Each part with its device's name, by its key or its number."""
+    if isinstance(parts, Mapping):
+        return {key: (str(key), part) for key, part in parts.items()}
+    return {number: (device_name(number), part) for number, part in enumerate(parts)}

@@ -290,6 +290,8 @@ def conflicts(settings: Settings) -> Iterator[str]:
             yield f"{name}.options are the arguments of {name}.strategy, which is not set. Set it, or remove them."
     if settings.client.optimizer == "adamw" and settings.client.momentum:
         yield "client.momentum is SGD's, and has no effect under client.optimizer = 'adamw'. Remove it."
+    if settings.client.source and settings.client.proximal:
+        yield "client.proximal has no effect on your own clients, which train as they like. Remove it."
     attack = settings.attack
     if attack.kind and settings.client.source:
         yield "attack.kind works on the devices' rows, which your own clients keep. Make some of those bad instead."
@@ -306,7 +308,7 @@ def conflicts(settings: Settings) -> Iterator[str]:
             for key in ("label", "device", "site", "drop", "categories", "values", "image", "loader")
             if getattr(data, key)
         ]
-        if idle := idle + ["data.test"] * isinstance(data.test, float) + ["data.task"] * (data.task == "regression"):
+        if idle := idle + ["data.test"] * isinstance(data.test, float):
             yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
     if data.image and data.image[0] not in (1, 3):
         yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."

@@ -39,6 +39,8 @@ class Layout:
     def of(cls, module: nn.Module, train: Sequence[str], constants: Collection[str] = ()) -> Self:
         """Parameters that match no glob of `train`, or need no gradient, are frozen. So are the `constants`."""
         state = module.state_dict(keep_vars=True)
+        if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+            raise InputError(f"{odd[0]} in the model's state_dict is no tensor, so it cannot travel. Make it a buffer.")
         ties: dict[int, list[str]] = {}
         for name, tensor in state.items():
             ties.setdefault(id(tensor), []).append(name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtier.common.compression.update import Weights
+from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.hardware import CPU
@@ -52,6 +53,10 @@ def row_metrics(model: Model, weights: Weights, rows: Rows) -> dict[str, Tensor]
         return model.row_metrics(module, read_for_scoring(model, rows, numbers), len(numbers))
 
     found = in_groups(lambda some: over_batches(model, weights, some, score), scoring_batches(model, rows))
+    if odd := sorted({name for batch in found for name in batch.keys() ^ found[0].keys()}):
+        raise InputError(
+            f"{type(model.task).__name__}.metrics gives {odd[0]!r} for some batches only. Give the same names for all."
+        )
     return {name: torch.cat([batch[name].cpu() for batch in found]) for name in found[0]}
 
 

@@ -16,6 +16,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.layout import Layout, check_fit, named
 from fedtier.common.model.replica import Replica
 from fedtier.common.model.traits import Traits, observe
+from fedtier.common.model.trial_step import trial_failure, trial_step
 from fedtier.common.runtime.hardware import CPU, moved_to, processor
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.task.examples import Examples, Indices, Rows, in_batches
@@ -25,6 +26,12 @@ from fedtier.common.task.task import Task, overrides
 from fedtier.common.training.batched.manual_backprop import ManualBackprop
 
 PROBED_ROWS = 3
+
+
+def in_its_precision(module: nn.Module, *, own_task: bool) -> nn.Module:
+    """In float32, unless it is all in float64 for a task whose batches keep their types. Weights travel in float32."""
+    double = all(parameter.dtype == torch.float64 for parameter in module.parameters())
+    return module if own_task and double else module.float()
 
 
 class Model:
@@ -47,7 +54,7 @@ class Model:
     ) -> None:
         self.spec, self.task, self.device = spec, task or built_in_task(spec), device or processor()
         self.supervised = self.task if isinstance(self.task, Supervised) else None
-        self.module = module.float().to(self.device)
+        self.module = in_its_precision(module, own_task=not self.supervised).to(self.device)
         if self.supervised:
             with Stream(derive(seed, "lazy layers")):
                 self._check_outputs()
@@ -64,6 +71,11 @@ class Model:
     def assume(self, traits: Traits) -> None:
         """Lay the weights out for these traits. Only before any weights have been made of the model."""
         self.traits, self.layout = traits, Layout.of(self.module, ("*",), traits.constants)
+        if odd := [slot.names[0] for slot in self.layout.parameters + self.layout.buffers if slot.dtype.is_complex]:
+            raise InputError(
+                f"{odd[0]} is complex, and only real numbers travel. Store it as torch.view_as_real gives it, and "
+                "call torch.view_as_complex in forward."
+            )
         self.initial = self.layout.weights(self.module.state_dict())
         self._idle: list[Replica] = []
 
@@ -78,16 +90,13 @@ class Model:
             return observe(
                 replica,
                 lambda: self.row_losses(replica.module, self.batch(sample, rows), len(rows)),
-                optimizer.step if optimizer else lambda: None,
+                lambda: trial_step(type(self.task).__name__, replica.parameters, optimizer),
                 lambda: self.row_metrics(replica.module, self.batch(sample, rows), len(rows)),
             )
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                f"a trial step of the model and its task fails: {error!r:.400}. "
-                "Give a torch.nn.Module that can be copied and trained on these rows."
-            ) from error
+            raise trial_failure(error) from error
 
     def _zeros(self, rows: int) -> Tensor:
         return torch.zeros(rows, *self.spec.shape, dtype=self.spec.dtype)
@@ -161,7 +170,15 @@ class Model:
             return moved_to(list(rows.sources[0][rows.numbers[numbers]]), self.device)  # type: ignore[index]
         else:
             read = rows.read(numbers)
-        return moved_to(self.task.collate(read), self.device)
+        try:
+            return moved_to(self.task.collate(read), self.device)
+        except (RuntimeError, TypeError, KeyError) as error:
+            if overrides(self.task, "collate"):
+                raise
+            raise InputError(
+                f"the rows cannot be stacked into a batch: {error!r:.200}. For rows of varying length or of other "
+                f"types, give {type(self.task).__name__} a method collate(self, rows)."
+            ) from error
 
     def row_losses(self, module: nn.Module, batch: Any, rows: int, task: Task | None = None) -> Tensor:
         """`task` stands in for the model's own."""
@@ -170,8 +187,12 @@ class Model:
     def row_metrics(self, module: nn.Module, batch: Any, rows: int) -> dict[str, Tensor]:
         """With `loss` as the first. Each of the task's methods gets a batch of its own, which it may change."""
         found = {"loss": self.row_losses(module, moved_to(batch, self.device, copy=True), rows)}
-        metrics = self.task.metrics(module, batch).items()
-        return found | {str(k): self._per_row(v, rows, f"metrics[{k!r}]") for k, v in metrics if k != "loss"}
+        if not isinstance(metrics := self.task.metrics(module, batch), Mapping):
+            raise InputError(
+                f"{type(self.task).__name__}.metrics gives a {type(metrics).__name__}. It must give a dict, with a "
+                "value for each row under each name."
+            )
+        return found | {str(k): self._per_row(v, rows, f"metrics[{k!r}]") for k, v in metrics.items() if k != "loss"}
 
     def _per_row(self, values: Any, rows: int, what: str) -> Tensor:
         values = values if isinstance(values, Tensor) or what == "loss" else torch.as_tensor(values)

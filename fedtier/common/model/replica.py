@@ -68,6 +68,6 @@ class Replica:
     def weights(self) -> Weights:
         buffers = [buffer.reshape(-1).double() for buffer in self.buffers]
         return Weights(
-            torch.cat([parameter.reshape(-1) for parameter in self.parameters]),
+            torch.cat([parameter.reshape(-1) for parameter in self.parameters]).float(),
             torch.cat(buffers).cpu() if buffers else torch.empty(0, dtype=torch.float64),
         )

@@ -34,10 +34,30 @@ def is_dataset(value: object) -> bool:
     return isinstance(value, Dataset | DataLoader) or (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
 
 
+def holds_rows_like(value: Any, rows: Rows) -> bool:
+    """Whether it is a dataset of such rows. Only so can a tensor or a list of texts be told from one row."""
+    with suppress(*_NO_PAIRS, IndexError), Stream(derive("read")):
+        row = rows[0] if isinstance(rows, Examples) else rows.read(np.zeros(1, np.int64))[0]
+        return _nesting(value) != _nesting(row) == _nesting(value[0])
+    return False
+
+
+def _nesting(value: Any) -> tuple[int, type]:
+    """How many indices lead from it to a first value, and whether that is text, a dict or anything else."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim, object
+    if isinstance(value, list | tuple):
+        depth, kind = _nesting(value[0])
+        return depth + 1, kind
+    return 0, str if isinstance(value, str) else Mapping if isinstance(value, Mapping) else object
+
+
 def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
     """`place` names the dataset in messages. Without a `task`, its rows must be (input, label) pairs."""
     if isinstance(dataset, DataLoader):
         raise InputError(f"{place} is a DataLoader. Give its `.dataset`, and the batch size as client.batch.")
+    if hasattr(dataset, "iloc"):
+        raise InputError(f'{place} is a {type(dataset).__name__}. Give its rows, such as frame.to_dict("records").')
     if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__len__")):
         with Stream(derive("read", place)):  # a stream cannot be sampled from, so it is read into memory
             dataset = list(dataset)

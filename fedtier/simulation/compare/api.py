@@ -21,7 +21,7 @@ def compare(
     public: Any = None,
     *,
     task: Task | None = None,
-    clients: Sequence[Any] | None = None,
+    clients: Sequence[Any] | Mapping[str, Any] | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
     seeds: int = 3,
