@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from fedtier.common.errors import UnfitError
 
-_READERS = ("fedtier.data.", "fedtier.client.rows")
+_READERS = ("fedtier.data.", "fedtier.client.rows", "fedtier.common.task.examples")
 
 
 def redacted_error(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedtier
+from fedtier.cli.redaction import redacted_error
 from tests.builders import FULL, PLAIN, blobs, scalar, targets, train_scalar, weight
 
 
@@ -125,3 +126,25 @@ def test_a_metric_that_only_some_batches_have_is_named(tmp_path):
 def test_a_data_frame_is_not_taken_for_a_dataset(tmp_path):
     with pytest.raises(fedtier.InputError, match="to_dict"):
         run(tmp_path, Squared(), test=pytest.importorskip("pandas").DataFrame({"x": [1.0]}))
+
+
+def test_a_streamed_hugging_face_dataset_gives_tensors_too(tmp_path):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"x": [[1.0]] * 4, "y": [8.0] * 4}).to_iterable_dataset()
+    own = task(loss=lambda self, model, batch: (model(batch["x"])[:, 0] - batch["y"]) ** 2)
+    assert weight(run(tmp_path, own, train=[rows], test=rows)) == 4
+
+
+@pytest.mark.parametrize("bad", [0, 1], ids=["while it is checked", "while it trains"])
+def test_a_row_that_cannot_be_read_is_named_and_kept_out_of_the_json_log(tmp_path, bad):
+    class Scans(torch.utils.data.Dataset):
+        def __len__(self):
+            return 99
+
+        def __getitem__(self, row):
+            if row == bad:
+                raise OSError("quill.png is truncated")
+            return torch.ones(1), torch.tensor(8.0)
+
+    with pytest.raises(fedtier.InputError, match=f"row {bad} of a Scans .* is truncated") as raised:
+        run(tmp_path, Squared(), train=[Scans()], settings={"client.batch": 99})
+    assert "quill" not in redacted_error(raised.value)

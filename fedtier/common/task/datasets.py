@@ -58,6 +58,8 @@ def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
         raise InputError(f"{place} is a DataLoader. Give its `.dataset`, and the batch size as client.batch.")
     if hasattr(dataset, "iloc"):
         raise InputError(f'{place} is a {type(dataset).__name__}. Give its rows, such as frame.to_dict("records").')
+    if not (task and overrides(task, "collate")):
+        dataset = _with_tensors(dataset)
     if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__len__")):
         with Stream(derive("read", place)):  # a stream cannot be sampled from, so it is read into memory
             dataset = list(dataset)
@@ -65,9 +67,6 @@ def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
         raise InputError(
             f"{place} is a {type(dataset).__name__}. Give a dataset, which has a length and rows by number."
         )
-    unformatted = hasattr(dataset, "with_format") and dataset.format["type"] is None
-    if unformatted and not (task and overrides(task, "collate")):
-        dataset = dataset.with_format("torch", columns=dataset.format["columns"])  # Hugging Face gives lists otherwise
     rows = LazyRows.of(dataset)
     if task or not len(rows):
         return rows
@@ -78,6 +77,13 @@ def rows_of(dataset: Any, place: str, task: Task | None) -> Rows:
     if _is_stored(dataset):
         return in_memory(rows, place)
     return replace(rows, y=torch.cat([part.y for part in pairs_in_parts(rows, place)]))
+
+
+def _with_tensors(dataset: Any) -> Any:
+    """A Hugging Face dataset gives lists until it has a format. A streamed one does not say publicly if it has."""
+    if hasattr(dataset, "with_format") and hasattr(dataset, "format"):
+        return dataset if dataset.format["type"] else dataset.with_format("torch", columns=dataset.format["columns"])
+    return dataset if getattr(dataset, "_formatting", True) else dataset.with_format("torch")
 
 
 def _is_stored(dataset: object) -> bool:

@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.task.trees import decode_tree
 
 Indices = npt.NDArray[np.int64]
@@ -83,9 +84,25 @@ class LazyRows:
         owners, found = np.searchsorted(starts, numbers, "right") - 1, dict[int, Any]()
         for owner in np.unique(owners):
             source, places = self.sources[owner], np.flatnonzero(owners == owner)
-            wanted, many = (numbers[places] - starts[owner]).tolist(), getattr(source, "__getitems__", None)
-            found.update(zip(places.tolist(), many(wanted) if many else [source[i] for i in wanted], strict=True))
+            found.update(zip(places.tolist(), _read(source, (numbers[places] - starts[owner]).tolist()), strict=True))
         return [found[place] for place in range(len(numbers))]
+
+
+def _read(source: Indexed, wanted: list[int]) -> list[Any]:
+    rows: list[Any] = []
+    many = getattr(source, "__getitems__", None)
+    try:
+        for part in [wanted] if many else ([number] for number in wanted):
+            rows += many(part) if many else [source[part[0]]]
+    except (MalformedError, MemoryError):
+        raise
+    except Exception as error:  # the user's code can raise anything
+        which = f"row {part[0]}" if len(part) == 1 else f"one of the rows {part!s:.200}"
+        raise InputError(
+            f"{which} of a {type(source).__name__} with {len(source)} rows cannot be read: {error!r:.300}. "
+            "Correct the dataset."
+        ) from error
+    return rows
 
 
 Rows: TypeAlias = Examples | LazyRows
