@@ -148,3 +148,9 @@ def test_a_row_that_cannot_be_read_is_named_and_kept_out_of_the_json_log(tmp_pat
     with pytest.raises(fedtier.InputError, match=f"row {bad} of a Scans .* is truncated") as raised:
         run(tmp_path, Squared(), train=[Scans()], settings={"client.batch": 99})
     assert "quill" not in redacted_error(raised.value)
+
+
+def test_an_unclear_label_under_an_own_task_gets_a_remedy_that_can_be_followed(tmp_path):
+    (tmp_path / "a.csv").write_text("a,label\n" + "".join(f"{i / 7},{i % 30}\n" for i in range(900)))
+    with pytest.raises(fedtier.InputError, match=r"classes or amounts.*data\.loader"):
+        fedtier.simulate(task=Squared(), settings={"data.source": tmp_path / "a.csv"}, out=tmp_path / "run")

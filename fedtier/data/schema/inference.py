@@ -55,9 +55,11 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
     # Up to a few hundred whole numbers counted from 0 or 1 may be either classes or amounts.
     counted = whole and values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(values) <= 200
     if counted or (not whole and len(values) <= 5):
+        remedy = 'Set data.task to "classification" or "regression".'
+        if settings.task:  # which names the user's own task
+            remedy = "Under a task of your own, write classes as words, or read the rows with a data.loader."
         raise InputError(
-            f"data.label: the {len(values)} values of {label.name!r} could be classes or amounts. "
-            'Set data.task to "classification" or "regression".'
+            f"data.label: the {len(values)} values of {label.name!r} could be classes or amounts. {remedy}"
         )
     return "regression"
 
