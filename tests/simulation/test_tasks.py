@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import Dataset, TensorDataset
 
 import fedtier
@@ -127,6 +128,50 @@ def test_a_tasks_optimiser_is_used_and_the_schedule_scales_it(tmp_path):
         assert result.state_dict()["weight"].item() == 5  # halfway to 8, and then at half the rate a quarter of the way
         assert [(line["round"], line["train_loss"]) for line in lines] == [(1, 64), (2, 16)]
         assert lines == [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+
+
+class LineSearch(fedtier.Task):
+    def loss(self, model, batch):
+        label, x = batch.pop(), batch.pop()  # each evaluation must get a whole batch
+        return cross_entropy(model(x), label, reduction="none")
+
+    def optimizer(self, parameters):
+        return torch.optim.LBFGS(parameters, max_iter=4, line_search_fn="strong_wolfe")
+
+
+@pytest.mark.parametrize("proximal", [0, 0.5])
+def test_an_optimiser_that_needs_a_closure_steps_as_in_a_plain_loop(tmp_path, proximal):
+    module, lines = network(), []
+    settings = PLAIN | {"client.steps": 2, "client.batch": 24, "client.proximal": proximal}
+    result = fedtier.simulate(
+        module, [blobs(24, 1)], blobs(30, 2), task=LineSearch(), settings=settings, out=tmp_path, on_round=lines.append
+    )
+    optimizer, start = LineSearch().optimizer(module.parameters()), parameters_to_vector(module.parameters()).detach()
+
+    def task_loss():
+        return LineSearch().loss(module, list(blobs(24, 1).tensors)).mean()
+
+    def closure():
+        optimizer.zero_grad()
+        loss = task_loss() + proximal / 2 * (parameters_to_vector(module.parameters()) - start).square().sum()
+        loss.backward()
+        return loss.detach()
+
+    losses = []
+    for _ in range(2):
+        losses.append(task_loss().item())
+        optimizer.step(closure)
+    torch.testing.assert_close(result.state_dict(), module.state_dict(), atol=1e-3, rtol=1e-3)
+    assert lines[0]["train_loss"] == pytest.approx(np.mean(losses), rel=1e-3)
+
+
+def test_an_optimiser_that_needs_a_closure_trains_under_the_default(tmp_path):
+    settings = {"topology.edges": 2, "server.rounds": 3, "client.steps": 2}
+    devices = [blobs(48, seed) for seed in range(4)]
+    result = fedtier.simulate(
+        network(), devices, blobs(60, 8), blobs(160, 9), task=LineSearch(), settings=settings, out=tmp_path
+    )
+    assert result.metrics["loss"] < 0.5 and "withheld" not in result.summary  # guessing costs 1.1
 
 
 class Jittered(Dataset):

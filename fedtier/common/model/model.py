@@ -87,10 +87,14 @@ class Model:
         try:
             replica = Replica(self.module, self.layout)
             optimizer = self.task.optimizer(replica.parameters)
+
+            def losses() -> Tensor:
+                return self.row_losses(replica.module, self.batch(sample, rows), len(rows))
+
             return observe(
                 replica,
-                lambda: self.row_losses(replica.module, self.batch(sample, rows), len(rows)),
-                lambda: trial_step(type(self.task).__name__, replica.parameters, optimizer),
+                losses,
+                lambda: trial_step(type(self.task).__name__, replica.parameters, optimizer, losses),
                 lambda: self.row_metrics(replica.module, self.batch(sample, rows), len(rows)),
             )
         except InputError:

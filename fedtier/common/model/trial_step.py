@@ -1,10 +1,14 @@
 """The mistakes that one trial step of a user's model and task brings to light."""
 
+import inspect
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedtier.common.errors import InputError
@@ -12,7 +16,13 @@ from fedtier.common.errors import InputError
 _LIBRARIES = (str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
-def trial_step(task: str, parameters: list[nn.Parameter], optimizer: object) -> None:
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` cannot be called without one, as that of LBFGS cannot."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def trial_step(task: str, parameters: list[nn.Parameter], optimizer: object, losses: Callable[[], Tensor]) -> None:
     """After a backward pass. A run trains copies of the model, so whatever holds on to the original trains nothing."""
     if all(parameter.grad is None for parameter in parameters):
         raise InputError(f"{task}.loss does not depend on the trained parameters. Call the model that it is given.")
@@ -28,7 +38,17 @@ def trial_step(task: str, parameters: list[nn.Parameter], optimizer: object) -> 
             f"{task}.optimizer has other parameters than those that it is given. Use only those, and make whatever "
             "is to be trained a part of the model."
         )
-    optimizer.step()
+
+    @torch.enable_grad()
+    def closure() -> Any:
+        optimizer.zero_grad()
+        (loss := losses().mean()).backward()  # type: ignore[no-untyped-call]
+        return loss.detach()
+
+    if needs_closure(optimizer):
+        optimizer.step(closure)
+    else:
+        optimizer.step()
 
 
 def trial_failure(error: Exception) -> InputError:

@@ -12,6 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.model.layout import split
 from fedtier.common.model.replica import Replica
+from fedtier.common.model.trial_step import needs_closure
 from fedtier.common.runtime.hardware import moved_to
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import LazyRows
@@ -25,6 +26,10 @@ def train_one(job: Job) -> Trained:
         for step in range(len(job.batches)):
             with loop.drawing:
                 inputs = loop.inputs(step)
+            if loop.needs_closure:
+                with loop.drawing if traits.random else nullcontext():
+                    loop.step_by_closure(step, inputs)
+                continue
             with loop.drawing if traits.random else nullcontext():  # threads take turns only at what draws
                 loss = loop.loss(inputs)
             with loop.drawing if traits.random_later else nullcontext():
@@ -57,6 +62,7 @@ class Loop:
         self._received = split(model.layout.parameters, job.start.parameters)
         self._row_weights, self._offsets = job.row_weights, moved_to(job.offsets, model.device)
         self._optimizer = _optimizer(job, self.replica.parameters)
+        self.needs_closure = needs_closure(self._optimizer)
         self._rates = [float(group["lr"]) * job.lr_factor for group in self._optimizer.param_groups]
         self._losses: list[Tensor] = []
 
@@ -80,15 +86,46 @@ class Loop:
     @torch.no_grad()
     def step(self, step: int, loss: Tensor) -> None:
         """Once the parameters have their gradients."""
-        job, parameters = self.job, self.replica.parameters
+        self._set_rates(step)
+        self._complete_gradients()
+        self._optimizer.step()
+        self._end_step(loss)
+
+    @torch.no_grad()
+    def step_by_closure(self, step: int, inputs: Inputs) -> None:
+        """For an optimiser that evaluates the batch itself, as often as it likes."""
+        job, parameters, losses = self.job, self.replica.parameters, []
+
+        @torch.no_grad()
+        def closure() -> Any:
+            self.replica.module.zero_grad()
+            with torch.enable_grad():  # on a copy of the batch, which the task may change
+                loss = self.loss(inputs._replace(batch=moved_to(inputs.batch, job.model.device, copy=True)))
+                loss.backward()  # type: ignore[no-untyped-call]
+            self._complete_gradients()
+            losses.append(loss.detach())
+            distances = ((now - start).square().sum() for now, start in zip(parameters, self._received, strict=True))
+            return loss + job.proximal / 2 * sum(distances)  # a line search needs the value that has these gradients
+
+        self._set_rates(step)
+        self._optimizer.step(closure)
+        self._end_step(losses[0])
+
+    def _set_rates(self, step: int) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * job.step_factor(step) if job.step_factor else rate
+            group["lr"] = rate * self.job.step_factor(step) if self.job.step_factor else rate
+
+    def _complete_gradients(self) -> None:
+        """All that changes them between the backward pass and the optimiser."""
+        job, parameters = self.job, self.replica.parameters
         for parameter, start in zip(parameters, self._received, strict=True):
             if parameter.grad is not None and parameter.grad.is_sparse and not overrides(job.model.task, "optimizer"):
                 parameter.grad = parameter.grad.to_dense()  # as the built-in optimisers need it
             if job.proximal and parameter.grad is not None:
                 parameter.grad.add_(parameter - start, alpha=job.proximal)
-        self._optimizer.step()
+
+    def _end_step(self, loss: Tensor) -> None:
+        job, parameters = self.job, self.replica.parameters
         for parameter in parameters:
             parameter.grad = None
         if job.l1 and not job.l1_once:
