@@ -135,7 +135,10 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
 
     preset = str(given.get("preset", "default"))
     if preset not in PRESETS:
-        problems.append(f"{places['preset']}: preset = {preset!r:.80} is unknown. Use one of {', '.join(PRESETS)}.")
+        remedy = f"is unknown. Use one of {', '.join(PRESETS)}."
+        if preset == "fedavgm":
+            remedy = "is only an entry of `compare`. To run it, use preset fedavg with server.momentum = 0.7."
+        problems.append(f"{places['preset']}: preset = {preset!r:.80} {remedy}")
     values = PRESETS.get(preset, {}) | _displaced(given) | given
     if not any(key in given for key in ("data.source", "data.label", "data.loader")) and not isinstance(
         given.get("data.test"), str

@@ -1,7 +1,10 @@
+import pytest
+
 from fedtier.common.config.loading import load_settings
 from fedtier.common.config.presets import PRESETS
+from fedtier.common.errors import InputError
 from fedtier.simulation.compare.baselines import sample
-from fedtier.simulation.compare.entries import federated
+from fedtier.simulation.compare.entries import METHODS, federated
 
 SCHEDULE = {"server.rounds": 3, "client.lr": 0.1, "topology.edges": 2}
 
@@ -22,3 +25,9 @@ def test_a_sample_of_devices_does_not_depend_on_their_order():
     names = [f"device-{number}" for number in range(1000)]
     drawn = sample(names, 20)
     assert len(drawn) == 20 and drawn != names[:20] and drawn == sample(reversed(names), 20)[::-1]
+
+
+def test_fedavgm_as_a_preset_is_told_the_settings_of_that_entry():
+    entry = METHODS["fedavgm"]
+    with pytest.raises(InputError, match=f"preset {entry['preset']} with server.momentum = {entry['server.momentum']}"):
+        load_settings(None, {"preset": "fedavgm"})
