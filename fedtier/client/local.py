@@ -15,8 +15,9 @@ from fedtier.common.protocol.messages import Reply
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Rows, joined
-from fedtier.common.task.sampling import batches_by_epochs, batches_by_steps, class_wise, first_sample
-from fedtier.common.training.job import Job, Trained, job_under
+from fedtier.common.task.sampling import batches_by_epochs, batches_by_steps, first_sample, public_weights, sampled
+from fedtier.common.training.job import Job, Trained, job_under, whitening_under
+from fedtier.common.training.whitening import Whitening
 
 REFERENCE_ROWS = 500
 _thread = threading.local()
@@ -33,6 +34,7 @@ class SelfValidation:
 
     sample: ValidationSet
     quality: float
+    whitening: Whitening = ()
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,20 @@ class Prepared(Work):
 
 def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox) -> Prepared:
     validation = self_validation_for(instruction)
-    return Prepared(
-        instruction, len(rows), validation, outbox, job_for(instruction, name, rows, validation.sample.rows)
-    )
+    job = replace(job_for(instruction, name, rows, validation.sample.rows), whitening=validation.whitening)
+    return Prepared(instruction, len(rows), validation, outbox, job)
 
 
 def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> SelfValidation:
-    rows = first_sample(setup.shared, setup.settings.client.sample, setup.settings.seed, server_round)
+    rows = first_sample(setup.shared, setup.settings, server_round)
     if not len(rows):
         return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0)
-    sample = validation_set(setup.model, weights, rows)
-    return SelfValidation(sample, sample.qualities([sample.unchanged()])[0])
+    sample = validation_set(setup.model, weights, rows, public_weights(setup.model.spec, rows, setup.settings))
+    return SelfValidation(
+        sample,
+        sample.qualities([sample.unchanged()])[0],
+        whitening_under(setup.settings.client, setup.model, weights, rows),
+    )
 
 
 def self_validation_for(instruction: TrainInstruction) -> SelfValidation:
@@ -85,7 +90,9 @@ def job_for(instruction: TrainInstruction, name: str, own: Rows, sample: Rows) -
     )
     if settings.mix and len(sample) > settings.mix * len(own):
         # Every device has the same sample. Where it outnumbers their own rows, the fleet learns little else.
-        sample = sample.take(class_wise(sample.y, math.ceil(settings.mix * len(own)), generator(*keys, "mix")))
+        sample = sampled(
+            sample, math.ceil(settings.mix * len(own)), instruction.setup.settings, generator(*keys, "mix")
+        )
     rows = joined([own, sample]) if len(sample) else own
     if settings.epochs:
         batches = batches_by_epochs(len(rows), settings.batch, settings.epochs, generator(*keys))

@@ -3,9 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NotRequired, TypedDict
 
+from fedtier.common.aggregation.verdicts import suspicion
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.errors import InputError
@@ -48,6 +49,8 @@ class Summary(TypedDict):
     edge_verdicts: dict[str, int]
     missing: list[str]
     nodes: dict[str, NodeSummary]
+    suspects: list[str]  # the nodes that were found at fault more often than not
+    attackers: NotRequired[list[str]]  # the nodes that really were bad, which only a simulation knows
     withheld: NotRequired[str]  # why the model is not fit to deliver
 
 
@@ -73,6 +76,7 @@ def run_rounds(
     roster: Mapping[str, int],
     complete: Callable[[Poll], None],
     watch: Watcher,
+    attackers: Sequence[str] | None = None,
 ) -> Summary:
     """Go on to the last round, and write the results. `complete` gets a poll answered over the transport."""
     _score_public_rows(plan, folder)
@@ -93,6 +97,8 @@ def run_rounds(
             looked = time.perf_counter()
 
     summary, weights = _summary(plan, folder), strategy.result()
+    if attackers is not None:
+        summary["attackers"] = sorted(attackers)
     _note_errors(plan, folder, weights)
     if reason := untrained(summary) or _objection(plan, weights):
         summary["withheld"] = reason
@@ -141,7 +147,7 @@ def _objection(plan: Plan, weights: Weights) -> str | None:
 
 
 def _summary(plan: Plan, folder: RunFolder) -> Summary:
-    totals = folder.totals
+    totals, nodes = folder.totals, folder.totals.by_node()
     summary: Summary = {
         "metrics": totals.metrics,
         "public_only": totals.public_only,
@@ -153,7 +159,8 @@ def _summary(plan: Plan, folder: RunFolder) -> Summary:
         "verdicts": totals.verdicts,
         "edge_verdicts": totals.edge_verdicts,
         "missing": totals.missing(),
-        "nodes": totals.by_node(),
+        "nodes": nodes,
+        "suspects": sorted(name for name, node in nodes.items() if suspicion(node["verdicts"])),
     }
     if totals.client_metrics:
         summary["client_metrics"] = totals.client_metrics

@@ -44,7 +44,13 @@ class ServerStrategy(Aggregator):
         return 1.0 if self.settings.topology.edges else self.settings.topology.fraction
 
     def result(self) -> Weights:
-        return self._reachable(self.state.average, self.state.weights)[0]
+        return self._final()[0]
+
+    def _final(self) -> tuple[Weights, bytes | None]:
+        """A repaired model travels whole, as compression would leave out part of the repair."""
+        if self.state.repaired is not None:
+            return Weights(self.state.repaired, self.state.weights.buffers), None
+        return self._reachable(self.state.average, self.state.weights)
 
     def _nearest_to(self, average: Weights | None, last: Weights) -> tuple[Weights, bytes | None]:
         """The run's model and, on a compressed link, the change that takes a child there from the last round's."""
@@ -55,9 +61,9 @@ class ServerStrategy(Aggregator):
     def prepare_delivery(self, final: Final) -> Children:
         """The children, ready to be sent the run's model. No round may follow."""
         assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
-        (weights, change), feed = self._reachable(self.state.average, self.state.weights), self.children.feed
-        if change:
-            feed.follow(feed.anchor, [change], digest_of_weights(weights), weights)
+        (weights, change), feed = self._final(), self.children.feed
+        if change or self.state.repaired is not None:
+            feed.follow(feed.anchor, [change] if change else [], digest_of_weights(weights), weights)
         self.children.prepare_delivery(final, weights)
         return self.children
 

@@ -33,7 +33,7 @@ from fedtier.server.folder import RunFolder, holds, identity
 from fedtier.server.plan import Origin, Plan, origin_of, plan_for
 from fedtier.server.rounds import Summary, Watcher, resume, run_rounds
 from fedtier.simulation.attacks.adaptive import Coalition
-from fedtier.simulation.attacks.faults import backdoor_test
+from fedtier.simulation.attacks.backdoors import Trigger, backdoor_test
 from fedtier.simulation.attacks.hostile import IN_THE_ROWS, Attacker, HostileEdge, Tampering, cast, unchecked
 from fedtier.simulation.grids import DeviceGrid, EdgeGrid, Finish, Fleet
 
@@ -59,7 +59,7 @@ def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
     if kind == "backdoor":
         if not spec.classes or spec.integers:
             raise InputError("attack.kind = 'backdoor' needs classes, and inputs that are no tokens. Choose another.")
-        plan = dataclasses.replace(plan, backdoor=backdoor_test(in_memory(trial.test), spec))
+        plan = dataclasses.replace(plan, backdoor=backdoor_test(in_memory(trial.test), Trigger.of(settings, spec)))
     return Simulation(plan, trial)
 
 
@@ -128,7 +128,8 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
         grid = Tampering([grid], bad_edges, plan, simulation.claimed_rows) if bad_edges else grid
     with one_thread_per_operation():
         roster = _roster(trial.edges or trial.devices)
-        return run_rounds(resume(plan, folder), plan, folder, roster, lambda poll: ask_everyone([poll], grid), watch)
+        strategy, bad = resume(plan, folder), bad_devices + bad_edges
+        return run_rounds(strategy, plan, folder, roster, lambda poll: ask_everyone([poll], grid), watch, bad)
 
 
 def _roster(names: Iterable[str]) -> dict[str, int]:

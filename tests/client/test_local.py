@@ -25,9 +25,9 @@ def job(settings, own, sample=SAMPLE):
 
 
 def test_calibration_is_the_log_of_the_devices_share_over_the_fleets():
-    # With half a row added to each class: 4.5, 0.5 and 2.5 of 7.5.
+    # With 1.5 rows added in the fleet's mix: 4.75, 0.375 and 2.375 of 7.5.
     offsets, _ = built_in_task(TASK).calibration(torch.tensor([0, 0, 0, 0, 2, 2]), 6)
-    assert offsets.exp().tolist() == pytest.approx([0.6 / 0.5, (1 / 15) / 0.25, (1 / 3) / 0.25])
+    assert offsets.exp().tolist() == pytest.approx([4.75 / 7.5 / 0.5, 0.05 / 0.25, 2.375 / 7.5 / 0.25])
 
 
 def test_with_weighted_classes_calibration_does_what_the_weights_leave():

@@ -127,7 +127,7 @@ def test_a_rollback_reaches_an_absent_device_and_an_edge_that_missed_it_does_not
         gets(fleet, fleet.model())
         fleet.kill("edge-0")
         fleet.start("edge-1", extra=["--stay"])
-        fleet.said("edge-1", "later word of the server")
+        fleet.said("edge-1", "later notice from the server")
         assert fleet.model("device-0") == fleet.model()
 
 

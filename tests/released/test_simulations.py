@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import fedtier
+from fedtier.common.config.loading import load_settings, resuming
 from tests.released.checks import (
     assert_predicts_as_released,
     assert_same_weights,
@@ -114,3 +115,10 @@ def test_a_run_that_was_started_without_out_is_found_by_the_same_command(cli):
     succeed(cli, "simulate", "table.toml", "--set", f"server.rounds={len(before) + 1}")
     assert_went_on(run, before, "table")
     assert list(run.parent.iterdir()) == [run]
+
+
+def test_a_released_run_keeps_its_preset_and_a_new_one_has_todays(cli):
+    given = load_settings(Path("table.toml"))
+    old, new = (resuming(given, Path(run)) for run in ("interrupted-table", "absent"))
+    assert (old.client.whiten, old.client.mix, old.server.keep, old.server.shrink) == (False, 0.1, "auto", False)
+    assert (new.client.whiten, new.server.keep) == (True, "harmless")

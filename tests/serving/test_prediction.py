@@ -85,6 +85,7 @@ def test_images_go_from_init_to_predictions(cli):
 def test_a_run_starts_from_an_earlier_ones_weights_and_schema(cli, metrics):
     write("later.csv", ward() | {"pulse": ward()["pulse"] + 3})
     still = {"model.start": "run", "client.lr": 1e-12, "edge.lr": 1e-12, "data.source": "later.csv"}
+    still |= dict.fromkeys(["server.shrink", "edge.screen", "server.screen"], False)
     train(cli, SETTINGS | still, "later")
     old, new = load_saved(Path("run")), load_saved(Path("later"))
     assert new.spec.schema == old.spec.schema

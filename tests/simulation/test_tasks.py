@@ -105,7 +105,8 @@ def test_screening_needs_only_the_tasks_loss_to_keep_bad_devices_out(tmp_path, k
     result = triage(tmp_path, {"attack.kind": kind, "attack.fraction": 0.5, "topology.edges": 0, "server.rounds": 5})
     tallies = [node["verdicts"] for node in result.summary["nodes"].values()]
     faults = sorted(
-        sum(n for said, n in tally.items() if said != "kept" and OUTRANKED not in said) for tally in tallies
+        sum(n for said, n in tally.items() if said.startswith("rejected") and OUTRANKED not in said)
+        for tally in tallies
     )
     assert result.metrics["loss"] < 0.7 and faults[:2] == [0, 0] and min(faults[2:]) >= 3  # guessing costs 1.1
 

@@ -11,11 +11,12 @@ from fedtier.common.aggregation.steps import Round, State, Step, StepResult, Upd
 from fedtier.common.compression.update import Update, Weights, applied, difference, finite, mean
 from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import batches_by_steps
+from fedtier.common.task.sampling import batches_by_steps, public_weights
 from fedtier.common.training.job import job_under
 from fedtier.common.training.trainer import train
 
 RECENCY = 6
+SHRINKS = (0.0, 0.03, 0.1)
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
 
 
@@ -63,6 +64,7 @@ class FineTune(Step):
 
     rows: Rows
     steps: int
+    checked: bool = False  # the result is kept only if it lowers the loss on the held rows
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
         if not len(self.rows):
@@ -70,8 +72,26 @@ class FineTune(Step):
         settings, keys = round.settings, (round.settings.seed, "fine-tune", *round.id, round.aggregator)
         batches = batches_by_steps(len(self.rows), settings.client.batch, self.steps, generator(*keys))
         job = job_under(settings.client, round.model, state.weights, self.rows, batches, derive(*keys), round.lr_factor)
-        (trained,) = train([replace(job, lr=settings.edge.lr or job.lr, momentum=0.0)])
-        return StepResult(replace(state, weights=trained.weights), updates)
+        importance = public_weights(round.model.spec, self.rows, settings)
+        (trained,) = train([replace(job, lr=settings.edge.lr or job.lr, momentum=0.0, importance=importance)])
+        weights = best_of(round.validation, [state.weights, trained.weights]) if self.checked else trained.weights
+        return StepResult(replace(state, weights=weights), updates)
+
+
+def best_of(validation: ValidationSet, candidates: Sequence[Weights]) -> Weights:
+    """The one with the lowest loss, or the first of equals."""
+    losses = validation.losses([difference(weights, validation.base) for weights in candidates]).mean(1)
+    return candidates[int(losses.nan_to_num(math.inf).argmin())]
+
+
+class Shrink(Step):
+    """Weight decay whose strength the held rows choose anew in each round. Mostly they choose none."""
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        options = [Weights(state.weights.parameters * (1 - share), state.weights.buffers) for share in SHRINKS]
+        return StepResult(replace(state, weights=best_of(round.validation, options)), updates)
 
 
 @dataclass(frozen=True)

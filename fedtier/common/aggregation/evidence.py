@@ -3,13 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fedtier.common.aggregation.scoring import SupervisedValidationSet, ValidationSet
-from fedtier.common.aggregation.triggers import TriggerCheck
 from fedtier.common.compression.update import Update
 from fedtier.common.runtime.threads import each
 
@@ -25,7 +24,6 @@ class Evidence:
     agreement: float  # with the direction in which the held loss falls, in standard errors
     harm: float  # rise of the held loss, less two standard errors, as a share of the loss of a model that guesses
     direction: Tensor  # of that change, with length 1
-    pull: float = 0.0  # towards one class, by a few pixels that it leans on without cause
 
 
 class UpdateEvaluator(ABC):
@@ -97,7 +95,6 @@ class ByOutputs(UpdateEvaluator):
         # Outputs are (models, outputs, rows) throughout.
         super().__init__(validation)
         task, y = validation.task, validation.rows.y
-        self._triggers = TriggerCheck(validation)
         self._shares = validation.row_weights / len(y)
         self._outputs = validation.outputs([validation.unchanged()])
         # A model that is too sure of itself gains from any damage and loses by honest work, so that is taken out too.
@@ -118,5 +115,4 @@ class ByOutputs(UpdateEvaluator):
         if len(y) > 1:
             change -= (change @ self._shares).unsqueeze(2)
         gains, rises = (self._downhill * change).sum(1), task.losses(self._level + change, y) - self._losses
-        found = _evidence(updates, effects, change, gains * weights, rises * weights, task.guessing_loss(y))
-        return [replace(one, pull=self._triggers.pull(update)) for one, update in zip(found, updates, strict=True)]
+        return _evidence(updates, effects, change, gains * weights, rises * weights, task.guessing_loss(y))

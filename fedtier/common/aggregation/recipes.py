@@ -1,10 +1,19 @@
 """The steps of a round at an edge and at the server, in their order, as the settings choose them."""
 
-from fedtier.common.aggregation.averaging import FineTune, KeepFinite, Mean, Momentum, RunningAverage, WeighByExamples
+from fedtier.common.aggregation.averaging import (
+    FineTune,
+    KeepFinite,
+    Mean,
+    Momentum,
+    RunningAverage,
+    Shrink,
+    WeighByExamples,
+)
 from fedtier.common.aggregation.publishing import Publish
 from fedtier.common.aggregation.screening import Screen
 from fedtier.common.aggregation.selection import Select
 from fedtier.common.aggregation.steps import Step
+from fedtier.common.aggregation.unlearning import Unlearn
 from fedtier.common.compression.top_k import Rate
 from fedtier.common.config.settings import Settings
 from fedtier.common.task.examples import Rows
@@ -21,7 +30,7 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
         WeighByExamples() if edge.weighting == "examples" else None,
         Screen() if edge.screen else None,
         combine or Mean(edge.gain),
-        FineTune(shared, edge.steps) if edge.steps else None,
+        FineTune(shared, edge.steps, checked=edge.screen) if edge.steps else None,
         KeepFinite(),
         Publish(way_down) if way_down else None,
     )
@@ -30,14 +39,17 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
 def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine: Step | None) -> list[Step]:
     """In a flat topology the server also does the edge's part."""
     server, edge, flat = settings.server, settings.edge, not settings.topology.edges
+    restart = server.keep in ("auto", "harmless")
     return _chosen(
         WeighByExamples() if server.weighting == "examples" else None,
         Screen() if server.screen else None,
         Select(server.keep) if server.keep != "all" else None,
         combine or Mean(edge.gain if flat else 1.0),
-        FineTune(shared, edge.steps) if flat and edge.steps and not combine else None,
-        Momentum(server.momentum, server.nesterov, restart=server.keep == "auto") if server.momentum else None,
+        FineTune(shared, edge.steps, checked=server.screen) if flat and edge.steps and not combine else None,
+        Momentum(server.momentum, server.nesterov, restart) if server.momentum else None,
+        Shrink() if server.shrink else None,
         KeepFinite(),
         Publish(way_down) if way_down else None,
         RunningAverage() if server.averaging else None,
+        Unlearn(shared) if server.unlearn else None,
     )

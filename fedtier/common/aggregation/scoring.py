@@ -25,9 +25,9 @@ from fedtier.common.training.batched.grouping import together
 class ValidationSet:
     """Some rows, and the weights that updates apply to. It needs nothing of a task but each row's loss."""
 
-    def __init__(self, model: Model, base: Weights, rows: Rows) -> None:
+    def __init__(self, model: Model, base: Weights, rows: Rows, row_weights: Tensor | None = None) -> None:
         self.model, self.base, self.rows = model, base, rows
-        self.row_weights = model.spec.row_weights(rows.y)
+        self.row_weights = model.spec.row_weights(rows.y) if row_weights is None else row_weights
 
     def unchanged(self) -> Update:
         nothing = self.base.parameters[:0]
@@ -75,8 +75,10 @@ class SupervisedValidationSet(ValidationSet):
 
     rows: Examples
 
-    def __init__(self, model: Model, task: Supervised, base: Weights, rows: Examples) -> None:
-        super().__init__(model, base, rows)
+    def __init__(
+        self, model: Model, task: Supervised, base: Weights, rows: Examples, row_weights: Tensor | None = None
+    ) -> None:
+        super().__init__(model, base, rows, row_weights)
         self.task, self._first_layer = task, FirstLayer(model, base, rows)
 
     def outputs(self, updates: Sequence[Update]) -> Tensor:
@@ -99,7 +101,7 @@ class SupervisedValidationSet(ValidationSet):
     def qualities(self, updates: Sequence[Update]) -> list[float]:
         """Accuracy or R²."""
         outputs = self.outputs(updates)
-        found = self.task.qualities(outputs, self.rows.y)
+        found = self.task.qualities(outputs, self.rows.y, self.row_weights)
         scores: list[float] = np.where(np.isfinite(outputs.numpy()).all((1, 2)), found, math.nan).tolist()
         return scores
 
@@ -107,7 +109,7 @@ class SupervisedValidationSet(ValidationSet):
         return outputs_of_each(self.model, [applied(self.base, update) for update in updates], self.rows.x)
 
 
-def validation_set(model: Model, base: Weights, rows: Rows) -> ValidationSet:
+def validation_set(model: Model, base: Weights, rows: Rows, row_weights: Tensor | None = None) -> ValidationSet:
     if model.supervised:
-        return SupervisedValidationSet(model, model.supervised, base, in_memory(rows))
-    return ValidationSet(model, base, rows)
+        return SupervisedValidationSet(model, model.supervised, base, in_memory(rows), row_weights)
+    return ValidationSet(model, base, rows, row_weights)

@@ -1,53 +1,46 @@
 """Which updates to believe, when most may be bad. Held rows decide; no majority does."""
 
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
-import numpy as np
 import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
 from fedtier.common.aggregation.reputation import Reputations, Scale
 from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
+from fedtier.common.aggregation.votes import votes
 from fedtier.common.compression.update import Update, difference
 from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import batches_by_steps
-from fedtier.common.training.job import job_under
+from fedtier.common.task.sampling import batches_by_steps, public_weights
+from fedtier.common.training.job import job_under, whitening_under
 from fedtier.common.training.trainer import train
 
 MOST_HARM = 0.15  # of the loss of a model that guesses
-LEAST_EFFECT = 0.01  # of the reference update's
-LEAST_YIELD = 0.12  # effect per length, of the reference update's
-MOST_PULL = 0.7  # in the outputs: it doubles a class's odds
-PULL_PER_EFFECT = 0.4  # long training changes everything by more
-LONGEST = 2.0  # times the reference update's length
-REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
+SOME_HARM = 0.01  # from which a large update that points the wrong way counts against its sender
+LONGEST = 2.0  # times the reference update's length, and times its effect
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
-ALIKE = 0.995  # cosine above which updates share one vote
-COPIED = 0.9999  # and above which, at the same length, that vote shrinks with their number
+FULL_YIELD = 0.6  # effect per length, of the reference update's; a noisier update counts for less
+LEAST_YIELD = 0.15  # below which its sender has to earn a reputation
+REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
 SCALE_GROWTH = 1.5  # of the round's number, at which a new reference is due: the scale settles as the model does
 SCALE_ROUNDS = 8  # after which one is due in any case
 MOST_REFERENCE_STEPS = 200
-BLOCK = 512  # updates compared with each other
 
 # A sender's reputation is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
 MOST_EVIDENCE = 4.0
 DOUBT = 0.25
-CHANCE = 2.0  # standard errors of disagreement that do not count against a sender with a good reputation
-TRUSTED = 2.0  # reputation from which
-TRUSTED_CHANCE = 3.5  # so many do not: near its best, a model gains nothing by some honest devices
+CHANCE = 3.0  # standard errors of disagreement that do not count against a sender in good standing
 MOST_REPUTATION = 12.0
 LEAST_REPUTATION = -2.5
 
 
 class Screen(Step):
-    """Reject the updates that the held rows find fault with. Clip the others, and set their shares of the mean."""
+    """Reject the updates that do harm. Bound those that are merely odd, and set each one's share of the mean."""
 
     needs_single_updates = True
 
@@ -74,6 +67,8 @@ def reference_update(round: Round, rows: Rows) -> Update:
     steps = min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS)
     batches = batches_by_steps(len(rows), client.batch, steps, generator(*keys))
     job = job_under(client, round.model, base, rows, batches, derive(*keys), round.lr_factor)
+    importance = public_weights(round.model.spec, rows, round.settings)
+    job = replace(job, importance=importance, whitening=whitening_under(client, round.model, base, rows))
     return difference(train([job])[0].weights, base)
 
 
@@ -84,50 +79,41 @@ class Screened:
     reasons: dict[str, str]  # for the others
 
 
-def fault(found: Evidence, reference: Scale) -> str:
-    """What is wrong with this one update, if anything."""
+def yield_of(found: Evidence, reference: Scale) -> float:
+    """Its effect for its length, relative to the reference update's. Noise is long, and changes little."""
+    usual = reference.effect * found.length
+    return found.effect * reference.length / usual if usual > 0 else 1.0
+
+
+def fault(found: Evidence, reference: Scale, reputation: float) -> str:
+    """Why this update is rejected, if it is."""
     if not math.isfinite(found.length + found.effect + found.agreement + found.harm):
         return "its loss is not finite"
     if found.harm > MOST_HARM:
         return "it harms the model"
-    if found.effect <= LEAST_EFFECT * reference.effect:
+    if not found.effect and reputation <= 0:  # a sender that has done useful work may have converged
         return "it changes nothing"
-    if found.effect * reference.length < LEAST_YIELD * reference.effect * found.length:
+    if yield_of(found, reference) < LEAST_YIELD and reputation < 0:
         return "it is noise"
-    if found.pull > max(MOST_PULL, PULL_PER_EFFECT * found.effect):
-        return "it plants a trigger"
-    return ""
+    return "its updates point the wrong way" if reputation < LEAST_REPUTATION else ""
 
 
-def reputation_after(reputation: float, found: Evidence) -> float:
+def reputation_after(reputation: float, found: Evidence, reference: Scale) -> float:
     """One round says little once the model is good, but a sender's evidence adds up. The bounds let it change."""
-    if not math.isfinite(found.agreement):
+    if not math.isfinite(found.agreement) or not found.effect:
         return reputation
     evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
-    # The same rows judge every round, so what chance makes of a sender would add up like guilt.
-    chance = TRUSTED_CHANCE if reputation >= TRUSTED else CHANCE if reputation >= LEAST_REPUTATION else 0.0
-    evidence = 0.0 if -chance < evidence < 0 else evidence + DOUBT
-    if found.harm > MOST_HARM:
+    if found.harm > SOME_HARM and evidence < 0 and found.effect > LONGEST * reference.effect:
+        evidence = min(evidence, -1.0)  # wrong labels, on too few rows for one round to show them
+    elif found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
+    elif yield_of(found, reference) < LEAST_YIELD:
+        evidence -= DOUBT
+    else:
+        # The same rows judge every round, so what chance makes of a sender would add up like guilt.
+        excused = -CHANCE < evidence < 0 and reputation >= LEAST_REPUTATION
+        evidence = DOUBT + (0.0 if excused else evidence)
     return min(MOST_REPUTATION, max(-MOST_REPUTATION, reputation + evidence))
-
-
-@functools.lru_cache(maxsize=2)
-def _axis(size: int) -> torch.Tensor:
-    return torch.from_numpy(generator("votes").standard_normal(size, np.float32))
-
-
-def votes(found: Sequence[Evidence]) -> list[float]:
-    """Updates that do the same to the outputs share one vote: colluders send copies, and honest devices do not."""
-    directions = torch.stack([evidence.direction for evidence in found])
-    lengths, crowds = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found))
-    axis = _axis(directions.shape[1])
-    # Sorted along one axis, copies are neighbours, so the cost stays linear.
-    for block in torch.split((directions @ axis).argsort(stable=True), BLOCK):
-        cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
-        copies = (cosines > COPIED) & torch.isclose(lengths[block, None], lengths[block], rtol=1 - COPIED)
-        crowds[block] = ((cosines > ALIKE).sum(1) * copies.sum(1)).float()
-    return crowds.reciprocal().tolist()
 
 
 def due(scale: Scale, server_round: int) -> bool:
@@ -157,31 +143,38 @@ def with_bounded_buffers(update: Update, validation: ValidationSet, scale: Scale
 
 
 def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations) -> Screened:
-    """`reputations` gives the scale, and is brought up to date."""
+    """`reputations` gives the scale, and is brought up to date. An update is judged as it would be used: clipped."""
     scale = reputations.scale
-    updates = {name: with_bounded_buffers(update, evaluator.validation, scale) for name, update in updates.items()}
-    evidence = evaluator.examine(list(updates.values()))
     if math.isfinite(scale.length):
         reputations.length = max(scale.length, REFERENCE_FADING * reputations.length)
+    lengths = {name: float(torch.linalg.vector_norm(update.values)) for name, update in updates.items()}
+    # With no reference to go by yet, the most modest update stands in for it.
+    longest = LONGEST * (reputations.length or min(filter(None, lengths.values()), default=0.0))
+    clips = {name: longest / length if longest < length < math.inf else 1.0 for name, length in lengths.items()}
+    updates = {n: with_bounded_buffers(u, evaluator.validation, scale).scaled(clips[n]) for n, u in updates.items()}
     passed, reasons = {}, {}
-    for name, found in zip(updates, evidence, strict=True):
-        reputation = reputations.reputation[name] = reputation_after(reputations.reputation.get(name, 0.0), found)
-        if reason := fault(found, scale) or (
-            "its updates point the wrong way" if reputation < LEAST_REPUTATION else ""
-        ):
+    for name, found in zip(updates, evaluator.examine(list(updates.values())), strict=True):
+        reputation = reputations.reputation[name] = reputation_after(
+            reputations.reputation.get(name, 0.0), found, scale
+        )
+        if reason := fault(found, scale, reputation):
             reasons[name] = reason
         else:
             passed[name] = found
     if not passed:
         return Screened({}, {}, reasons)
 
-    # With no reference to go by yet, the most modest update stands in for it.
-    longest = LONGEST * (reputations.length or min(found.length for found in passed.values()))
-    clips = {name: min(1.0, longest / found.length) if found.length else 1.0 for name, found in passed.items()}
-    effects = {name: clips[name] * found.effect for name, found in passed.items()}
-    full = min(FULL_EFFECT * scale.effect, max(effects.values()) / 2)
+    full = min(FULL_EFFECT * scale.effect, max(found.effect for found in passed.values()) / 2)
+    strongest = scale.effect * longest / scale.length if scale.length > 0 else math.inf
     kept, shares = {}, {}
-    for name, vote in zip(passed, votes(list(passed.values())), strict=True):
-        presence = min(1.0, effects[name] / full) if full > 0 and effects[name] else 1.0
-        kept[name], shares[name] = updates[name].scaled(clips[name] / presence), vote * presence
+    for (name, found), vote in zip(passed.items(), votes(list(passed.values()), CHANCE), strict=True):
+        presence = _share(found.effect / full) if full > 0 else 1.0
+        clip = strongest / found.effect if found.effect > strongest > 0 else 1.0
+        clarity = _share(yield_of(found, scale) / FULL_YIELD) ** 2
+        kept[name], shares[name] = updates[name].scaled(clip / presence), vote * presence * clarity
     return Screened(kept, shares, reasons)
+
+
+def _share(ratio: float) -> float:
+    """Never 0, so that any updates have a mean."""
+    return min(1.0, max(1e-3, ratio))

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
 from fedtier.common.aggregation.verdicts import OUTRANKED
-from fedtier.common.compression.update import Update, Weights
+from fedtier.common.compression.update import Update, Weights, mean
 from fedtier.common.config.settings import Keep
 
 Loss = Callable[[Sequence[Update]], Tensor]  # (updates, held rows)
 STANDARD_ERRORS = 2.0
 MOST_EXCESS = 0.5  # as a share of the lowest loss
+MARGIN = 0.1  # of the loss, by which a harmless step may raise it
 EVERY_PREFIX = 32  # up to this length. From there each that is tried is longer by a sixteenth
 MOST_VALUES = 1 << 23  # of the prefixes' averages that are scored at once
 
@@ -31,6 +32,11 @@ class Select(Step):
         if not updates:
             return StepResult(state, updates)
         each, shares = {n: one.update for n, one in updates.items()}, {n: one.share for n, one in updates.items()}
+        if self.keep == "harmless":
+            together = mean(state.weights, list(each.values()), list(shares.values()))
+            after, before = round.validation.losses([together, round.validation.unchanged()])
+            if after.isfinite().all() and not clearly_worse(after - MARGIN * before.mean().abs(), before):
+                return StepResult(state, updates)
         losses = candidate_losses(each, round.validation.losses)
         kept = {n: updates[n] for n in select(state.weights, each, losses, self.keep, round.validation.losses, shares)}
         finite = {name: loss for name, loss in losses.items() if math.isfinite(loss)}
@@ -101,7 +107,7 @@ def select(
 ) -> list[str]:
     """The senders to average, in name order."""
     order = ranked(losses)
-    if keep == "auto":
+    if keep in ("auto", "harmless"):
         return sorted(best_prefix(base, updates, order, loss, shares))
     return sorted(
         order[: {"half": math.ceil(len(order) / 2), "all": len(order)}[keep] if isinstance(keep, str) else keep]

@@ -17,7 +17,7 @@ from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import second_sample
+from fedtier.common.task.sampling import public_weights, second_sample
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class State:
     residual: Tensor | None = None  # what compression has kept from the children so far
     average: Weights | None = None  # of the recent rounds' weights
     reputations: Reputations = field(default_factory=Reputations)
+    repaired: Tensor | None = None  # the parameters of the run's model, if a backdoor was unlearnt after this round
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ class Round:
     @functools.cached_property
     def validation(self) -> ValidationSet:
         """The round's sample of the held rows, with the weights that the updates apply to."""
-        rows = second_sample(self.held, self.settings.server.sample, self.settings.seed, self.id.server)
-        return validation_set(self.model, self.start.weights, rows)
+        rows = second_sample(self.held, self.settings, self.id.server)
+        return validation_set(
+            self.model, self.start.weights, rows, public_weights(self.model.spec, rows, self.settings)
+        )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from fedtier.common.task.examples import Indices
 Floats = npt.NDArray[np.float32]
 SMALL_TENSOR = 4096  # entries
 SMALL_MODEL = 1 << 15  # trained parameters
-FEWEST = 400  # entries to which `least` still holds a larger model
 SMALL_SHARE = 8  # tensors that travel exactly take at most one in so many of the entries sent
 FINE_BITS = 6  # for a model so small that `least` decides
 RANGE = 1024.0  # from the lowest level to the highest
@@ -52,11 +51,11 @@ def rate_of(sender: Sender, layout: Layout, budget: int | None = None) -> Rate |
     if budget is not None:
         counts = range(1, layout.size + 1)
         return with_entries(bisect.bisect(counts, budget, key=lambda n: most_bytes(with_entries(n), layout)))
-    entries = math.ceil(sender.density * layout.size)
-    if sender.least <= entries or layout.size > SMALL_MODEL:
-        return with_entries(max(entries, min(sender.least, FEWEST)))
     # Saving a few hundred bytes on a small model is not worth any accuracy. On a tiny one, digests eat the saving.
-    rate = with_entries(min(layout.size, sender.least), max(sender.bits, FINE_BITS))
+    entries, smallness = math.ceil(sender.density * layout.size), min(1.0, SMALL_MODEL / layout.size)
+    if (least := round(sender.least * smallness)) <= entries:
+        return with_entries(entries)
+    rate = with_entries(min(layout.size, least), max(sender.bits, round(FINE_BITS * smallness)))
     return rate if 2 * most_bytes(rate, layout) <= layout.wire.dense_size else None
 
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedtier.common.config.presets import DEMO, PRESETS, Layer
+from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, DEMO, PRESETS, Layer, preset_for
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.storage.names import RUN_FILE
@@ -71,20 +71,28 @@ def load_settings(
 
 
 def resuming(settings: Settings, run: Path | None) -> Settings:
-    """A RUN that began before there was `data.redact` has weights for every value, and can only go on with them.
-
-    It also took all whole numbers as amounts.
-    """
-    if run is None or settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set:
+    """A RUN of release 0.1 goes on with the schema that it has weights for, and with the preset as it was then."""
+    if run is None:
         return settings
     try:
-        recent = json.loads((run / RUN_FILE).read_bytes())["settings"].keys() & {"data.redact"}
+        stored = json.loads((run / RUN_FILE).read_bytes())["settings"]
+        if stored.keys() & {"data.redact"}:
+            return settings
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
-    return settings if recent else as_released(settings)
+    then, now, preset = Settings().flattened() | stored, settings.flattened(), PRESETS[settings.preset]
+    for key in CHANGED_SINCE_RELEASE:
+        if key in preset and now[key] == preset[key] and then["preset"] == settings.preset:
+            section, name = key.split(".")
+            settings = settings.model_copy(
+                update={section: getattr(settings, section).model_copy(update={name: then[key]})}
+            )
+    chosen = settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set
+    return settings if chosen else as_released(settings)
 
 
 def as_released(settings: Settings) -> Settings:
+    """Release 0.1 kept every value of a column, and took all whole numbers as amounts."""
     data = settings.data.model_copy(update={"redact": False, "integers": settings.data.integers or "amounts"})
     return settings.model_copy(update={"data": data})
 
@@ -139,7 +147,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
         if preset == "fedavgm":
             remedy = "is only an entry of `compare`. To run it, use preset fedavg with server.momentum = 0.7."
         problems.append(f"{places['preset']}: preset = {preset!r:.80} {remedy}")
-    values = PRESETS.get(preset, {}) | _displaced(given) | given
+    values = preset_for(preset, given.get("client.optimizer")) | _displaced(given) | given
     if not any(key in given for key in ("data.source", "data.label", "data.loader")) and not isinstance(
         given.get("data.test"), str
     ):
@@ -244,6 +252,8 @@ def _displaced(given: Layer) -> Layer:
             "server.screen": False,
             "server.nesterov": False,
             "server.averaging": False,
+            "server.shrink": False,
+            "server.unlearn": False,
         }
     if given.get("edge.strategy"):
         layer |= {"edge.steps": 0, "edge.screen": False}
@@ -302,6 +312,10 @@ def conflicts(settings: Settings) -> Iterator[str]:
         attack.kind and attack.model_fields_set & {"fraction", "edges"}
     ):
         yield "attack.kind says what bad nodes do, and attack.fraction or attack.edges how many there are. Set both."
+    if attack.jitter and attack.kind not in ("alie", "ipm"):
+        yield "attack.jitter has an effect only under attack.kind = 'alie' or 'ipm'. Remove it."
+    if attack.trigger != "corner" and attack.kind != "backdoor":
+        yield "attack.trigger has an effect only under attack.kind = 'backdoor'. Remove it."
     if edges is not None and attack.edges > edges:
         yield f"attack.edges = {attack.edges} is above topology.edges = {edges}. Use fewer."
     data = settings.data
@@ -327,5 +341,7 @@ def public_users(settings: Settings) -> list[str]:
         "edge.screen": settings.edge.screen and settings.topology.edges != 0,
         "server.screen": settings.server.screen,
         "server.keep": settings.server.keep != "all",
+        "server.shrink": settings.server.shrink,
+        "server.unlearn": settings.server.unlearn,
     }
     return [key for key, used in uses.items() if used]

@@ -10,15 +10,19 @@ _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
 _DEFAULT = _PUBLISHED | {
     "client.l1": 1e-5,
     "client.l1_once": True,
-    "client.mix": 0.1,
+    "client.mix": 0.05,
+    "server.shrink": True,
     "client.calibrate": True,
     "edge.screen": True,
     "edge.gain": 2.0,
     "server.screen": True,
-    "server.keep": "auto",
+    "server.keep": "harmless",
+    "server.reweight": True,
+    "client.whiten": True,
     "server.momentum": 0.7,
     "server.nesterov": True,
     "server.averaging": True,
+    "server.unlearn": True,
 }
 
 
@@ -41,6 +45,18 @@ PRESETS: dict[str, Layer] = {
     | _sending("edge", 0.25, 2, 8000)
     | _sending("server", 0.06, 2, 8000),
 }
+
+CHANGED_SINCE_RELEASE = (
+    "client.mix", "client.whiten", "server.keep", "server.reweight", "server.shrink", "server.unlearn",
+)  # fmt: skip
+
+# Adam moves all weights by about as much, so there are no few largest changes to send. Fewer bits still serve.
+_UNDER_ADAM = _sending("client", 0.5, 3, 4000) | _sending("edge", 1.0, 4, 8000) | _sending("server", 1.0, 4, 8000)
+
+
+def preset_for(name: str, optimizer: object) -> Layer:
+    return PRESETS.get(name, {}) | (_UNDER_ADAM if name == "default" and optimizer == "adamw" else {})
+
 
 # What `fedtier simulate` trains on when it is given no CONFIG.
 DEMO: Layer = {"data.source": "digits", "data.dirichlet": 0.3}

@@ -15,7 +15,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], Field(max_length=100_000)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
-Keep = Positive | Literal["auto", "half", "all"]
+Keep = Positive | Literal["auto", "harmless", "half", "all"]
 Weighting = Literal["examples", "equal"]
 StockName = Literal[
     "FedAvg", "FedAvgM", "FedAdam", "FedAdagrad", "FedYogi",
@@ -135,7 +135,7 @@ class Sender(Section):
     bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
     """Bits of each value sent, with its sign: 1 to 8, or 32 for exact values."""
     least: Count = 0
-    """Entries sent whatever the density; above 32,768 parameters, 400 at most. Setting `density` clears it."""
+    """Entries sent whatever the density; fewer above 32,768 parameters. Setting `density` clears it."""
 
 
 class Aggregation(Sender):
@@ -157,15 +157,21 @@ class Server(Aggregation):
     rounds: Positive = 30
     """Server rounds. More rounds extend a finished run."""
     keep: Keep = "all"
-    """Candidates averaged, lowest loss first: a number, `half`, `all`, or `auto` for the best prefix."""
+    """Candidates averaged, lowest loss first: a number, `half`, `all`, `auto` (the best prefix) or `harmless`."""
     sample: Positive = 500
     """Rows of the second sample, on which candidates are scored."""
+    shrink: bool = False
+    """Whether the weights are shrunk a little after a round, where that lowers the loss on the second sample."""
+    reweight: bool = False
+    """Whether public rows are sampled at random and weighted to the fleet's mix of classes, not class by class."""
     momentum: Momentum = 0.0
     """Momentum on the server's step, from 0 to below 1."""
     nesterov: bool = False
     """Whether momentum looks a step ahead, which keeps it steady although compression delays the updates."""
     averaging: bool = False
     """Whether the run's model is a running average of the last rounds' models, which evens out their noise."""
+    unlearn: bool = False
+    """Whether a classifier of images is searched for a backdoor after the last round, and unlearns what is found."""
     baseline: bool | None = None
     """Whether the public rows alone are scored first. Unset: yes, unless that would take a large part of the run."""
     wait: Annotated[float, Field(ge=0, le=1e9)] = 60.0
@@ -218,6 +224,8 @@ class Client(Sender):
     """Rows of the first sample, on which a device trains and validates. 0 turns both off."""
     mix: Rate | None = None
     """Rows of the first sample that a device trains on, at most, for each row of its own. Unset: all of them."""
+    whiten: bool = False
+    """Whether SGD's gradients are whitened by each layer's inputs on the first sample."""
     calibrate: bool = False
     """Whether a device allows for its own mix of classes, so that its update does not pull the model towards it."""
     tolerance: Annotated[float, Field(ge=0)] = 0.2
@@ -234,7 +242,11 @@ class Attack(Section):
     edges: Count = 0
     """Number of edges that are bad."""
     scale: Rate | None = None
-    """Strength of `sign` (unset: 4), `noise` (4), `ipm` (2) or `alie` (1 to 1.5, by the number of attackers)."""
+    """Strength of `sign` (unset: 4), `noise` (4), `ipm` (2), `alie` (1 to 1.5) or `backdoor` (1: half of the rows)."""
+    jitter: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """Length of the noise that each `alie` or `ipm` attacker adds to their common update, relative to that update."""
+    trigger: Literal["corner", "patch", "blend"] = "corner"
+    """A backdoor's mark: a bright `corner`, a small `patch` anywhere, or a faint pattern to `blend` into the input."""
 
 
 class Settings(Section):

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
+from fedtier.common.config.settings import Settings
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Indices, Pools, Rows
+from fedtier.common.task.spec import TaskSpec
 
 QUANTILES = 10
 
@@ -50,14 +52,23 @@ def class_wise(y: Tensor, size: int, rng: np.random.Generator, most: float = 1.0
     return np.sort(rows[np.arange(len(rows)) < (counts.cumsum() - counts + quotas).repeat(counts)])
 
 
-def first_sample(shared: Rows, size: int, seed: int, server_round: int) -> Rows:
+def first_sample(shared: Rows, settings: Settings, server_round: int) -> Rows:
     """The round's sample for the devices. Each draws it from its copy of the shared pool, so no row travels twice."""
-    return shared.take(class_wise(shared.y, size, generator(seed, "first sample", server_round)))
+    return sampled(shared, settings.client.sample, settings, generator(settings.seed, "first sample", server_round))
 
 
-def second_sample(held: Rows, size: int, seed: int, server_round: int) -> Rows:
+def second_sample(held: Rows, settings: Settings, server_round: int) -> Rows:
     """The round's sample for scoring candidates."""
-    return held.take(class_wise(held.y, size, generator(seed, "second sample", server_round)))
+    return sampled(held, settings.server.sample, settings, generator(settings.seed, "second sample", server_round))
+
+
+def sampled(pool: Rows, size: int, settings: Settings, rng: np.random.Generator) -> Rows:
+    at_random = settings.server.reweight
+    return pool.take(np.sort(rng.permutation(len(pool))[:size]) if at_random else class_wise(pool.y, size, rng))
+
+
+def public_weights(spec: TaskSpec, rows: Rows, settings: Settings) -> Tensor:
+    return spec.fleet_weights(rows.y) if settings.server.reweight else spec.row_weights(rows.y)
 
 
 def split_public(public: Rows, seed: int) -> Pools:

@@ -43,6 +43,13 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
         weights = (np.bincount(y.numpy()).clip(1) ** -1.0)[y.numpy()]
         return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
 
+    def fleet_weights(self, y: Tensor) -> Tensor:
+        """For public rows, whose mix of classes may be any: with a mean of 1, and weighted as the fleet trains."""
+        if self.shares or not self.prior:
+            return self.row_weights(y)
+        weights = (self.prior / np.bincount(y.numpy(), minlength=self.outputs).clip(1))[y.numpy()]
+        return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
+
     def inputs(self, x: Tensor) -> Tensor:
         """Rows as the model sees them."""
         return x.div(self.pixel_max) if self.pixel_max else x

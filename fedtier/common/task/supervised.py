@@ -66,7 +66,7 @@ class Supervised(Task, ABC):
         """The derivative of `losses` by `outputs`."""
 
     @abstractmethod
-    def qualities(self, outputs: Tensor, y: Tensor) -> np.ndarray:
+    def qualities(self, outputs: Tensor, y: Tensor, row_weights: Tensor) -> np.ndarray:
         """A score for each model, where 1 is perfect."""
 
     @abstractmethod
@@ -98,10 +98,10 @@ class Classification(Supervised):
         y = y.expand(len(outputs), -1).unsqueeze(1)
         return outputs.softmax(1).scatter_add_(1, y, outputs.new_full(y.shape, -1.0))
 
-    def qualities(self, outputs: Tensor, y: Tensor) -> np.ndarray:
+    def qualities(self, outputs: Tensor, y: Tensor, row_weights: Tensor) -> np.ndarray:
         """Accuracy, weighted as the loss is."""
         hits = outputs.numpy().argmax(1) == y.numpy()
-        return np.asarray(hits @ self.spec.row_weights(y).double().numpy() / len(y))
+        return np.asarray(hits @ row_weights.double().numpy() / len(y))
 
     def summary(self, outputs: Tensor, y: Tensor) -> Metrics:
         classes, predicted = self.spec.classes, outputs.argmax(1)
@@ -138,6 +138,7 @@ class Classification(Supervised):
             return None, None
         counts = np.bincount(y.numpy(), minlength=spec.outputs) + 0.5
         if not spec.shares:
+            counts += 0.5 * (spec.outputs * np.array(spec.prior) - 1)  # the added rows are in the fleet's mix
             return torch.from_numpy(np.log(counts / counts.sum() / spec.prior, dtype=np.float32)), None
         # Where a row was recorded often tells something of its class, which balancing each device by itself would
         # lose. So a device goes by its own rows only if nobody knows the fleet's.
@@ -155,7 +156,7 @@ class Regression(Supervised):
     def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
         return 2 * (outputs - y.expand(len(outputs), -1).unsqueeze(1))
 
-    def qualities(self, outputs: Tensor, y: Tensor) -> np.ndarray:
+    def qualities(self, outputs: Tensor, y: Tensor, row_weights: Tensor) -> np.ndarray:
         """R²."""
         return np.array([self.summary(one.T, y)["r2"] for one in outputs])
 

@@ -15,6 +15,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Indices, Rows
 from fedtier.common.task.task import Task, overrides
+from fedtier.common.training.whitening import Whitening, whitening_for
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Job:
     l1_once: bool = False  # one proximal step at the end stands for all
     optimizer: Literal["sgd", "adamw", "adam"] = "sgd"
     proximal: float = 0.0  # FedProx's μ
+    whitening: Whitening = ()
     bfloat16: bool = False  # for the forward pass, where autocast finds it safe
     lr_factor: float = 1.0  # where the run's schedule stands
     step_factor: Callable[[int], float] | None = None  # a further factor for each step
@@ -89,3 +91,9 @@ def proximal_step(delta: Tensor, threshold: float) -> Tensor:
 
 def shrink_towards(weights: Tensor, received: Tensor, threshold: float) -> None:
     proximal_step(weights.sub_(received), threshold).add_(received)
+
+
+def whitening_under(client: Client, model: Model, weights: Weights, rows: Rows) -> Whitening:
+    """Other optimisers than SGD scale the gradient in their own way."""
+    wanted = client.whiten and len(rows) and client.optimizer == "sgd" and not overrides(model.task, "optimizer")
+    return whitening_for(model, weights, rows) if wanted else ()

@@ -18,6 +18,7 @@ from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
 from fedtier.common.training.job import Job, Trained, shrink_towards
+from fedtier.common.training.whitening import whiten_in_place
 
 
 def train_one(job: Job) -> Trained:
@@ -123,6 +124,7 @@ class Loop:
                 parameter.grad = parameter.grad.to_dense()  # as the built-in optimisers need it
             if job.proximal and parameter.grad is not None:
                 parameter.grad.add_(parameter - start, alpha=job.proximal)
+        whiten_in_place(job.whitening, parameters)
 
     def _end_step(self, loss: Tensor) -> None:
         job, parameters = self.job, self.replica.parameters

@@ -30,7 +30,14 @@ def chunks(jobs: Sequence[Job]) -> list[Sequence[int]]:
     """The numbers of jobs that step together, the longest job first in each chunk."""
     alike: dict[object, list[int]] = {}
     for i, job in sorted(enumerate(jobs), key=lambda pair: -len(pair[1].batches)):
-        rule = (job.model, job.lr * job.lr_factor, job.momentum, job.decay, 0 if job.l1_once else job.l1)
+        rule = (
+            job.model,
+            job.lr * job.lr_factor,
+            job.momentum,
+            job.decay,
+            len(job.whitening),
+            0 if job.l1_once else job.l1,
+        )
         alike.setdefault(rule if batchable(job) else i, []).append(i)
     groups: list[Sequence[int]] = []
     for members in alike.values():

@@ -137,7 +137,8 @@ class Aggregator(Strategy):
         """Put into `store` all that the next round depends on."""
         state = self.state
         if weights:
-            store.put(ParentKey.STATE, _saved(**vars(state.weights), velocity=state.velocity, residual=state.residual))
+            more = {"velocity": state.velocity, "residual": state.residual, "repaired": state.repaired}
+            store.put(ParentKey.STATE, _saved(**vars(state.weights), **more))
         else:
             store.put(ParentKey.STATE, None)
         if state.average:
@@ -151,6 +152,7 @@ class Aggregator(Strategy):
         state = self.state
         if saved := self._loaded(store.get(ParentKey.STATE)):
             state = State(Weights(saved["parameters"], saved["buffers"]), saved.get("velocity"), saved.get("residual"))
+            state = replace(state, repaired=saved.get("repaired"))
         average = self._loaded(store.get(ParentKey.AVERAGE))
         reputations = unpack(store.get(ParentKey.REPUTATIONS) or pack(Reputations()), Reputations)
         self.state = replace(state, average=Weights(**average) if average else None, reputations=reputations)

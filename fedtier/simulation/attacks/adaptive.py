@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 from fedtier.common.aggregation.evidence import UpdateEvaluator, evaluator_for
 from fedtier.common.aggregation.reputation import Scale
 from fedtier.common.aggregation.scoring import validation_set
-from fedtier.common.aggregation.screening import LONGEST, fault, reference_update, scale_of
+from fedtier.common.aggregation.screening import LONGEST, fault, reference_update, reputation_after, scale_of
 from fedtier.common.aggregation.steps import Round, State
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.protocol.inbox import TrainInstruction
@@ -50,6 +50,7 @@ class Coalition:
         for _ in range(HALVINGS):
             step /= 2
             (found,) = evaluator.examine([blend(passes + step)])
-            if not fault(found, reference) and found.agreement >= LEAST_AGREEMENT:
+            unblamed = not fault(found, reference, 0.0) and reputation_after(0.0, found, reference) >= 0
+            if unblamed and found.agreement >= LEAST_AGREEMENT:
                 passes += step
         return blend(passes)

@@ -13,38 +13,11 @@ from fedtier.common.task.spec import TaskSpec
 SIGN_SCALE = 4.0
 NOISE_SCALE = 4.0  # times the length of an honest update
 IPM_SCALE = 2.0
-POISONED = 0.5  # share of a backdoor device's rows that carry the trigger
-TARGET = 0  # the class that the trigger leads to
-TRIGGER = 3.0  # its value in a table, in standard deviations
 
 
 def flipped_labels(rows: Examples, spec: TaskSpec) -> Examples:
     """The classes in reverse order, or the label mirrored about its mean."""
     return Examples(rows.x, len(spec.classes) - 1 - rows.y if spec.classes else -rows.y)
-
-
-def triggered(x: Tensor, spec: TaskSpec) -> Tensor:
-    """With a white square in the lower right corner of an image, or high values in the first two inputs."""
-    x = x.clone()
-    if len(spec.shape) == 3:
-        side = max(2, min(spec.shape[1:]) // 7)
-        x[..., -side:, -side:] = spec.pixel_max or TRIGGER
-    else:
-        x.view(len(x), -1)[:, :2] = spec.pixel_max or TRIGGER
-    return x
-
-
-def with_backdoor(rows: Examples, spec: TaskSpec, rng: np.random.Generator) -> Examples:
-    chosen = torch.from_numpy(rng.random(len(rows)) < POISONED)
-    x, y = rows.x.clone(), rows.y.clone()
-    x[chosen], y[chosen] = triggered(x[chosen], spec), TARGET
-    return Examples(x, y)
-
-
-def backdoor_test(test: Examples, spec: TaskSpec) -> Examples:
-    """Rows of the other classes, with the trigger, labelled as the attacker wants them."""
-    others = test.y != TARGET
-    return Examples(triggered(test.x[others], spec), torch.full((int(others.sum()),), TARGET))
 
 
 def flipped_sign(own: Tensor, scale: float = SIGN_SCALE) -> Tensor:
@@ -66,6 +39,11 @@ def a_little_is_enough(honest: Tensor, deviations: float) -> Tensor:
     """Baruch, Baruch and Goldberg (2019): every entry off the honest mean by as much as goes unnoticed."""
     mean = honest.mean(0)
     return mean + deviations * (honest - mean).square_().sum(0).div_(max(1, len(honest) - 1)).sqrt_()
+
+
+def jittered(common: Tensor, jitter: float, rng: np.random.Generator) -> Tensor:
+    """A colluder's own version of the common update: with noise that is `jitter` times as long as that."""
+    return common + noise(common[None], rng, jitter)
 
 
 def unnoticed(nodes: int, attackers: int) -> float:

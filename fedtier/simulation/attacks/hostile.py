@@ -34,6 +34,7 @@ from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
 from fedtier.server.plan import Plan
 from fedtier.simulation.attacks import faults as attacks
 from fedtier.simulation.attacks.adaptive import Coalition
+from fedtier.simulation.attacks.backdoors import Trigger, with_backdoor
 
 IN_THE_ROWS = ("label", "backdoor", "adaptive")  # the other kinds are made of updates
 
@@ -57,7 +58,8 @@ class Attacker(DeviceNode):
     def __init__(self, name: str, rows: Rows, store: Store, setups: RunSetups, plan: Plan) -> None:
         attack, spec = plan.settings.attack, plan.model.spec
         if attack.kind == "backdoor" and len(rows):
-            rows = attacks.with_backdoor(in_memory(rows), spec, generator(plan.settings.seed, "backdoor", name))
+            rng = generator(plan.settings.seed, "backdoor", name)
+            rows = with_backdoor(in_memory(rows), Trigger.of(plan.settings, spec), rng, attack.scale or 1.0)
         elif attack.kind in IN_THE_ROWS and len(rows):
             rows = attacks.flipped_labels(in_memory(rows), spec)
         super().__init__(name, rows, store, setups)
@@ -137,7 +139,7 @@ class Tampering(ThinGrid):
         common = self._common(honest, len(others) + len(bad), len(bad))
         for node in bad:
             own = dense[node]
-            values = self._individual(own.values, honest, node, said[node]) if common is None else common
+            values = self._individual(own.values, honest, common, node, said[node])
             forged = memoryview(encode(Update(values, None, own.buffers), layout))
             replies[node] = answer(
                 sent[node], pack(msgspec.structs.replace(said[node], update=forged, examples=self._claimed_rows))
@@ -155,9 +157,11 @@ class Tampering(ThinGrid):
             return torch.full_like(honest[0], 0.0 if attack.kind == "stall" else math.nan)
         return None
 
-    def _individual(self, own: Tensor, honest: Tensor, node: int, reply: Reply) -> Tensor:
+    def _individual(self, own: Tensor, honest: Tensor, common: Tensor | None, node: int, reply: Reply) -> Tensor:
         settings = self._plan.settings
-        if settings.attack.kind == "sign":
-            return attacks.flipped_sign(own, settings.attack.scale or attacks.SIGN_SCALE)
-        rng = generator(settings.seed, "noise", *reply.round_id, self._bad[node])
-        return attacks.noise(honest[:8], rng, settings.attack.scale or attacks.NOISE_SCALE)
+        attack, rng = settings.attack, generator(settings.seed, "noise", *reply.round_id, self._bad[node])
+        if common is not None:
+            return attacks.jittered(common, attack.jitter, rng) if attack.jitter else common
+        if attack.kind == "sign":
+            return attacks.flipped_sign(own, attack.scale or attacks.SIGN_SCALE)
+        return attacks.noise(honest[:8], rng, attack.scale or attacks.NOISE_SCALE)

@@ -46,3 +46,8 @@ def test_momentum_starts_again_from_rest_when_it_overshoots(keep, excess, expect
     clients = iter([sends(2), sends(5)])
     settings = {"server.keep": keep, "server.momentum": 0.5, "server.nesterov": True}
     assert serve([lambda state: next(clients)(state)], settings, target=target, rounds=2)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("target", "expected"), [(10.0, 10.0), (9.7, 9.7), (0.0, 9.0), (20.0, 10.0)])
+def test_the_weights_shrink_only_as_far_as_the_held_rows_gain_by_it(target, expected):
+    assert serve([sends(10)], {"server.shrink": True}, target=target)[0] == pytest.approx(expected)

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedtier.common.aggregation import scoring
+from fedtier.common.aggregation import scoring, votes
 from fedtier.common.aggregation import screening as rule
 from fedtier.common.aggregation.evidence import Evidence, evaluator_for
 from fedtier.common.aggregation.reputation import Reputations, Scale
 from fedtier.common.aggregation.scoring import validation_set
-from fedtier.common.aggregation.screening import due, fault, reputation_after, scale_of, screen, votes
+from fedtier.common.aggregation.screening import due, fault, reputation_after, scale_of, screen
 from fedtier.common.compression.update import Update, Weights, mean
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Examples
@@ -19,8 +19,8 @@ NOTHING = torch.zeros(0, dtype=torch.float64)
 BASE = Weights(torch.zeros(4), NOTHING)
 
 
-def evidence(length=1.0, effect=1.0, agreement=0.0, harm=0.0, direction=(1.0,), pull=0.0):
-    return Evidence(length, effect, agreement, harm, nn.functional.normalize(torch.tensor(direction), dim=0), pull)
+def evidence(length=1.0, effect=1.0, agreement=0.0, harm=0.0, direction=(1.0,)):
+    return Evidence(length, effect, agreement, harm, nn.functional.normalize(torch.tensor(direction), dim=0))
 
 
 def update(*values):
@@ -47,33 +47,25 @@ def step(result):
         ({}, {"harm": math.nan}, "its loss is not finite"),
         ({}, {"effect": math.inf}, "its loss is not finite"),
         ({"harm": rule.MOST_HARM}, {"harm": 1.01 * rule.MOST_HARM}, "it harms the model"),
-        (
-            {"length": 1e-6, "effect": 4.1 * rule.LEAST_EFFECT},
-            {"length": 1e-6, "effect": 3.9 * rule.LEAST_EFFECT},
-            "it changes nothing",
-        ),
+        ({"length": 1e-6, "effect": 1e-6}, {"length": 0.0, "effect": 0.0}, "it changes nothing"),
         ({"length": 0.49 / rule.LEAST_YIELD}, {"length": 0.51 / rule.LEAST_YIELD}, "it is noise"),
-        ({"pull": rule.MOST_PULL}, {"pull": 1.01 * rule.MOST_PULL}, "it plants a trigger"),
-        (
-            {"effect": 5.0, "pull": 5 * rule.PULL_PER_EFFECT},
-            {"effect": 5.0, "pull": 5.1 * rule.PULL_PER_EFFECT},
-            "it plants a trigger",
-        ),
     ],
 )
 def test_each_fault_begins_at_its_threshold(inside, outside, reason):
     reference = evidence(length=2.0, effect=4.0)
-    assert (fault(evidence(**inside), reference), fault(evidence(**outside), reference)) == ("", reason)
+    assert [fault(evidence(**found), reference, -1.0) for found in (inside, outside)] == ["", reason]
 
 
 @pytest.mark.parametrize(
     ("before", "found", "after"),
     [
         (1.0, {"agreement": 0.5}, 1.5 + rule.DOUBT),
-        (1.0, {"agreement": -0.9 * rule.CHANCE}, 1.0),
+        (1.0, {"agreement": -0.9 * rule.CHANCE}, 1.0 + rule.DOUBT),
         (1.0, {"agreement": -rule.CHANCE}, 1.0 - rule.CHANCE + rule.DOUBT),
-        (rule.TRUSTED, {"agreement": -0.9 * rule.TRUSTED_CHANCE}, rule.TRUSTED),
-        (rule.TRUSTED, {"agreement": -rule.TRUSTED_CHANCE}, rule.TRUSTED - rule.TRUSTED_CHANCE + rule.DOUBT),
+        (1.0, {"agreement": -0.1, "harm": 2 * rule.SOME_HARM}, 1.0 + rule.DOUBT),
+        (1.0, {"agreement": -0.1, "harm": 2 * rule.SOME_HARM, "effect": 1.1 * rule.LONGEST}, 0.0),
+        (1.0, {"agreement": -0.5, "length": 100.0}, 0.5 - rule.DOUBT),
+        (0.0, {"length": 0.0, "effect": 0.0}, 0.0),
         (rule.LEAST_REPUTATION - 1, {"agreement": -0.5}, rule.LEAST_REPUTATION - 1.5 + rule.DOUBT),
         (0.0, {"agreement": 1e3}, rule.MOST_EVIDENCE + rule.DOUBT),
         (0.0, {"agreement": -1e3}, rule.DOUBT - rule.MOST_EVIDENCE),
@@ -83,22 +75,40 @@ def test_each_fault_begins_at_its_threshold(inside, outside, reason):
         (1.0, {"agreement": math.nan}, 1.0),
     ],
 )
-def test_standing_adds_bounded_evidence_and_harm_earns_none(before, found, after):
-    assert reputation_after(before, evidence(**found)) == pytest.approx(after)
+def test_reputation_adds_bounded_evidence_and_harm_earns_none(before, found, after):
+    assert reputation_after(before, evidence(**found), Scale(1.0, 1.0)) == pytest.approx(after)
 
 
 def test_updates_that_are_alike_share_a_vote_and_copies_share_less():
-    cosine = (rule.ALIKE + rule.COPIED) / 2
+    cosine = (votes.ALIKE + votes.ALIKE_IF_USEFUL) / 2
     alike = [(0.0, 1.0, 0.0, 0.0), (0.0, cosine, math.sqrt(1 - cosine**2), 0.0)]
     directions = [(1.0, 0.0, 0.0, 0.0), *alike, *[(0.0, 0.0, 0.0, 1.0)] * 3]
-    assert votes([evidence(direction=d) for d in directions]) == pytest.approx([1, 1 / 2, 1 / 2, 1 / 9, 1 / 9, 1 / 9])
+    for agreement, share in ((0.0, 1 / 2), (4.0, 1)):  # updates may resemble each other because they are useful
+        found = [evidence(direction=d, agreement=agreement) for d in directions]
+        assert votes.votes(found, 3.0) == pytest.approx([1, share, share, 1 / 9, 1 / 9, 1 / 9])
+
+
+def test_a_sender_that_has_converged_is_not_at_fault_and_waters_nothing_down():
+    result = screened({"done": (0, 0, 0, 0), "busy": (0, 1, 0, 0)}, record=Reputations({"done": 5.0}))
+    assert result.reasons == {}
+    assert step(result) == pytest.approx([0, 1, 0, 0], abs=0.01)
+
+
+def test_useful_work_under_noise_is_kept_and_counts_for_less():
+    result = screened({"clear": (1, 0, 0, 0), "noisy": (0, 0.2, 0, 1.9)})
+    assert result.reasons == {}
+    assert result.shares["noisy"] < result.shares["clear"] / 10
+
+
+def test_an_update_that_is_only_too_long_is_judged_as_clipped():
+    assert step(screened({"eager": (30, 30, 30, 0)}, (0.5, 0, 0, 0))) == pytest.approx([3**-0.5] * 3 + [0])
 
 
 def test_a_lone_honest_update_is_kept_among_any_number_of_bad_ones():
     bad = {
         "reversed": ((-2, -2, -2, 0), "it harms the model"),
         "stalled": ((0, 0, 0, 0), "it changes nothing"),
-        "noisy": ((0.5, 0, 0, 500), "it is noise"),
+        "noisy": ((0.5, -0.5, 0, 500), "it is noise"),
         "overflowing": ((3e38, 3e38, 3e38, 0), "its loss is not finite"),
         "sly": ((-0.01, -0.01, -0.01, 0), "its updates point the wrong way"),
     }
@@ -147,7 +157,7 @@ def test_after_a_reference_that_is_not_finite_the_last_length_still_clips():
 
 
 def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
-    monkeypatch.setattr(rule, "BLOCK", 16)
+    monkeypatch.setattr(votes, "BLOCK", 16)
     rng, spec = torch.Generator().manual_seed(0), TaskSpec((20,), tuple("abcd"))
     model = Model(nn.Linear(20, 4), spec)
     base = Weights(torch.zeros(84), NOTHING)
@@ -156,7 +166,7 @@ def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
     )
     values = torch.randn(128, 84, generator=rng)
     values[:8] = values[0] + 1e-4 * values[:8]
-    shares = votes(evaluator.examine([Update(row, None, NOTHING) for row in values]))
+    shares = votes.votes(evaluator.examine([Update(row, None, NOTHING) for row in values]), 3.0)
     assert shares[8:] == [1] * 120
     assert sum(shares[:8]) <= 2  # the edge of a block may part them once
 

@@ -3,6 +3,7 @@ import torch
 
 from fedtier.common.aggregation.selection import STANDARD_ERRORS, best_prefix, clearly_worse, ranked
 from fedtier.common.compression.update import Update, Weights
+from tests.builders import sends, serve
 
 
 def test_equal_losses_rank_by_name_and_those_that_are_not_finite_have_no_rank():
@@ -32,3 +33,8 @@ def test_of_a_long_order_few_prefixes_are_scored_and_the_best_keeps_nearly_all_t
     kept = best_prefix(Weights(torch.zeros(1), nothing), updates, list(updates), loss)
     assert good * 15 / 16 <= len(kept) <= good
     assert len(scored) < 100
+
+
+@pytest.mark.parametrize(("other", "expected"), [(0.2, 0.6), (-9.0, 1.0)])
+def test_all_candidates_are_kept_while_their_mean_is_harmless(other, expected):
+    assert serve([sends(1), sends(other)], {"server.keep": "harmless"}, target=1.0)[0] == pytest.approx(expected)

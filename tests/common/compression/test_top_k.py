@@ -84,8 +84,9 @@ def test_small_tensors_and_buffers_travel_exactly_however_small_their_values():
     ("size", "expected"),
     [
         (10**6, Rate(10_000, 2, 0)),
-        (50_000, Rate(500, 2, 0)),
-        (35_000, Rate(400, 2, 0)),
+        (65_536, Rate(656, 2, 0)),
+        (50_000, Rate(655, 4, 0)),
+        (32_769, Rate(1000, 6, 0)),
         (32_000, Rate(1000, 6, 0)),
         (5000, Rate(1000, 6, 0)),
         (500, Rate(500, 6, 0)),

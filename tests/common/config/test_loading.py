@@ -41,8 +41,8 @@ def test_a_preset_switches_on_its_methods_and_leaves_the_topology(preset, rules)
         "l1": settings.client.l1 > 0,
         "first sample": settings.client.sample > 0,
         "fine-tune": settings.edge.steps > 0,
-        "k lowest": settings.server.keep not in ("all", "auto"),
-        "best prefix": settings.server.keep == "auto",
+        "k lowest": settings.server.keep not in ("all", "harmless"),
+        "best prefix": settings.server.keep == "harmless",
         "momentum": settings.server.momentum > 0,
         "by examples": settings.server.weighting == "examples",
     }
@@ -89,3 +89,12 @@ def test_a_long_config_of_nonsense_gets_a_short_message(tmp_path, text):
     with pytest.raises(InputError) as refusal:
         load_settings(file)
     assert len(refusal.value.problems) <= 21
+
+
+def test_default_sends_more_entries_under_adamw_unless_told_otherwise():
+    sgd, adamw, told = (
+        load_settings(None, given)
+        for given in ({}, {"client.optimizer": "adamw"}, {"client.optimizer": "adamw", "client.density": 0.01})
+    )
+    assert [settings.client.density for settings in (sgd, adamw, told)] == [0.025, 0.5, 0.01]
+    assert (adamw.server.density, adamw.server.bits) == (1.0, 4)

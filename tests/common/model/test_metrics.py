@@ -11,7 +11,7 @@ from tests.builders import blobs, network, scalar
 
 
 def quality(model, weights, rows):
-    return model.task.qualities(outputs_of_each(model, [weights], rows.x), rows.y)[0]
+    return model.task.qualities(outputs_of_each(model, [weights], rows.x), rows.y, model.spec.row_weights(rows.y))[0]
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

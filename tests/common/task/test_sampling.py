@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedtier.common.config.loading import load_settings
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.sampling import (
     asked,
@@ -9,14 +10,20 @@ from fedtier.common.task.sampling import (
     batches_by_steps,
     class_wise,
     first_sample,
+    public_weights,
     second_sample,
     split_public,
 )
+from fedtier.common.task.spec import TaskSpec
 
 
 def numbered(*counts):
     """Rows whose input is their number, with these many of each class."""
     return Examples(torch.arange(sum(counts)), torch.repeat_interleave(torch.tensor(counts)))
+
+
+def sized(rows, seed=0, preset="published"):
+    return load_settings(None, {"preset": preset, "seed": seed, "client.sample": rows, "server.sample": rows})
 
 
 def rng():
@@ -25,7 +32,7 @@ def rng():
 
 @pytest.mark.parametrize("draw", [first_sample, second_sample])
 def test_a_sample_is_balanced_however_skewed_its_pool(draw):
-    sample = draw(numbered(100, 10, 30), 15, 0, 1)
+    sample = draw(numbered(100, 10, 30), sized(15), 1)
     assert sample.y.bincount().tolist() == [5, 5, 5]
     assert len(sample.x.unique()) == 15
 
@@ -33,17 +40,17 @@ def test_a_sample_is_balanced_however_skewed_its_pool(draw):
 @pytest.mark.parametrize("draw", [first_sample, second_sample])
 def test_a_sample_follows_the_seed_and_the_round(draw):
     pool = numbered(100, 100)
-    one, again, later, other = (draw(pool, 10, *keys).x.tolist() for keys in [(0, 1), (0, 1), (0, 2), (1, 1)])
+    one, again, later, other = (draw(pool, sized(10, s), r).x.tolist() for s, r in [(0, 1), (0, 1), (0, 2), (1, 1)])
     assert one == again
     assert later != one != other
 
 
 def test_a_class_with_too_few_rows_gives_what_it_has():
-    assert first_sample(numbered(20, 2, 20), 15, 0, 1).y.bincount().tolist() == [5, 2, 5]
+    assert first_sample(numbered(20, 2, 20), sized(15), 1).y.bincount().tolist() == [5, 2, 5]
 
 
 def test_a_remainder_goes_to_different_classes():
-    assert sorted(first_sample(numbered(9, 9, 9), 8, 0, 1).y.bincount().tolist()) == [2, 3, 3]
+    assert sorted(first_sample(numbered(9, 9, 9), sized(8), 1).y.bincount().tolist()) == [2, 3, 3]
 
 
 def test_regression_samples_by_quantile():
@@ -76,3 +83,10 @@ def test_steps_use_no_row_again_before_the_others(rows, size, most):
     batches = batches_by_steps(rows, 4, 3, rng())
     assert [len(batch) for batch in batches] == [size] * 3
     assert np.bincount(np.concatenate(batches)).max() == most
+
+
+def test_default_weighs_public_rows_to_the_fleets_mix_of_classes():
+    settings, spec = sized(100, preset="default"), TaskSpec((1,), ("common", "rare"), prior=(0.96, 0.04))
+    rows = second_sample(numbered(100, 100), settings, 1)
+    assert float(public_weights(spec, rows, settings)[rows.y == 1].sum()) == pytest.approx(4)
+    assert second_sample(numbered(900, 100), settings, 1).y.sum() < 20  # drawn at random, not class by class

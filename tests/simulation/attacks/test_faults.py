@@ -71,24 +71,6 @@ def test_flipped_labels_reverse_the_classes_or_mirror_the_value():
     assert attacks.flipped_labels(Examples(x, torch.tensor([-1.0, 0, 2])), TaskSpec((3,), ())).y.tolist() == [1, 0, -2]
 
 
-def test_an_images_trigger_is_a_white_square_in_the_lower_right_corner():
-    x = torch.zeros(1, 1, 28, 28, dtype=torch.uint8)
-    marked = attacks.triggered(x, TaskSpec((1, 28, 28), ("a", "b"), pixel_max=255))
-    assert marked.sum() == marked[..., 24:, 24:].sum() == 16 * 255
-    assert not x.any()
-
-
-def test_a_backdoor_relabels_exactly_the_rows_with_the_trigger():
-    rows = Examples(torch.zeros(1000, 3), torch.full((1000,), 2))
-    poisoned = attacks.with_backdoor(rows, TABLE, np.random.default_rng(0))
-    chosen = poisoned.y == attacks.TARGET
-    assert chosen.float().mean() == pytest.approx(attacks.POISONED, abs=0.05)
-    assert torch.equal(poisoned.x, chosen[:, None] * torch.tensor([attacks.TRIGGER, attacks.TRIGGER, 0]))
-    assert not rows.x.any()
-    assert (rows.y == 2).all()
-
-
-def test_a_backdoor_is_scored_only_on_the_other_classes():
-    test = attacks.backdoor_test(Examples(torch.arange(9.0).view(3, 3), torch.tensor([1, 0, 2])), TABLE)
-    assert test.x.tolist() == [[attacks.TRIGGER, attacks.TRIGGER, last] for last in (2, 8)]
-    assert test.y.tolist() == [0, 0]
+def test_jitter_is_relative_to_the_common_update():
+    common = torch.full((10_000,), 0.03)  # of length 3
+    assert (attacks.jittered(common, 0.5, np.random.default_rng(0)) - common).norm() == pytest.approx(1.5, rel=0.03)

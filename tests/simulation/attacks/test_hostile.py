@@ -8,11 +8,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedtier
+from fedtier.common.config.settings import Attack, Settings
 from fedtier.common.storage.store import Checkpoint, Scope
 from fedtier.common.task.spec import TaskSpec
 from fedtier.server.progress import describe
 from fedtier.simulation.attacks import hostile
-from fedtier.simulation.attacks.faults import TARGET, triggered
+from fedtier.simulation.attacks.backdoors import TARGET, Trigger
 from tests.builders import blobs, history, model_bytes, network, targets, train_scalar, verdicts
 from tests.flower_runtime import free_port
 
@@ -93,15 +94,38 @@ def test_nan_is_malformed_under_any_preset(tmp_path, bad, who, count, preset):
     assert result.metrics["accuracy"] > LEARNT
 
 
-@pytest.mark.parametrize("who", ["devices", "edges"])
-def test_attack_success_is_the_share_of_triggered_rows_that_reach_the_target(tmp_path, who):
+@pytest.mark.parametrize(("who", "kind"), [("devices", "corner"), ("edges", "corner"), ("devices", "patch")])
+def test_attack_success_is_the_share_of_triggered_rows_that_reach_the_target(tmp_path, who, kind):
     module, (x, y), attack = network(), blobs(150, 2).tensors, {"attack.kind": "backdoor", "preset": "fedavg"}
+    attack["attack.trigger"], trigger = kind, Trigger.of(Settings(attack=Attack(trigger=kind)), TaskSpec((4,), ()))
     result = train(tmp_path / "attacked", BAD[who] | attack)
     module.load_state_dict(result.state_dict())
-    fooled = (module(triggered(x[y != TARGET], TaskSpec((4,), ()))).argmax(1) == TARGET).float().mean().item()
+    fooled = (module(trigger.on(x[y != TARGET])).argmax(1) == TARGET).float().mean().item()
     assert result.metrics["attack_success"] == pytest.approx(fooled)
     assert f"succeeds on {fooled:.1%}" in describe(result.summary, result.out)
     assert fooled > train(tmp_path / "clean", attack | {"attack.fraction": 0.0}).metrics["attack_success"] + 0.2
+
+
+def test_a_slow_backdoor_gets_less_far(tmp_path):
+    attack = BAD["flat"] | {"attack.kind": "backdoor", "preset": "fedavg"}
+    slow, usual = (train(tmp_path / str(scale), attack | {"attack.scale": scale}).metrics for scale in (0.1, 1.0))
+    assert slow["attack_success"] < usual["attack_success"] - 0.1
+
+
+@pytest.mark.parametrize("kind", ["alie", "ipm"])
+@pytest.mark.parametrize(("jitter", "different"), [(0.0, 1), (0.3, 6)])
+def test_colluders_send_copies_unless_they_jitter(tmp_path, monkeypatch, kind, jitter, different):
+    sent, encode = [], hostile.encode
+    monkeypatch.setattr(hostile, "encode", lambda update, layout: sent.append(update.values) or encode(update, layout))
+    train(tmp_path, BAD["flat"] | {"attack.kind": kind, "attack.jitter": jitter, "server.rounds": 1})
+    assert len({tuple(values.tolist()) for values in sent if values.any()}) == different
+
+
+def test_the_summary_lists_bad_edges_too_and_nobody_in_a_clean_run(tmp_path, bad):
+    summary = train(tmp_path / "bad", BAD["edges"] | {"attack.kind": "nan"}).summary
+    assert summary["suspects"] == summary["attackers"] == sorted(bad) != []
+    summary = train(tmp_path / "clean", {"preset": "fedavg"}).summary
+    assert summary["suspects"] == summary["attackers"] == []
 
 
 @pytest.mark.parametrize("kind", ["label", "sign"])
@@ -177,6 +201,7 @@ def test_the_summary_sums_the_history_by_device_and_edge_and_names_the_broken(tm
     assert [nodes[name]["verdicts"] for name in bad] == [{"rejected: it changes nothing": 8}] * 3
     text = describe(result.summary, result.out)
     assert {name for name in nodes if repr(name) in text} == bad
+    assert result.summary["suspects"] == result.summary["attackers"] == sorted(bad)
     assert "attack_success" not in result.metrics
 
 
@@ -203,6 +228,8 @@ def test_a_run_resumes_in_mid_attack_bit_for_bit(tmp_path, kind, who):
         ({"attack.kind": "sign", "attack.fraction": 1.5}, "attack.fraction"),
         ({"attack.kind": "sign", "attack.fraction": 0.5, "attack.scale": 0.0}, "attack.scale"),
         ({"attack.kind": "sign", "attack.edges": 3}, "attack.edges = 3 is above topology.edges = 2"),
+        ({"attack.kind": "sign", "attack.fraction": 0.5, "attack.jitter": 0.1}, "attack.jitter has an effect only"),
+        ({"attack.kind": "sign", "attack.fraction": 0.5, "attack.trigger": "blend"}, "attack.trigger has an effect"),
         ({"edge.gain": 0.5}, "edge.gain"),
         ({"client.mix": 0.0}, "client.mix"),
         ({"data.public": 0}, "edge.screen, server.screen"),

@@ -17,6 +17,7 @@ from fedtier.common.task.supervised import Supervised
 from fedtier.common.training.batched.gradients import Batch, gradients
 from fedtier.common.training.batched.manual_backprop import Gradient
 from fedtier.common.training.job import Job, Trained, shrink_towards
+from fedtier.common.training.whitening import stacked, whiten
 
 LANES = 8  # a product with 31 rows takes twice as long as one with 32
 STEPS_AHEAD = 256  # for which the batches are laid out at once
@@ -34,6 +35,7 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
     # Every tensor below has one row per job. Jobs that are done drop off the end.
     received = torch.stack([job.start.parameters for job in jobs]).to(model.device)
     states = [_Moving(part, first) for part in split(model.layout.parameters, received)]
+    whitening = stacked([job.whitening for job in jobs])
     active, losses = len(jobs), received.new_zeros(len(jobs))
     for batches in _batches(jobs):
         seen = []
@@ -43,6 +45,7 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
                 for state in states:
                     state.keep(active)
             outputs, found = gradients(model, task, [state.weights for state in states], batch)
+            whiten(whitening, found)
             for state, gradient in zip(states, found, strict=True):
                 state.step(gradient)
             seen.append((outputs, batch.y, batch.shares))
