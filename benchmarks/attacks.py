@@ -42,7 +42,8 @@ def honest_rejected(simulation: Simulation, summary: dict) -> float:
 
 
 def cell(defence: str, kind: str, arguments: argparse.Namespace, folder: Path) -> str:
-    base = load_settings(arguments.config, arguments.set)
+    attack = [f"attack.kind={kind}", f"attack.fraction={arguments.fraction}"] if kind != "none" else []
+    base = load_settings(arguments.config, [*arguments.set, *attack])
     given = {key: base.flattened()[key] for key in (text.partition("=")[0] for text in arguments.set)}
     own, admitted = rivals.settings_of(defence, base, 0 if kind == "none" else arguments.fraction)
     if kind != "none":
