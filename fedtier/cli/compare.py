@@ -58,14 +58,12 @@ def compare(
     if problems:
         raise InputError(*problems)
 
-    from fedtier.common.config.loading import resuming
     from fedtier.report.comparison.text import comparison_text
     from fedtier.server.plan import origin_of
     from fedtier.simulation.compare import comparing
 
     for handler in logging.getLogger("fedtier").handlers:
         handler.addFilter(_WarnOnce())
-    settings = resuming(settings, out and out / comparing.SHARED)
     origin = origin_of(settings, config.parent if config else Path())
     title = config.stem if config else Path(str(settings.data.source)).name
     comparison, out = comparing.compare(settings, origin, title, names, seeds, out, progress=sys.stderr.isatty())

@@ -66,6 +66,8 @@ def chosen(settings: Settings) -> dict[str, object]:
     method: dict[str, object] = {
         key: values[key] for key in ("preset", "server.strategy", "edge.strategy") if key in values
     }
+    if settings.client.optimizer != "sgd":
+        method["client.optimizer"] = settings.client.optimizer  # the preset depends on it
     implied = _assigned(resolve({"preset": method})) | {"data.source": None}
     return method | {key: value for key, value in values.items() if key not in implied or implied[key] != value}
 

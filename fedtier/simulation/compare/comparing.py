@@ -43,13 +43,14 @@ def compare(
     progress: bool = False,
 ) -> tuple[Comparison, Path]:
     """Returns the folder too. What it holds already is not trained again."""
-    if not out and not origin.datasets and (out := released_out(settings, origin, title, "compare-", SHARED)):
-        settings = resuming(settings, out / SHARED)
+    if not out and not origin.datasets:
+        out = released_out(settings, origin, title, "compare-", SHARED)
+    given, settings = settings, resuming(settings, out and out / SHARED)
     trial = origin.trial(settings)
     possible = _possible(names, settings, trial)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
     out = out or default_out(first.plan, title, "compare-", SHARED)
-    subject, notes = OWN if departures(settings) else settings.preset, list(_notes(first, settings, names, possible))
+    subject, notes = OWN if departures(given) else given.preset, list(_notes(first, given, names, possible))
     summaries, curves = [], dict[str, list[list[float]]]()
     _check_folder(out)
     with RunFolder(out / SHARED, first.plan) as shared:
@@ -59,11 +60,12 @@ def compare(
             trial = trial if seed == settings.seed else origin.trial(seeded)
             methods = federated(seeded)
             for name in possible:
-                simulation = prepare(methods.get(name, methods["fedavg"]), trial, _fresh(origin))
+                folder = out / name / f"seed-{seed}"
+                simulation = prepare(resuming(methods.get(name, methods["fedavg"]), folder), trial, _fresh(origin))
                 if name in REFERENCES:
                     summary = _remembered(name, simulation, shared)
                 else:
-                    summary = _federated(simulation, folder := out / name / f"seed-{seed}", progress)
+                    summary = _federated(simulation, folder, progress)
                     curves.setdefault(name, []).append(_curve(folder, summary["rounds"], measure))
                 summaries.append({"name": name, "seed": seed} | summary)
                 score = f"{measure.label} {measure.phrase(measure.of(summary['metrics']))}"

@@ -41,7 +41,7 @@ def settings_to_compare(
 
 def with_method(settings: Settings, name: str) -> Settings:
     """The data, model, topology, schedule and attack of `settings`, under one of `METHODS`."""
-    method = resolve({name: METHODS[name]})
+    method = resolve({name: METHODS[name] | {"client.optimizer": settings.client.optimizer}})
     values, tiers = method.flattened(), {}
     for tier in ("client", "edge", "server"):
         own = {key.partition(".")[2]: values[key] for key in METHOD_KEYS if key.startswith(f"{tier}.")}

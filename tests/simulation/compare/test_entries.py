@@ -4,7 +4,7 @@ from fedtier.common.config.loading import load_settings
 from fedtier.common.config.presets import PRESETS
 from fedtier.common.errors import InputError
 from fedtier.simulation.compare.baselines import sample
-from fedtier.simulation.compare.entries import METHODS, federated
+from fedtier.simulation.compare.entries import METHODS, departures, federated
 
 SCHEDULE = {"server.rounds": 3, "client.lr": 0.1, "topology.edges": 2}
 
@@ -31,3 +31,9 @@ def test_fedavgm_as_a_preset_is_told_the_settings_of_that_entry():
     entry = METHODS["fedavgm"]
     with pytest.raises(InputError, match=f"preset {entry['preset']} with server.momentum = {entry['server.momentum']}"):
         load_settings(None, {"preset": "fedavgm"})
+
+
+def test_an_entry_is_the_preset_as_it_runs_under_the_users_optimiser():
+    settings = load_settings(None, {"client.optimizer": "adamw"})
+    assert federated(settings)["default"] == settings
+    assert departures(settings) == []
