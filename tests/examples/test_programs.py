@@ -28,7 +28,7 @@ def example(name):
     [
         ("segmentation", 8, 3, "dice", 0.6, ["fedavgm", "default"]),  # marking every pixel gets 0.2
         ("multi_label", 100, 3, "f1", 0.65, ["fedavgm", "default"]),  # naming every digit gets 0.5
-        ("next_token", 200, 4, "accuracy", 0.2, ["fedavgm"]),  # a space gets 0.15; `default` is not yet fit for this
+        ("next_token", 200, 4, "accuracy", 0.2, ["fedavgm", "default"]),  # a space gets 0.15
     ],
 )
 def test_a_task_is_learnt(name, rows, rounds, metric, least, methods):

@@ -64,7 +64,7 @@ class FineTune(Step):
 
     rows: Rows
     steps: int
-    checked: bool = False  # the result is kept only if it lowers the loss on the held rows
+    checked: bool = False  # beside updates, the result is kept only if it lowers the loss on the held rows
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
         if not len(self.rows):
@@ -74,7 +74,9 @@ class FineTune(Step):
         job = job_under(settings.client, round.model, state.weights, self.rows, batches, derive(*keys), round.lr_factor)
         importance = public_weights(round.model.spec, self.rows, settings)
         (trained,) = train([replace(job, lr=settings.edge.lr or job.lr, momentum=0.0, importance=importance)])
-        weights = best_of(round.validation, [state.weights, trained.weights]) if self.checked else trained.weights
+        weights = (
+            best_of(round.validation, [state.weights, trained.weights]) if self.checked and updates else trained.weights
+        )
         return StepResult(replace(state, weights=weights), updates)
 
 
