@@ -56,6 +56,6 @@ def test_the_weights_shrink_only_as_far_as_the_held_rows_gain_by_it(target, expe
 def test_a_screening_aggregator_keeps_its_fine_tuning_only_if_that_helps():
     overshooting = {"edge.steps": 1, "edge.lr": 2.0}  # from 1 it leaps to 5, past the target of 2
     assert serve([sends(1)], overshooting, target=2.0)[0] == pytest.approx(5)
-    assert serve([sends(1)], overshooting | {"server.screen": True, "client.lr": 0.1}, target=2.0)[0] == pytest.approx(
+    assert serve([sends(1)], overshooting | {"server.screen": True, "client.lr": 0.2}, target=2.0)[0] == pytest.approx(
         1
     )
