@@ -1,13 +1,12 @@
 """The reference trainer: an ordinary `torch.optim` loop, which serves every model, task and dataset."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.model.layout import split
@@ -17,6 +16,7 @@ from fedtier.common.runtime.hardware import moved_to
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
+from fedtier.common.training.adam import LightAdam
 from fedtier.common.training.job import Job, Trained, shrink_towards
 from fedtier.common.training.whitening import whiten_in_place
 
@@ -148,5 +148,6 @@ def _optimizer(job: Job, parameters: list[nn.Parameter]) -> Optimizer:
         return own
     if job.optimizer == "sgd":
         return SGD(parameters, job.lr, job.momentum, weight_decay=job.decay, fused=True)
-    kind: Callable[..., Optimizer] = AdamW if job.optimizer == "adamw" else Adam
-    return kind(parameters, job.lr, weight_decay=job.decay, fused=True)
+    if job.optimizer == "adam":
+        return LightAdam(parameters, job.lr, job.decay)
+    return AdamW(parameters, job.lr, weight_decay=job.decay, fused=True)

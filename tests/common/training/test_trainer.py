@@ -221,3 +221,14 @@ def test_bfloat16_trains_as_a_plain_loop_under_autocast():
         torch.testing.assert_close(model.state_dict(end), expected, atol=1e-4, rtol=1e-3)
         assert end.parameters.dtype == torch.float32
         assert not torch.allclose(end.parameters, exact.parameters, atol=1e-5)
+
+
+def test_the_baselines_adam_steps_as_pytorchs_does():
+    module = perceptron()
+    job = jobs_for(model := Model(perceptron(), TASK), optimizer="adam", decay=0.1)[1]
+    optimiser = torch.optim.Adam(module.parameters(), 0.1, weight_decay=0.1, fused=True)
+    for batch in job.batches:
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(module(job.rows.x[batch]), job.rows.y[batch]).backward()
+        optimiser.step()
+    torch.testing.assert_close(model.state_dict(train_one(job).weights), module.state_dict(), rtol=1e-3, atol=1e-4)
