@@ -34,7 +34,12 @@ class SelfValidation:
 
     sample: ValidationSet
     quality: float
-    whitening: Whitening = ()
+    settings: Client
+
+    @functools.cached_property
+    def whitening(self) -> Whitening:
+        """Only on demand, as users' own clients train without it."""
+        return whitening_under(self.settings, self.sample.model, self.sample.base, self.sample.rows)
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,9 @@ def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox
 def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> SelfValidation:
     rows = first_sample(setup.shared, setup.settings, server_round)
     if not len(rows):
-        return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0)
+        return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0, setup.settings.client)
     sample = validation_set(setup.model, weights, rows, public_weights(setup.model.spec, rows, setup.settings))
-    return SelfValidation(
-        sample,
-        sample.qualities([sample.unchanged()])[0],
-        whitening_under(setup.settings.client, setup.model, weights, rows),
-    )
+    return SelfValidation(sample, sample.qualities([sample.unchanged()])[0], setup.settings.client)
 
 
 def self_validation_for(instruction: TrainInstruction) -> SelfValidation:

@@ -9,10 +9,7 @@ import torch
 from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.steps import Round, State, Step, StepResult, Updates, without
 from fedtier.common.compression.update import Update, Weights, applied, difference, finite, mean
-from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import batches_by_steps, public_weights
-from fedtier.common.training.job import job_under
 from fedtier.common.training.trainer import train
 
 RECENCY = 6
@@ -69,21 +66,21 @@ class FineTune(Step):
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
         if not len(self.rows):
             return StepResult(state, updates)
-        settings, keys = round.settings, (round.settings.seed, "fine-tune", *round.id, round.aggregator)
-        batches = batches_by_steps(len(self.rows), settings.client.batch, self.steps, generator(*keys))
-        job = job_under(settings.client, round.model, state.weights, self.rows, batches, derive(*keys), round.lr_factor)
-        importance = public_weights(round.model.spec, self.rows, settings)
-        (trained,) = train([replace(job, lr=settings.edge.lr or job.lr, momentum=0.0, importance=importance)])
+        job = round.job_on(self.rows, state.weights, self.steps, "fine-tune")
+        (trained,) = train([replace(job, lr=round.settings.edge.lr or job.lr, momentum=0.0)])
         weights = (
             best_of(round.validation, [state.weights, trained.weights]) if self.checked and updates else trained.weights
         )
         return StepResult(replace(state, weights=weights), updates)
 
 
+def _mean_losses(validation: ValidationSet, candidates: Sequence[Weights]) -> torch.Tensor:
+    return validation.losses([difference(weights, validation.base) for weights in candidates]).mean(1)
+
+
 def best_of(validation: ValidationSet, candidates: Sequence[Weights]) -> Weights:
     """The one with the lowest loss, or the first of equals."""
-    losses = validation.losses([difference(weights, validation.base) for weights in candidates]).mean(1)
-    return candidates[int(losses.nan_to_num(math.inf).argmin())]
+    return candidates[int(_mean_losses(validation, candidates).nan_to_num(math.inf).argmin())]
 
 
 class Shrink(Step):
@@ -122,8 +119,7 @@ def with_momentum(state: State, target: Weights, momentum: float, nesterov: bool
 
 
 def overshoots(validation: ValidationSet, carried: Weights, plain: Weights) -> bool:
-    steps = [difference(weights, validation.base) for weights in (carried, plain)]
-    far, near = validation.losses(steps).mean(1).tolist()
+    far, near = _mean_losses(validation, [carried, plain]).tolist()
     return not far <= near + (OVERSHOOT - 1) * abs(near)
 
 

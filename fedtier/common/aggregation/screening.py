@@ -14,10 +14,8 @@ from fedtier.common.aggregation.steps import Measurements, Round, State, Step, S
 from fedtier.common.aggregation.votes import votes
 from fedtier.common.compression.update import Update, difference
 from fedtier.common.config.settings import DEFAULT_STEPS
-from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import batches_by_steps, public_weights
-from fedtier.common.training.job import job_under, whitening_under
+from fedtier.common.training.job import whitening_under
 from fedtier.common.training.trainer import train
 
 MOST_HARM = 0.15  # of the loss of a model that guesses
@@ -63,12 +61,8 @@ class Screen(Step):
 def reference_update(round: Round, rows: Rows) -> Update:
     """What a device would send if these were its rows."""
     client, base = round.settings.client, round.start.weights
-    keys = (round.settings.seed, "reference", *round.id, round.aggregator)
-    steps = min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS)
-    batches = batches_by_steps(len(rows), client.batch, steps, generator(*keys))
-    job = job_under(client, round.model, base, rows, batches, derive(*keys), round.lr_factor)
-    importance = public_weights(round.model.spec, rows, round.settings)
-    job = replace(job, importance=importance, whitening=whitening_under(client, round.model, base, rows))
+    job = round.job_on(rows, base, min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS), "reference")
+    job = replace(job, whitening=whitening_under(client, round.model, base, rows))
     return difference(train([job])[0].weights, base)
 
 

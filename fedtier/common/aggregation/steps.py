@@ -15,9 +15,11 @@ from fedtier.common.compression.update import Update, Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId
+from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import public_weights, second_sample
+from fedtier.common.task.sampling import batches_by_steps, public_weights, second_sample
+from fedtier.common.training.job import Job, job_under
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ class Round:
         return validation_set(
             self.model, self.start.weights, rows, public_weights(self.model.spec, rows, self.settings)
         )
+
+    def job_on(self, public: Rows, weights: Weights, steps: int, purpose: str) -> Job:
+        """The aggregator's own training, by the devices' rule."""
+        client, keys = self.settings.client, (self.settings.seed, purpose, *self.id, self.aggregator)
+        batches = batches_by_steps(len(public), client.batch, steps, generator(*keys))
+        job = job_under(client, self.model, weights, public, batches, derive(*keys), self.lr_factor)
+        return replace(job, importance=public_weights(self.model.spec, public, self.settings))
 
 
 @dataclass(frozen=True)

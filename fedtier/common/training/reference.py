@@ -40,11 +40,8 @@ def train_one(job: Job) -> Trained:
 
 
 class Inputs(NamedTuple):
-    """All that the loss of one step depends on, apart from the weights."""
-
     batch: Any
     row_weights: Tensor
-    offsets: Tensor | None
 
 
 @dataclass
@@ -61,7 +58,8 @@ class Loop:
             Stream(job.seed) if model.traits.random or own_batches else nullcontext()
         )
         self._received = split(model.layout.parameters, job.start.parameters)
-        self._row_weights, self._offsets = job.row_weights, moved_to(job.offsets, model.device)
+        self._row_weights, offsets = job.row_weights, moved_to(job.offsets, model.device)
+        self._task = replace(model.supervised, offsets=offsets) if model.supervised else model.task
         self._optimizer = _optimizer(job, self.replica.parameters)
         self.needs_closure = needs_closure(self._optimizer)
         self._rates = [float(group["lr"]) * job.lr_factor for group in self._optimizer.param_groups]
@@ -70,18 +68,17 @@ class Loop:
     def inputs(self, step: int) -> Inputs:
         rows, model = self.job.batches[step], self.job.model
         rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm refuses a single row
-        return Inputs(model.batch(self.job.rows, rows), moved_to(self._row_weights[rows], model.device), self._offsets)
+        return Inputs(model.batch(self.job.rows, rows), moved_to(self._row_weights[rows], model.device))
 
     def loss(self, inputs: Inputs) -> Tensor:
         model, rows = self.job.model, len(inputs.row_weights)
-        task = replace(model.supervised, offsets=inputs.offsets) if model.supervised else model.task
         halved = (
             torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
             if self.job.bfloat16
             else nullcontext()
         )
         with halved:
-            losses = model.row_losses(self.replica.module, inputs.batch, rows, task)
+            losses = model.row_losses(self.replica.module, inputs.batch, rows, self._task)
         return losses @ inputs.row_weights / rows
 
     @torch.no_grad()
