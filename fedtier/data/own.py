@@ -18,8 +18,9 @@ from fedtier.data.admission import admit, with_fitting_files
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names
 from fedtier.data.schema.drift import oddities
-from fedtier.data.schema.encoding import cells_of, inputs, labels
+from fedtier.data.schema.encoding import labels
 from fedtier.data.schema.inference import infer_spec, raw_labels
+from fedtier.data.schema.inputs import cells_of, inputs
 from fedtier.data.schema.personal import widespread
 from fedtier.data.splits.cutting import TEST_SHARE, groups, held_out, public_rows
 from fedtier.data.splits.devices import Owners, owners_of

@@ -30,6 +30,7 @@ class Reading:
     image: tuple[int, int, int] | None = None  # (channels, height, width); None: what the images suggest
     ids: bool = False  # an .npz file's array is the model's input as whole numbers, even with two dimensions
     label: str | None = None  # names the class folders' column in a folder of images
+    header: int | None = None  # the header's line, from 1; None: it is found
     growing: bool = False  # another program may be writing: a last line with no line end is left out
 
 

@@ -11,7 +11,7 @@ from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.sampling import class_wise, split_public
 from fedtier.data.own import Cut
-from fedtier.data.schema.encoding import inputs
+from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.stacking import take
 from fedtier.data.table import key

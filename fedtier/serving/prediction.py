@@ -29,7 +29,8 @@ from fedtier.common.task.task import Task
 from fedtier.data.datasets import loaded
 from fedtier.data.files import find, read, write_csv
 from fedtier.data.reading import file_examples
-from fedtier.data.schema.encoding import inputs, reading_for
+from fedtier.data.schema.encoding import reading_for
+from fedtier.data.schema.inputs import inputs
 from fedtier.data.table import Table, key
 from fedtier.serving.predictor import Predictor, as_given, predictions
 from fedtier.serving.rows import tensor_table

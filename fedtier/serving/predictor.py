@@ -19,7 +19,8 @@ from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.drift import warn_of_oddities
-from fedtier.data.schema.encoding import inputs, misfits
+from fedtier.data.schema.encoding import misfits
+from fedtier.data.schema.inputs import inputs
 from fedtier.data.table import Table
 from fedtier.serving.rows import array_of, table_of, tensor_table
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import CLIP, Feature, Schema
-from fedtier.data.schema.encoding import cells_of
+from fedtier.data.schema.inputs import cells_of
 from fedtier.data.schema.levels import MISSING, UNSEEN
 from fedtier.data.table import Table
 

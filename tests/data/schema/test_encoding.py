@@ -4,8 +4,8 @@ import torch
 
 from fedtier.common.task.schema import Feature, Schema
 from fedtier.common.task.spec import TaskSpec
-from fedtier.data.schema import encoding
-from fedtier.data.schema.encoding import examples, inputs, misfits
+from fedtier.data.schema.encoding import examples, misfits
+from fedtier.data.schema.inputs import inputs
 from tests.data.trials import table_of
 
 DAY = 86_400
@@ -18,7 +18,7 @@ def spec_of(*features, classes=("no", "Yes"), **others):
 
 
 def test_inputs_worked_out_on_paper(monkeypatch):
-    monkeypatch.setattr(encoding, "BLOCK", 3)
+    monkeypatch.setattr("fedtier.data.schema.inputs.BLOCK", 3)
     table = table_of({" KIND": ["3.0", "Low  Salt", "new", "?"], "extra": "abcd", "N ": [14, "NA", -1e9, 9]})
     assert inputs(table, spec_of(NUMBER, KIND)).tolist() == [
         [2, 0, 1, 0, 0],

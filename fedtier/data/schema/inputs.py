@@ -1,0 +1,73 @@
+"""The inputs that a model is given for a table that fits its schema."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.common.runtime.threads import each, one_thread_per_operation
+from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.common.task.spec import TaskSpec
+from fedtier.data.schema.levels import MISSING, look_up
+from fedtier.data.table import Table, key
+
+BLOCK = 1 << 14  # rows encoded at a time, which then stay in the cache
+
+
+def cells_of(table: Table, schema: Schema) -> list[np.ndarray]:
+    """Each feature's numbers, or its rows' places among its categories."""
+    columns = [table.columns[key(feature.name)] for feature in schema.features]
+    return [
+        look_up(column, feature.categories) if feature.kind == "category" else column.numbers
+        for feature, column in zip(schema.features, columns, strict=True)
+    ]
+
+
+def inputs(table: Table, spec: TaskSpec) -> Tensor:
+    """`Examples.x` for a table that fits."""
+    if table.tensor is not None and not spec.schema.features:
+        return _from_tensor(table.tensor, spec)
+    cells = cells_of(table, spec.schema)
+    x = np.empty((table.rows, *spec.shape), np.float32)
+
+    def encode(at: int) -> None:
+        parts = [
+            part
+            for f, values in zip(spec.schema.features, cells, strict=True)
+            for part in _parts(f, values[at : at + BLOCK])
+        ]
+        x[at : at + BLOCK] = np.array(parts, np.float32).T
+
+    with one_thread_per_operation():
+        each(encode, range(0, table.rows, BLOCK))
+    return torch.from_numpy(x)
+
+
+def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
+    """The feature's inputs, one by one."""
+    if feature.kind == "category":
+        gap = values == MISSING
+        yield from values == np.arange(len(feature.categories))[:, None]
+    else:
+        gap = np.isnan(values)
+        # Later dates are what a model is used on, and no trend goes on for ever.
+        bounded = values.clip(feature.low, feature.high) if feature.kind == "date" else values
+        parts = [((bounded - feature.centre) / feature.scale).clip(-CLIP, CLIP)]
+        for period in feature.cycles:
+            turns = values / period
+            angle = ((turns - np.floor(turns)) * math.tau).astype(np.float32)  # far quicker than % and float64's sine
+            parts += [np.sin(angle), np.cos(angle)]
+        yield from (np.where(gap, 0, part) for part in parts) if gap.any() else parts
+    if feature.gaps:
+        yield gap
+
+
+def _from_tensor(tensor: np.ndarray, spec: TaskSpec) -> Tensor:
+    x = torch.tensor(tensor).reshape(len(tensor), *spec.shape).to(spec.dtype)
+    if scaling := spec.schema.scaling:
+        shape = [-1 if axis == scaling.axis else 1 for axis in range(len(spec.shape))]
+        x.sub_(torch.tensor(scaling.centre).view(shape)).div_(torch.tensor(scaling.scale).view(shape))
+        x.nan_to_num_(0.0).clamp_(-CLIP, CLIP)
+    return x
