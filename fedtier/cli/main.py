@@ -17,7 +17,7 @@ from fedtier.cli.services import client, edge, server
 from fedtier.cli.simulate import simulate
 from fedtier.cli.status import status
 from fedtier.cli.use import evaluate, export, predict
-from fedtier.common.errors import InputError, RunError
+from fedtier.common.errors import OUT_OF_MEMORY, InputError, RunError, out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -62,7 +62,10 @@ def main() -> None:
     with command_log():
         try:
             app(prog_name="fedtier", windows_expand_args=False)
-        except (InputError, RunError) as error:
+        except Exception as raised:
+            error = RunError(OUT_OF_MEMORY) if out_of_memory(raised) else raised
+            if not isinstance(error, InputError | RunError):
+                raise
             code = 2 if isinstance(error, InputError) else 1
             logging.getLogger("fedtier").error("%s", error, extra={"exit_status": code})
             sys.exit(code)

@@ -1,3 +1,4 @@
+import sys
 import tomllib
 from pathlib import Path
 
@@ -32,3 +33,19 @@ def test_every_command_that_trains_names_its_data_once(cli, monkeypatch, tmp_pat
     files = ["--set", "data.public=a.csv", "--set", f"data.test={save('b.csv', counted())}"]
     served = cli(*SERVER, "c.toml", *files, "--set", "client.budget=1", "--out", "run")  # refused before it listens
     assert f"data: the devices' own files, public rows from {tmp_path / 'a.csv'}, test rows from" in served.stderr
+
+
+@pytest.mark.parametrize("allocate", ["numpy.empty(2**60, 'u1')", "torch.empty(2**58)", "bytearray(2**60)"])
+@pytest.mark.parametrize("rows", [2, 32], ids=["in the trial step", "in a round"])
+def test_running_out_of_memory_is_said_in_words(cli, monkeypatch, allocate, rows):
+    monkeypatch.delitem(sys.modules, "greedy", raising=False)
+    Path("greedy.py").write_text(
+        "import numpy, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        f"        len(x) < {rows} or {allocate}\n"
+        "        return super().forward(x.flatten(1))\n"
+        "def net(shape, outputs): return Net(64, outputs)\n"
+    )
+    done = cli("simulate", "--set", "model.source=greedy:net", "--set", "topology.devices=2")
+    assert done.returncode == 1 and "error: this machine ran out of memory" in done.stderr
