@@ -65,6 +65,11 @@ def _by_loader(source: str, setup: RunSetup, own: OwnCode) -> Rows:
     if not own.loader:
         raise not_here("data.loader", setup.settings.data.loader)
     model = setup.model
+    if model.spec.coding:
+        raise UnfitError(
+            "the run's model takes a table with categories, which only fedtier's own readers encode. "
+            "Remove data.loader from this device's CONFIG, and give it such a table."
+        )
     if not len(rows := loaded(own.loader, source, "--data", None if model.supervised else model.task)):
         raise InputError(f"--data {source}: data.loader finds no rows there. Check the path.")
     if model.supervised:
@@ -77,7 +82,8 @@ def remembered(load: Loader, store: Store) -> Loader:
 
     def once(setup: RunSetup) -> tuple[str, Rows]:
         if (saved := store.get(NodeKey.ROWS)) and (name := store.get(NodeKey.ROWS_OF)):
-            rows = Examples(**safetensors.torch.load(saved))
+            tensors = safetensors.torch.load(saved)
+            rows = Examples(setup.model.spec.stored(tensors["x"]), tensors["y"])
             log.info("keeping the %d rows that this run began with", len(rows))
             return name.decode(), rows
         found, read = load(setup)

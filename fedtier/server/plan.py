@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.storage.status import Role
 from fedtier.common.task.datasets import portable
 from fedtier.common.task.examples import Examples, Pools, Rows
-from fedtier.common.task.fingerprints import digest_of, fingerprint
+from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
 from fedtier.common.training.job import check_optimizer
 from fedtier.data.datasets import entries, trial_of_loader, with_clients
 from fedtier.data.schedule import suited
@@ -46,6 +46,13 @@ class Plan:
     device_rows: float = 0.0  # that a device has on average, if the server knows
     opaque: bool = False  # it has objects from Python, whose changes no fingerprint would show
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
+    coded: Mapping[str, Sequence[Rows]] = field(default_factory=dict)  # rows with codes, by their fingerprint's key
+
+    def matches(self, key: str, noted: object) -> bool:
+        """Whether a RUN's fingerprint is this plan's."""
+        return noted == self.fingerprints[key] or (
+            key in self.coded and noted == expanded_fingerprint(self.model.spec, *self.coded[key])
+        )
 
 
 @dataclass(frozen=True)
@@ -137,16 +144,15 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
             raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
         _warn_of_scarce_classes(pools, model)
         pools = Pools(*(portable(part, spec) for part in pools.parts))
-    fingerprints = {
-        "public rows": fingerprint(*trial.pools.parts),
-        "test rows": fingerprint(trial.test),
-        "devices' rows": fingerprint(*trial.devices.values()),
+    rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
+    fingerprints = {key: fingerprint(*parts) for key, parts in rows.items()} | {
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
     fingerprints |= _of_optimizer(model)
     device_rows = sum(map(len, trial.devices.values())) / max(1, len(trial.devices))
-    return Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
+    plan = Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
+    return replace(plan, coded=rows) if spec.coding else plan
 
 
 def _of_optimizer(model: Model) -> dict[str, str]:

@@ -193,6 +193,6 @@ def _pool(message: SetupMessage, tensors: Mapping[str, Tensor], pool: str) -> Ro
     if y is not None and y.dim() == 1:
         if trees is not None and len(trees) == len(y) and spec.own_task:
             return LazyRows.of(EncodedRows(trees), y)
-        if x is not None and x.shape == (len(y), *spec.shape) and x.dtype == spec.dtype:
+        if x is not None and x.dtype == spec.dtype and (x := spec.stored(x)).shape == (len(y), *spec.stored_shape):
             return Examples(x, y)
     raise MalformedError(f"the run's {pool} rows do not fit its task")

@@ -25,7 +25,7 @@ class Indexed(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    x: Tensor  # (rows, *shape of one input)
+    x: Tensor  # (rows, ...), as stored: `TaskSpec.inputs` makes a model's inputs of them
     y: Tensor  # (rows,): int64 class numbers, or float32 targets
 
     def __len__(self) -> int:

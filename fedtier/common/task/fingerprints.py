@@ -1,7 +1,7 @@
 """Digests of tensors and of rows, by which a resumed run knows that it has the same ones."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -9,28 +9,48 @@ from torch import Tensor
 
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import Examples, LazyRows, Rows
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.trees import encode_tree
 
 SAMPLED_ROWS = 32  # of a lazy dataset, which may be too large to read
 
 
 def digest_of(tensors: Mapping[str, Tensor]) -> bytes:
+    return _digest(tensors, lambda tensor: (tuple(tensor.shape), [tensor]))
+
+
+def _digest(tensors: Mapping[str, Tensor], read: Callable[[Tensor], tuple[tuple[int, ...], Iterable[Tensor]]]) -> bytes:
+    """`read` gives the shape that a tensor is taken to have, and its values in blocks."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
-        digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
-        if tensors[name].numel():
-            digest.update(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data)
+        shape, blocks = read(tensors[name])
+        digest.update(f"{name}{shape}".encode())
+        for block in filter(Tensor.numel, blocks):
+            digest.update(block.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
 def fingerprint(*parts: Rows) -> str:
+    return digest_of(_tensors(parts)).hex()[:16]
+
+
+def expanded_fingerprint(spec: TaskSpec, *parts: Rows) -> str:
+    """What release 0.1 noted for a table that now has codes. It takes as long as hashing all of the inputs."""
+
+    def read(x: Tensor) -> tuple[tuple[int, ...], Iterable[Tensor]]:
+        return (len(x), *spec.expanded(x[:0]).shape[1:]), map(spec.expanded, torch.split(x, spec.block_rows))
+
+    return _digest(_tensors(parts), read).hex()[:16]
+
+
+def _tensors(parts: Iterable[Rows]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for i, part in enumerate(parts):
         if isinstance(part, Examples):
             tensors |= {f"{i}x": part.x, f"{i}y": part.y}
         else:
             tensors[f"{i}x"] = torch.tensor([len(part), *(_sampled(part) or b"")])
-    return digest_of(tensors).hex()[:16]
+    return tensors
 
 
 def repeatable(rows: Rows) -> bool:

@@ -1,14 +1,20 @@
 """The description of a model's inputs and labels. It travels with a run and is saved with its model."""
 
+import functools
+import math
+
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedtier.common.task.codes import Coding
 from fedtier.common.task.schema import Schema
 
+BLOCK_VALUES = 1 << 20  # of inputs: so many may be made at once, whatever the size of a batch
 
-class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+
+class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     shape: tuple[int, ...]  # of one input; empty if the rows are not (input, label) pairs
     classes: tuple[str, ...]  # empty for regression
     # For pixels, which are kept as bytes: the value that the model sees as 1.
@@ -50,6 +56,27 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
         weights = (self.prior / np.bincount(y.numpy(), minlength=self.outputs).clip(1))[y.numpy()]
         return torch.from_numpy((weights * (len(y) / (weights.sum() or 1))).astype(np.float32))
 
+    @functools.cached_property
+    def coding(self) -> Coding | None:
+        return Coding.of(self.schema.features)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of one row of `Examples.x`."""
+        return self.coding.widths.shape if self.coding else self.shape
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, BLOCK_VALUES // max(1, math.prod(self.shape)))
+
     def inputs(self, x: Tensor) -> Tensor:
-        """Rows as the model sees them."""
-        return x.div(self.pixel_max) if self.pixel_max else x
+        """Stored rows as the model sees them. That can take a hundred times the room, so give it a batch at a time."""
+        return x.div(self.pixel_max) if self.pixel_max else self.expanded(x)
+
+    def expanded(self, x: Tensor) -> Tensor:
+        """The part of `inputs` that changes the shape. Rows that have the model's shape stay as they are."""
+        return self.coding.expanded(x) if self.coding and x.shape[1:] == self.stored_shape else x
+
+    def stored(self, x: Tensor) -> Tensor:
+        """The reverse of `expanded`, for the rows that release 0.1 left in a node's state."""
+        return self.coding.stored(x) if self.coding and x.shape[1:] == self.shape else x

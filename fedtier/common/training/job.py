@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Indices, Rows
 from fedtier.common.task.task import Task, overrides
-from fedtier.common.training.whitening import Whitening, whitening_for
+from fedtier.common.training.whitening import SAMPLES, Whitening, whitening_for
 
 log = logging.getLogger(__name__)
 
@@ -96,4 +97,6 @@ def shrink_towards(weights: Tensor, received: Tensor, threshold: float) -> None:
 def whitening_under(client: Client, model: Model, weights: Weights, rows: Rows) -> Whitening:
     """Other optimisers than SGD scale the gradient in their own way."""
     wanted = client.whiten and len(rows) and client.optimizer == "sgd" and not overrides(model.task, "optimizer")
+    if model.spec.coding and len(rows) > (most := max(SAMPLES, model.spec.block_rows)):  # all are expanded at once
+        rows = rows.take(np.linspace(0, len(rows) - 1, most, dtype=np.int64))
     return whitening_for(model, weights, rows) if wanted else ()

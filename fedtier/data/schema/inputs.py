@@ -1,4 +1,4 @@
-"""The inputs that a model is given for a table that fits its schema."""
+"""The rows of a table that fits its schema, as they are stored for a model."""
 
 import math
 from collections.abc import Iterator
@@ -30,19 +30,24 @@ def inputs(table: Table, spec: TaskSpec) -> Tensor:
     if table.tensor is not None and not spec.schema.features:
         return _from_tensor(table.tensor, spec)
     cells = cells_of(table, spec.schema)
-    x = np.empty((table.rows, *spec.shape), np.float32)
+    x = np.empty((table.rows, *spec.stored_shape), np.float32)
 
     def encode(at: int) -> None:
         parts = [
             part
             for f, values in zip(spec.schema.features, cells, strict=True)
-            for part in _parts(f, values[at : at + BLOCK])
+            for part in (_codes if spec.coding and f.kind == "category" else _parts)(f, values[at : at + BLOCK])
         ]
         x[at : at + BLOCK] = np.array(parts, np.float32).T
 
     with one_thread_per_operation():
         each(encode, range(0, table.rows, BLOCK))
     return torch.from_numpy(x)
+
+
+def _codes(feature: Feature, places: np.ndarray) -> Iterator[np.ndarray]:
+    """One column that stands for all of a category's `_parts`, as `Coding` reads it."""
+    yield np.where(places == MISSING, feature.width * feature.gaps, (places + 1).clip(0))
 
 
 def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:

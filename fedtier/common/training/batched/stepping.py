@@ -106,7 +106,8 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
         offsets = torch.stack([none if job.offsets is None else job.offsets for job in jobs])[..., None].to(
             model.device
         )
-    x = resident(rows.x, model.device)
+    few = len(rows) <= model.spec.block_rows  # then it is quicker to expand them once than at every step
+    x = resident(model.spec.expanded(rows.x) if few else rows.x, model.device)
 
     def steps(start: int) -> Iterator[Batch]:
         numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + STEPS_AHEAD))
