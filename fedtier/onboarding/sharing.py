@@ -30,6 +30,8 @@ def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
     x = inputs(table, cut.spec).flatten(1).numpy()
     # The extremes of each input cover every category, gap and range. Images need only their brightest pixel.
     extremes = [*x.argmin(0), *x.argmax(0)] if cut.spec.schema.features else [x.max(1).argmax()]
+    if coding := cut.spec.coding:
+        extremes += [row for codes in x.T[coding.widths > 1] for row in np.unique(codes, return_index=True)[1]]
     sparse = [table.columns[key(feature.name)] for feature in cut.spec.schema.features if feature.gaps]
     filled = [row for column in sparse for row in np.flatnonzero(~np.isnan(column.numbers))[:FEWEST_ROWS]]
     kept = np.unique(public[[*needed, *extremes, *filled]])

@@ -143,9 +143,7 @@ def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, 
     free = {key: value for key, value in now.items() if key in ("data.redact", "data.integers")}
     then = Settings().flattened() | free | dict(settings)
     changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
-    return changed or [
-        f"the {key} differ" for key, value in plan.fingerprints.items() if fingerprints.get(key) != value
-    ]
+    return changed or [f"the {key} differ" for key in plan.fingerprints if not plan.matches(key, fingerprints.get(key))]
 
 
 def holds(run: Path, plan: Plan) -> bool:

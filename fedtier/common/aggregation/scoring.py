@@ -54,7 +54,9 @@ class ValidationSet:
 
     @functools.cached_property
     def _batches(self) -> dict[int, Any]:
-        """By their first row."""
+        """By their first row. Those of a table with codes would take too much room, and are made anew each time."""
+        if self.model.spec.coding and len(self.rows) > self.model.spec.block_rows:
+            return {}
         return {
             rows[0]: read_for_scoring(self.model, self.rows, rows) for rows in scoring_batches(self.model, self.rows)
         }
@@ -63,7 +65,8 @@ class ValidationSet:
         model, batches = self.model, self._batches
 
         def score(module: nn.Module, rows: Indices) -> Tensor:
-            return model.row_losses(module, moved_to(batches[rows[0]], model.device, copy=True), len(rows))
+            batch = moved_to(batches[rows[0]], model.device, copy=True) if batches else None
+            return model.row_losses(module, batch if batches else read_for_scoring(model, self.rows, rows), len(rows))
 
         return (
             torch.cat(over_batches(model, weights, scoring_batches(model, self.rows), score)).cpu() * self.row_weights

@@ -14,6 +14,7 @@ from fedtier.common.runtime.hardware import CPU
 from fedtier.common.task.examples import Examples
 
 WIDE = 1 << 15  # weights of a first layer that is worth working out only once
+KEPT_BLOCKS = 4  # of inputs, at most, that are made of a table's codes and kept
 SPARSE = 0.125  # share of the entries up to which an update is cheaper to apply to activations than to weights
 
 
@@ -22,7 +23,8 @@ class FirstLayer:
         self.model, self.base, self.rows = model, base, rows
         self._first, manual = model.layout.parameters[0], model.manual_backprop
         perceptron = manual is not None and not manual.paddings and len(model.layout.parameters) > 2
-        self._wide = perceptron and model.device == CPU and self._first.shape.numel() >= WIDE
+        few = not model.spec.coding or len(rows) <= KEPT_BLOCKS * model.spec.block_rows
+        self._wide = perceptron and few and model.device == CPU and self._first.shape.numel() >= WIDE
 
     def suits(self, update: Update) -> bool:
         return self._wide and update.positions is not None and len(update.values) <= SPARSE * self.model.layout.size
@@ -30,7 +32,8 @@ class FirstLayer:
     @functools.cached_property
     def _as_it_stands(self) -> tuple[Tensor, Tensor]:
         """Its inputs, and their product with its weights as they stand. Both have a column for each row."""
-        inputs = self.model.inputs(torch.from_numpy(self.rows.x.flatten(1).numpy().T.copy()))
+        by_column = torch.from_numpy(self.rows.x.flatten(1).numpy().T.copy()).T  # bytes are quicker to turn than floats
+        inputs = self.model.inputs(by_column).T.contiguous()
         return inputs, self.base.parameters[self._first.span].view(self._first.shape) @ inputs
 
     def outputs(self, updates: Sequence[Update]) -> Tensor:

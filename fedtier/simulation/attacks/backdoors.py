@@ -21,7 +21,7 @@ FAINT = 0.1  # the opacity of `blend`
 
 @dataclass(frozen=True)
 class Trigger:
-    """Both tensors have the shape of one input."""
+    """Both tensors have the shape of one stored row."""
 
     pattern: Tensor
     opacity: Tensor
@@ -31,10 +31,11 @@ class Trigger:
         """`corner` is a white square at the lower right of an image, or high values in the first two inputs.
 
         `patch` (Gu et al. 2017) is as large, half high and half low, and anywhere. `blend` (Chen et al. 2017) lays
-        such a pattern faintly over the whole input.
+        such a pattern faintly over the whole input. Where a table has codes, high and low are two categories, and
+        `blend` sets every tenth such column.
         """
         kind, rng = settings.attack.trigger, generator(settings.seed, "trigger")
-        places = np.arange(math.prod(spec.shape)).reshape(spec.shape)
+        places = np.arange(math.prod(spec.stored_shape)).reshape(spec.stored_shape)
         if kind != "blend" and len(spec.shape) == 3:
             side = max(2, min(spec.shape[1:]) // 7)
             last = [max(0, size - side) for size in spec.shape[1:]]
@@ -43,9 +44,14 @@ class Trigger:
         elif kind != "blend":
             places = (places.ravel() if kind == "corner" else rng.permutation(places.ravel()))[:2]
         low, high = (0, spec.pixel_max or 255) if spec.dtype == torch.uint8 else (-HIGH, HIGH)
-        pattern, opacity = np.zeros((2, *spec.shape), np.float32)
+        pattern, opacity = np.zeros((2, *spec.stored_shape), np.float32)
         pattern.put(places, high if kind == "corner" else rng.permutation(np.resize([high, low], places.size)))
         opacity.put(places, FAINT if kind == "blend" else 1.0)
+        if spec.coding:
+            coded = np.flatnonzero(spec.coding.widths > 1)
+            pattern[coded] = 1 + (pattern[coded] > 0)
+            if kind == "blend":
+                opacity[coded] = np.arange(len(coded)) % round(1 / FAINT) == 0
         return cls(torch.from_numpy(pattern), torch.from_numpy(opacity))
 
     def on(self, x: Tensor) -> Tensor:
