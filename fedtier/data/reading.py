@@ -14,6 +14,7 @@ from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples
 from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
+from fedtier.data.schema.notation import stated
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 
@@ -30,7 +31,7 @@ class Labelled:
 
 
 def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
-    names = [label_name(settings), settings.device, settings.site, *settings.categorical]
+    names = [label_name(settings), settings.device, settings.site, settings.group, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
     skipped = frozenset(map(key, settings.drop)) - spelt
     if known:
@@ -46,6 +47,8 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
         image=image,
         ids=settings.integers == "ids",
         label=label_name(settings),
+        header=settings.header,
+        notations=stated(settings),
     )
 
 
@@ -58,6 +61,7 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     }
     if whole:
         named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
+        named |= {"data.group": [settings.group], "data.missing": sorted(settings.missing_by_column.keys() - {"*"})}  # type: ignore[list-item]
     absent = {
         setting: [n for n in names if n is not None and key(n) not in {*table.columns, *table.skipped}]
         for setting, names in named.items()

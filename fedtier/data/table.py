@@ -1,13 +1,15 @@
 """A user's file once it is read: columns of numbers and text, whatever its format and spelling were."""
 
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
+
+from fedtier.common.task.schema import Notation
 
 Floats = npt.NDArray[np.float64]
 Codes = npt.NDArray[np.int32]
@@ -32,6 +34,14 @@ class Reading:
     label: str | None = None  # names the class folders' column in a folder of images
     header: int | None = None  # the header's line, from 1; None: it is found
     growing: bool = False  # another program may be writing: a last line with no line end is left out
+    notations: Mapping[str, Notation] = field(default_factory=dict)  # by the key of the column
+
+    def notation(self, name: str) -> Notation:
+        return self.notations.get(key(name)) or Notation()
+
+    def of(self, name: str) -> "Reading":
+        """With that column's own spellings of a missing value."""
+        return replace(self, missing=self.missing + own) if (own := self.notation(name).missing) else self
 
 
 @dataclass(frozen=True)

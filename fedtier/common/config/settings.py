@@ -14,6 +14,7 @@ Rate = Annotated[float, Field(gt=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], Field(max_length=100_000)]
+Spellings = Annotated[list[str | int | float], Field(max_length=1000)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 Keep = Positive | Literal["auto", "harmless", "half", "all"]
 Weighting = Literal["examples", "equal"]
@@ -56,8 +57,8 @@ class Data(Section):
     """Columns whose categories are these and no others, as a table such as { diet = ["normal", "liquid"] }."""
     redact: bool = True
     """Whether rare values, names, free text and exact extremes are kept out of the schema, which every device gets."""
-    missing: Annotated[list[str | int | float], Field(max_length=1000)] = Field(default_factory=list)
-    """Further spellings of a missing value, as a list such as [-9999, "unknown"]."""
+    missing: Spellings | dict[str, Spellings] = Field(default_factory=list)
+    """Further spellings of a missing value: a list, or a table by column such as { co = [-200], "*" = ["n.d."] }."""
     dates: Literal["dmy", "mdy"] | None = None
     """`dmy` or `mdy`, where 01/02/2024 could be either."""
     decimal: Literal[".", ","] | None = None
@@ -101,8 +102,14 @@ class Data(Section):
     def asks_for_balance(self) -> bool:
         return self.balance and ("balance" in self.model_fields_set or bool(self.shares))
 
+    @property
+    def missing_by_column(self) -> dict[str, list[str | int | float]]:
+        """Those of every column are under `*`."""
+        return self.missing if isinstance(self.missing, dict) else {"*": self.missing}
+
     def missing_spellings(self) -> tuple[str, ...]:
-        return tuple(map(str, self.missing))
+        """Those of every column."""
+        return tuple(map(str, self.missing_by_column.get("*", ())))
 
     def paths(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in ("source", "public", "test")}

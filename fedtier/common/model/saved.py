@@ -23,7 +23,7 @@ from fedtier.common.task.spec import TaskSpec
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 CODE_FILE = "code.json"
-FORMAT = 2  # adds users' tasks and inputs in bytes. Any other model is still written as 1
+FORMAT = 2  # adds users' tasks, inputs in bytes and the notation of files. Any other model is still written as 1
 # The card's last field. It is no entry of the header, since safetensors writes several in a random order.
 _CHECKSUM = re.compile(r',"checksum":"([^"]*)"}$')
 
@@ -74,12 +74,9 @@ def saved_model(model: Model, weights: Weights, architecture: Architecture, like
 
     Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
     """
-    card = Card(
-        FORMAT if model.spec.own_task or model.spec.raw_bytes else 1,
-        architecture.source,
-        architecture.hidden,
-        model.spec,
-    )
+    spec = model.spec
+    is_new = spec.own_task or spec.raw_bytes or spec.schema.header or spec.schema.notations
+    card = Card(FORMAT if is_new else 1, architecture.source, architecture.hidden, spec)
     tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
     if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):
         return bare

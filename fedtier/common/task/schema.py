@@ -33,6 +33,16 @@ class Scaling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     scale: tuple[float, ...]
 
 
+class Notation(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How one column is written, as the settings say or the training files have proved."""
+
+    missing: tuple[str, ...] = ()  # beside those of every column
+    names: tuple[str, ...] = ()  # words such as NA that are values here. One in lower case matches in any case
+    point: str = ""  # the decimal mark under which 1.234 is read, if that is known
+    comma: str = ""  # the same for 1,234
+    dates: str = ""  # "dmy" or "mdy", if that is known
+
+
 class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     label: str = "label"
     features: tuple[Feature, ...] = ()  # none for images and arrays
@@ -41,3 +51,5 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     dates: Literal["dmy", "mdy"] | None = None
     decimal: Literal[".", ","] | None = None
     levels: tuple[str, ...] = ()  # what the classes are matched by, if their names do not tell: 1.5 for `1,5`
+    header: int | None = None
+    notations: tuple[tuple[str, Notation], ...] = ()  # by the key of the column

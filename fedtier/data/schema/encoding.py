@@ -34,7 +34,9 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
         image=image,
         ids=spec.integers or spec.raw_bytes,
         label=schema.label,
+        header=schema.header,
         growing=growing,
+        notations=dict(schema.notations),
     )
 
 

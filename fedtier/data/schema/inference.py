@@ -20,6 +20,7 @@ from fedtier.common.task.schema import Feature, Scaling, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import column_misfits
 from fedtier.data.schema.levels import level, levels_of
+from fedtier.data.schema.notation import stated
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of, why_personal, words_of
 from fedtier.data.table import Column, Table, key
 
@@ -196,9 +197,10 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
         shape = tensor.shape[1:]
         pixel_max, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
-    schema = Schema(
-        label.name, features, scaling, settings.missing_spellings(), settings.dates, settings.decimal, levels
-    )
+    used = {key(label.name), *(key(feature.name) for feature in features)}
+    notations = tuple(sorted((name, notation) for name, notation in stated(settings).items() if name in used))
+    spelling = settings.missing_spellings(), settings.dates, settings.decimal
+    schema = Schema(label.name, features, scaling, *spelling, levels, settings.header, notations)
     return TaskSpec(shape, classes, pixel_max, public.has_ids, schema=schema, centre=centre, scale=scale)
 
 
@@ -229,6 +231,8 @@ def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
         missing=tuple(dict.fromkeys(schema.missing + settings.missing_spellings())),
         dates=settings.dates or schema.dates,
         decimal=settings.decimal or schema.decimal,
+        header=settings.header,
+        notations=tuple(stated(settings, schema.notations).items()),
     )
     return msgspec.structs.replace(start, schema=schema)
 
@@ -247,9 +251,8 @@ def with_shares(spec: TaskSpec, y: Tensor, settings: Data) -> TaskSpec:
 
 
 def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
-    others = {
-        key(name) for name in (label_name(settings), settings.device, settings.site, *settings.drop) if name is not None
-    }
+    roles = label_name(settings), settings.device, settings.site, settings.group, *settings.drop
+    others = {key(name) for name in roles if name is not None}
     features = []
     for name in sorted(public.columns.keys() - others):  # sorted: no file's order of columns matters
         found = feature_of(public.columns[name], settings, usual)

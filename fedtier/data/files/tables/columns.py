@@ -125,6 +125,7 @@ def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Place) 
 
 def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Place) -> Column:
     numbers, codes, texts = cells.numbers, cells.codes, []
+    reading = reading.of(name)
     if cells.words:
         if max(map(len, cells.words)) > limits.CELL:
             row = int(np.argmax(codes == np.argmax([len(word) for word in cells.words])))
@@ -165,7 +166,7 @@ def _absent_numbers(reading: Reading) -> list[float]:
 
 def understood(name: str, cells: Cells, reading: Reading, place: Place, time: str = "") -> Column:
     """A column that comes with no sheet around it, such as an array or the names of folders."""
-    seen = _evidence(cells.words, reading)
+    seen = _evidence(cells.words, reading.of(name))
     (style,) = _styles([seen], reading, ".")
     return _column(name, cells, seen, Style(time or style.time, style.mark, style.order), reading, place)
 
@@ -195,7 +196,7 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     every = range(len(sheet.names))
     wanted = [i for i in every if key(sheet.name(i)) not in reading.skipped]
     samples = [_sample(cursor, sheet, i, reading) if i in wanted else sheet.sample[i] for i in every]
-    first = [_evidence(sample, reading) for sample in samples]
+    first = [_evidence(samples[i], reading.of(sheet.name(i))) for i in every]
     guessed = _styles(first, reading, sheet.mark)
     requests = []
     for i in wanted:
@@ -210,7 +211,7 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     seen = list(first)
     for i, cells in zip(wanted, fetched, strict=True):
         if cells.words:
-            seen[i] = _evidence([*samples[i], *cells.words], reading)
+            seen[i] = _evidence([*samples[i], *cells.words], reading.of(sheet.name(i)))
     styles = _styles(seen, reading, sheet.mark)
     columns = {}
     for i, cells in zip(wanted, fetched, strict=True):
