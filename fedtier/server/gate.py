@@ -35,14 +35,11 @@ def objection(model: Model, weights: Weights, held: Rows, test: Rows, *, has_sta
     ours, start = _scored(model, weights, rows), _scored(model, model.initial, rows) if has_start else None
     guess = _guess(model, rows, start)
     if start and _worse(ours, start, guess):
-        return (
-            f"it is clearly worse than model.start on the {len(rows):,} {where} ({_compared(ours, start)}). "
-            "Look for a device with faulty data, or lower client.lr"
-        )
+        return f"it is clearly worse than model.start on the {len(rows):,} {where} ({_compared(ours, start)})"
     if (model.supervised or not start) and not _beats_guessing(ours, guess):
         return (
             f"it is no better than {'guessing' if model.supervised else 'before training'} on the {len(rows):,} "
-            f"{where} ({_compared(ours, guess)}). Lower client.lr if its loss grew; else train for longer"
+            f"{where} ({_compared(ours, guess)})"
         )
     return None
 

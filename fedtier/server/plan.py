@@ -30,6 +30,7 @@ from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, described, load_trial
 from fedtier.link.flower.stock import stock_step
 from fedtier.report.files import read
+from fedtier.server.odd_inputs import sample_of
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Plan:
     opaque: bool = False  # it has objects from Python, whose changes no fingerprint would show
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
     coded: Mapping[str, Sequence[Rows]] = field(default_factory=dict)  # rows with codes, by their fingerprint's key
+    device_sample: Examples | None = None  # of the devices' rows, if the server has them
 
     def matches(self, key: str, noted: object) -> bool:
         """Whether a RUN's fingerprint is this plan's."""
@@ -152,7 +154,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     fingerprints |= _of_optimizer(model)
     device_rows = sum(map(len, trial.devices.values())) / max(1, len(trial.devices))
     plan = Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
-    return replace(plan, coded=rows) if spec.coding else plan
+    return replace(plan, coded=rows if spec.coding else {}, device_sample=sample_of(rows["devices' rows"]))
 
 
 def _of_optimizer(model: Model) -> dict[str, str]:

@@ -21,6 +21,7 @@ from fedtier.common.task.supervised import Metrics, Regression
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
 from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
+from fedtier.server.advice import advice
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.gate import objection
 from fedtier.server.plan import Plan
@@ -101,8 +102,8 @@ def run_rounds(
         summary["attackers"] = sorted(attackers)
     _note_errors(plan, folder, weights)
     if reason := untrained(summary) or _objection(plan, weights):
-        summary["withheld"] = reason
-        log.warning("the model is not fit to deliver: %s", reason)
+        summary["withheld"] = f"{reason}. {advice(plan, folder.totals, folder.path)}"
+        log.warning("the model is not fit to deliver: %s", summary["withheld"])
     folder.finish(saved_model(plan.model, weights, plan.settings.model, file_digest(folder.path / MODEL_FILE)), summary)
     return summary
 
@@ -137,7 +138,7 @@ def untrained(summary: Summary) -> str | None:
     for tier, counts in (("edges", summary["edge_verdicts"]), ("devices", summary["verdicts"])):
         if not counts.get("kept") and (counts or tier == "devices"):
             tally = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items())) or "no answer"
-            return f"no device's update reached the model ({tier}: {tally}). The verdicts in history.jsonl say why"
+            return summary.get("withheld") or f"no device's update reached the model ({tier}: {tally})"
     return None
 
 

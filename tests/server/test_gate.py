@@ -43,10 +43,6 @@ def test_a_model_may_be_a_tenth_worse_than_its_start_and_no_more():
     assert "clearly worse than model.start on the 40 held public rows (loss 0.36 against 0.25)" in judged(0.4, 0.5)
 
 
-def test_a_good_start_that_was_ruined_points_to_the_devices_data():
-    assert "Look for a device with faulty data" in judged(50, start=0.9)
-
-
 @pytest.mark.parametrize(("wild", "verdict"), [(3.0, "fit"), (10.0, "clearly worse")])
 def test_one_row_counts_only_if_it_costs_half_of_the_lead_over_guessing(wild, verdict):
     # The weights differ only on the last row. It adds wild² / 41 to the loss, which is one standard error.
