@@ -8,23 +8,26 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor, from_numpy
 
-from fedtier.common.config.settings import Settings
+from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory
 from fedtier.common.runtime.threads import each, one_thread_per_operation
 from fedtier.common.task.examples import Examples, Indices
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
+from fedtier.data.files import find, read
 from fedtier.data.integers import with_integers
-from fedtier.data.reading import check_names
+from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
 from fedtier.data.schema.encoding import labels
 from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.inputs import cells_of, inputs
+from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import widespread
 from fedtier.data.splits.cutting import TEST_SHARE, groups, held_out, public_rows
 from fedtier.data.splits.devices import Owners, owners_of
 from fedtier.data.splits.partition import made_up
+from fedtier.data.splits.subjects import group_numbers, warn_of_guess, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Table, key
 
@@ -45,12 +48,16 @@ class Cut:
     devices: dict[str, Indices]
     sites: list[str] | None  # of each device; None if the partition is made up
     owners: Owners  # with the devices that have no row to train on
+    data: Data  # with the group that was found, if the settings name none
+    group: Indices | None  # of every row
 
 
 def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None = None) -> Cut:
     """`known` is the task, if an earlier run or public files have settled it. `own` makes the user's model."""
     data = (settings if known else with_integers(settings, own)).data
-    return with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
+    cut = with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
+    warn_of_guess(settings.data, cut.data)
+    return cut
 
 
 def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut:
@@ -58,14 +65,24 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     check_names(whole, data, whole=True)
     owners = owners_of(whole, tables, data)
     raw, rows = raw_labels(whole, data, known)
+    data = with_group(data, whole, owners.of_rows)
+    group = group_numbers(whole, data)
+
+    def groups_of(rows: Indices) -> Indices | None:
+        return None if group is None else group[rows]
 
     tested = np.zeros(len(raw), bool)
     if not isinstance(data.test, str):
-        tested = held_out(raw, owners.of_rows[rows], owners.sites, data.test or TEST_SHARE, settings)
+        tested = held_out(raw, owners.of_rows[rows], owners.sites, data.test or TEST_SHARE, settings, groups_of(rows))
+        if group is not None and (tested.all() or not tested.any()):
+            raise _too_few(data, group[rows], "test")
     if tested.all():
         raise InputError(f"data.test leaves none of the {len(rows)} labelled rows to train on. Lower the share.")
     test, rest, raw = rows[tested], rows[~tested], from_numpy(raw.numpy()[~tested])
-    taken = np.empty(0, np.int64) if isinstance(data.public, str) else public_rows(raw, settings)
+    taken = np.empty(0, np.int64) if isinstance(data.public, str) else public_rows(raw, settings, groups_of(rest))
+    needed = 0 if isinstance(data.public, str) or data.public == 0 else 1 if raw.is_floating_point() else 2  # labels
+    if group is not None and len(raw[taken].unique()) < min(needed, len(raw.unique())):
+        raise _too_few(data, group[rows], "public")
     # With no public rows at all, which only a trial can do, the devices' rows stand in for them.
     basis = rest[taken] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
 
@@ -81,11 +98,19 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     if owners.known:
         devices, sites = _own_devices(left, usable, owners, settings)
     else:
-        shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings)
+        shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings, groups_of(left))
         devices, sites = {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
     if not devices:
         raise InputError("data.source: no device has a row with a label that the public data knows. Check data.label.")
-    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners)
+    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners, data, group)
+
+
+def _too_few(data: Data, group: Indices, setting: str) -> InputError:
+    return InputError(
+        f"data.group: the {len(np.unique(group))} values of {data.group!r} are too few to spare whole ones for the "
+        f"{setting} rows, as each class needs three. Give data.{setting} as a path, or set data.group to a finer "
+        'column, or to "" for none.'
+    )
 
 
 def _own_devices(
@@ -105,6 +130,20 @@ def _own_devices(
             f"topology.devices = {settings.topology.devices}, but the data has {len(kept)}. Remove the setting."
         )
     return {owners.names[number]: shares[number] for number in kept}, [owners.sites[number] for number in kept]
+
+
+def warn_of_shared_groups(cut: Cut) -> None:
+    """Public and test files are the user's choice, so their rows are not moved."""
+    name = key(cut.data.group or "")
+    for setting, source in cut.data.paths().items() if name else ():
+        if setting != "source":
+            tables = (read(path, reading_of(cut.data, cut.spec)) for path in find(source))
+            theirs = {v for table in tables if name in table.columns for v in levels_of(table.columns[name]).keys}
+            if both := theirs.intersection(levels_of(cut.whole.columns[name]).keys):
+                log.warning(
+                    "%d values of %r are in both data.%s and data.source, so the metrics may flatter. Keep them apart",
+                    len(both), cut.data.group, setting,
+                )  # fmt: skip
 
 
 def _listed(names: Iterable[str]) -> str:

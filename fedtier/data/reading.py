@@ -15,6 +15,7 @@ from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples
 from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
 from fedtier.data.schema.notation import stated
+from fedtier.data.splits.subjects import names_subjects, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 
@@ -34,6 +35,8 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
     names = [label_name(settings), settings.device, settings.site, settings.group, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
     skipped = frozenset(map(key, settings.drop)) - spelt
+    if settings.group is None:  # a subject's id keeps its rows together, even if it is dropped
+        skipped -= {key(name) for name in settings.drop if names_subjects(name)}
     if known:
         reading = reading_for(known)
         return dataclasses.replace(reading, spelt=reading.spelt | spelt, skipped=skipped)
@@ -61,7 +64,10 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     }
     if whole:
         named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
-        named |= {"data.group": [settings.group], "data.missing": sorted(settings.missing_by_column.keys() - {"*"})}  # type: ignore[list-item]
+        named |= {
+            "data.group": [settings.group or None],
+            "data.missing": sorted(settings.missing_by_column.keys() - {"*"}),
+        }  # type: ignore[list-item]
     absent = {
         setting: [n for n in names if n is not None and key(n) not in {*table.columns, *table.skipped}]
         for setting, names in named.items()
@@ -80,7 +86,7 @@ def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tupl
             raise InputError(*problems[:MOST_PROBLEMS])
         check_names(whole := stack(tables), settings, whole=False)
         y, rows = raw_labels(whole, settings, None)
-        start = infer_spec(take(whole, rows), settings, y.is_floating_point())
+        start = infer_spec(take(whole, rows), with_group(settings, whole), y.is_floating_point())
     return start, examples(_fitting(tables, start), start)
 
 

@@ -88,6 +88,7 @@ def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool, f
                 "Set it or, for a server, give data.public and data.test as paths of its own."
             )
         divided = own.cut_source(settings, spec, factory)
+        own.warn_of_shared_groups(divided)
         test, taken, devices = own.encode_cut(divided)
         spec, sites, public = divided.spec, divided.sites, public or taken
     assert spec and public is not None, "either the source or data.public has been read"

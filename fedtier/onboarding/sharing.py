@@ -35,12 +35,17 @@ def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
     sparse = [table.columns[key(feature.name)] for feature in cut.spec.schema.features if feature.gaps]
     filled = [row for column in sparse for row in np.flatnonzero(~np.isnan(column.numbers))[:FEWEST_ROWS]]
     kept = np.unique(public[[*needed, *extremes, *filled]])
+    group = np.arange(cut.whole.rows) if cut.group is None else cut.group
+    if cut.sites is not None:  # a device may have had no rows but public ones, and so be gone
+        present = np.array([name in cut.devices for name in cut.owners.names])
+        kept = np.union1d(kept, cut.public[~present[cut.owners.of_rows[cut.public]]])
+    kept = cut.public[np.isin(group[cut.public], group[kept])]
     spare = np.setdiff1d(cut.public, kept)
     if cut.sites is None:  # the devices are made up
-        back = {name: spare[number :: len(cut.devices)] for number, name in enumerate(cut.devices)}
+        names, owners = list(cut.devices), np.unique(group[spare], return_inverse=True)[1] % len(cut.devices)
     else:
-        owners = cut.owners.of_rows[spare]
-        back = {name: spare[owners == number] for number, name in enumerate(cut.owners.names)}
+        names, owners = cut.owners.names, cut.owners.of_rows[spare]
+    back = {name: spare[owners == number] for number, name in enumerate(names)}
     return replace(cut, public=kept, devices={name: np.union1d(rows, back[name]) for name, rows in cut.devices.items()})
 
 

@@ -195,7 +195,7 @@ def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
 
 def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, object]:
     """What makes the server find the trial's columns and categories, with neither the other columns nor rows."""
-    data, only = settings.data, _servers_columns(settings, spec, cut)
+    data, only = cut.data, _servers_columns(settings, spec, cut)
     names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
     unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
     categories = [name for name in data.categories if key(name) in only]
@@ -204,7 +204,9 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     if isinstance(data.public, str) or settings.model.start:
         values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
     drop = list(dict.fromkeys([*data.drop, *unshared]))
-    return {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
+    found = {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
+    # The server must not look for a repeated id anew, in the few rows that it has.
+    return found | {"data.group": data.group if isinstance(data.public, str) else data.group or ""}
 
 
 def _names_text(files: Files) -> str:

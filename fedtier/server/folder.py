@@ -139,8 +139,8 @@ def identity(plan: Plan) -> dict[str, Any]:
 def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, object], plan: Plan) -> list[str]:
     """How `plan` departs from the run that was made with these."""
     now = identity(plan)["settings"]
-    # A setting that a later release has added had its default then. For these two, the fingerprints decide.
-    free = {key: value for key, value in now.items() if key in ("data.redact", "data.integers")}
+    # A setting that a later release has added had its default then. For these, the fingerprints decide.
+    free = {key: value for key, value in now.items() if key in ("data.redact", "data.integers", "data.group")}
     then = Settings().flattened() | free | dict(settings)
     changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
     return changed or [f"the {key} differ" for key in plan.fingerprints if not plan.matches(key, fingerprints.get(key))]

@@ -92,8 +92,9 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
 
 
 def as_released(settings: Settings) -> Settings:
-    """Release 0.1 kept every value of a column, and took all whole numbers as amounts."""
-    data = settings.data.model_copy(update={"redact": False, "integers": settings.data.integers or "amounts"})
+    """Release 0.1 kept every value of a column, took all whole numbers as amounts, and looked for no repeated id."""
+    data = settings.data
+    data = data.model_copy(update={"redact": False, "integers": data.integers or "amounts", "group": data.group or ""})
     return settings.model_copy(update={"data": data})
 
 
@@ -322,11 +323,13 @@ def conflicts(settings: Settings) -> Iterator[str]:
     if data.source in BUILT_IN:
         idle = [
             f"data.{key}"
-            for key in ("label", "device", "site", "drop", "categories", "values", "image", "loader")
+            for key in ("label", "device", "site", "group", "drop", "categories", "values", "image", "loader")
             if getattr(data, key)
         ]
         if idle := idle + ["data.test"] * isinstance(data.test, float):
             yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
+    if data.group and data.loader:
+        yield "data.group names a column, and data.loader gives none. Remove it, and give data.test as a path."
     if data.image and data.image[0] not in (1, 3):
         yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."
     if settings.model.hidden is not None and ":" in settings.model.source:

@@ -44,7 +44,7 @@ class Data(Section):
     site: str | None = None
     """The column that names a device's edge. Unset: the folders of several files are the sites."""
     group: str | None = None
-    """A column, such as a patient's id, whose rows stay together when rows are held out. It is no feature."""
+    """A column, such as a patient's id, whose rows are held out together, or "" for none. Unset: a repeated id."""
     header: Annotated[int, Field(ge=1, le=10**6)] | None = None
     """The header's line in a text file, or its row in a sheet, counted from 1. Unset: it is found."""
     drop: Names = Field(default_factory=list)

@@ -9,7 +9,8 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Indices
-from fedtier.common.task.sampling import class_wise, strata
+from fedtier.common.task.sampling import class_wise
+from fedtier.data.splits.grouped import holdout, last_rows, whole_groups
 
 TEST_SHARE = 0.2
 MOST_PUBLIC = 1000  # unless the settings say otherwise
@@ -27,23 +28,39 @@ def groups(owners: np.ndarray, count: int) -> list[Indices]:
     return np.split(order, np.cumsum(np.bincount(owners, minlength=count))[:-1])
 
 
-def held_out(y: Tensor, owners: np.ndarray, sites: list[str], share: float, settings: Settings) -> np.ndarray:
-    """A mask of the test rows. `owners` numbers each row's device, and `sites` gives each device's site."""
-    rng, chosen = generator(settings.seed, "test"), np.zeros(len(y), bool)
+def held_out(
+    y: Tensor, owners: np.ndarray, sites: list[str], share: float, settings: Settings, group: Indices | None = None
+) -> np.ndarray:
+    """A mask of the test rows. `owners` and `group` number each row's device and group; `sites` are the devices'."""
+    rng = generator(settings.seed, "test")
     if settings.data.split == "devices":
-        if len(sites) < 2:
-            raise InputError('data.split = "devices" needs two devices or more. Set data.device, or split by "rows".')
-        # Evenly spaced along the sites, so that each gives its share.
-        order = sorted(rng.permutation(len(sites)), key=lambda device: sites[device])
-        count = min(len(sites) - 1, max(1, round(share * len(sites))))
-        return np.isin(owners, [order[int((i + 0.5) * len(order) / count)] for i in range(count)])
-    parts = groups(owners, len(sites)) if settings.data.split == "last" else strata(y, rng)
-    for rows in parts:
-        chosen[rows[len(rows) - round(share * len(rows)) :]] = True
-    return chosen
+        return _whole_devices(owners, sites, share, group, rng)
+    if settings.data.split == "last":
+        return last_rows(groups(owners, len(sites)), group, share)
+    return holdout(y, group, share, rng, spare=2)  # a group for the public rows, and one to train on
 
 
-def public_rows(y: Tensor, settings: Settings) -> Indices:
+def _whole_devices(
+    owners: np.ndarray, sites: list[str], share: float, group: Indices | None, rng: np.random.Generator
+) -> np.ndarray:
+    if len(sites) < 2:
+        raise InputError('data.split = "devices" needs two devices or more. Set data.device, or split by "rows".')
+    # Evenly spaced along the sites, so that each gives its share.
+    order = sorted(rng.permutation(len(sites)), key=lambda device: sites[device])
+    count = min(len(sites) - 1, max(1, round(share * len(sites))))
+    chosen = np.isin(owners, [order[int((i + 0.5) * len(order) / count)] for i in range(count)])
+    if group is None:
+        return chosen
+    widened = np.isin(group, group[chosen])
+    if widened.mean() > (1 + chosen.mean()) / 2:
+        raise InputError(
+            'data.split = "devices" leaves too little to train on, as most values of data.group are on a held-out '
+            'device too. Split by "rows", or set data.group = "" if each device has subjects of its own.'
+        )
+    return widened
+
+
+def public_rows(y: Tensor, settings: Settings, group: Indices | None = None) -> Indices:
     """Taken class-wise. Most of a rare class stays with the devices: half of the public rows never train."""
     size, most = settings.data.public, 0.5
     if not isinstance(size, int):
@@ -51,6 +68,8 @@ def public_rows(y: Tensor, settings: Settings) -> Indices:
     if size > len(y) // 2:
         raise InputError(f"data.public = {size} is above half of the source's {len(y)} rows. Use fewer.")
     rng = generator(settings.seed, "public")
+    if group is not None and size:
+        return np.flatnonzero(whole_groups(y, group, lambda rows, classes: min(size / classes, most * rows), 1, rng))
     taken = class_wise(y, size, rng, most)
     if y.is_floating_point() or not size:
         return taken

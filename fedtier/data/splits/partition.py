@@ -9,14 +9,27 @@ from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Indices
 from fedtier.common.task.sampling import strata
 from fedtier.data.splits.cutting import groups
+from fedtier.data.splits.grouped import by_group
 
 DEVICES = 20  # unless the settings say otherwise
 
 
-def made_up(y: Tensor, settings: Settings) -> dict[str, Indices]:
-    """Each device's rows, by its name."""
+def made_up(y: Tensor, settings: Settings, group: Indices | None = None) -> dict[str, Indices]:
+    """Each device's rows, by its name. The rows of a `group` go to one device."""
     count = settings.topology.devices or max(DEVICES, settings.topology.edges or 0)
-    return {device_name(number): rows for number, rows in enumerate(partition(y, count, settings.data, settings.seed))}
+    if group is None:
+        shares = partition(y, count, settings.data, settings.seed)
+    else:
+        labels, place = by_group(y, group)
+        if count > len(labels) and settings.topology.devices:
+            raise InputError(
+                f"topology.devices = {count}, but only {len(labels)} values of data.group are left for them. Use fewer."
+            )
+        count, owners = min(count, len(labels)), np.empty(len(labels), np.int64)
+        for number, members in enumerate(partition(labels, count, settings.data, settings.seed)):
+            owners[members] = number
+        shares = groups(owners[place], count)
+    return {device_name(number): rows for number, rows in enumerate(shares)}
 
 
 def device_name(number: int) -> str:

@@ -1,0 +1,165 @@
+"""Whose rows belong together: the groups of `data.group`, and the repeated id that stands in where it is unset."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedtier.common.config.settings import Data
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Indices
+from fedtier.data.schema.levels import levels_of
+from fedtier.data.schema.personal import why_personal, words_of
+from fedtier.data.table import Column, Table, key
+
+log = logging.getLogger(__name__)
+SAMPLE = 5000  # rows
+WITNESSES = 24  # other columns that are looked at
+FEW_ROWS = 12  # for each value: an ordinary category has more
+MANY_VALUES = 100  # an ordinary category has fewer
+_SUBJECT = re.compile(
+    r"(pat|patient|subj|subject|participant|person|proband|volunteer|individual|resident|user|customer|client|member"
+    r"|student|employee|animal|household|speaker|record|case)(id|no|nr)?|mrn|ssn|usubjid|pid|환자(번호)?|患者"
+)
+_ID = {"id", "uid", "uuid", "guid"}
+_QUALIFIERS = {*_ID, "no", "nr", "num", "number", "code", "key", "ref", "name", "medical", "study", "번호"}
+_MEASURE = re.compile(
+    r"type|kind|category|class|status|region|country|zip|postcode|age|year|day|hour|count|height|weight|income|salary"
+    r"|price|cost|amount|score"
+)
+
+
+def group_numbers(table: Table, data: Data) -> Indices | None:
+    """Each row's group, or None if there are none. A row with no value is a group by itself."""
+    if not data.group:
+        return None
+    found = levels_of(table.columns[key(data.group)])
+    blank = found.codes < 0
+    return np.where(blank, len(found.keys) + blank.cumsum() - 1, found.codes)
+
+
+def with_group(data: Data, table: Table, owners: np.ndarray | None = None) -> Data:
+    """Unless `data.group` is set, a repeated id becomes it, and any others are dropped. `owners` numbers devices."""
+    if data.group is not None or not (ids := repeated_ids(table, data, owners)):
+        return data
+    return data.model_copy(update={"group": ids[0], "drop": list(dict.fromkeys([*data.drop, *ids[1:]]))})
+
+
+def warn_of_guess(given: Data, settled: Data) -> None:
+    if settled.group != given.group:
+        log.warning(
+            "column %r looks like a repeated id, so it is taken as data.group: its rows stay together when rows are "
+            "held out. Set data.group to it or another column, or to \"\" for none", settled.group,
+        )  # fmt: skip
+    for name in settled.drop[len(given.drop) :]:
+        log.warning("column %r is left out: it looks like an id (list it in data.categories to use it)", name)
+
+
+def names_subjects(name: str) -> bool:
+    """True of `subject` and `PatientID`, but not of `patient_type`."""
+    words = [word for word in words_of(name) if word not in _QUALIFIERS]
+    return bool(words) and all(map(_SUBJECT.fullmatch, words))
+
+
+def repeated_ids(table: Table, data: Data, owners: np.ndarray | None = None) -> list[str]:
+    """The columns that tell which subject a row is of, the best to group by first."""
+    label = table.columns[key(data.label or "label")]
+    taken = {key(name) for name in (label.name, data.device, data.site) if name}
+    columns = [column for name, column in table.columns.items() if name not in taken and not column.time]
+    witnesses = [label, *columns[:: len(columns) // WITNESSES + 1]]
+    owners = np.zeros(table.rows, np.int64) if owners is None else owners
+    sample = np.sort(generator("subjects").choice(table.rows, min(table.rows, SAMPLE), replace=False))
+    listed = set(map(key, data.categorical))
+    found = [
+        (rank, column)
+        for column in columns
+        if key(column.name) not in listed and (rank := _rank(column, witnesses, owners, sample))
+    ]
+    if not found:
+        return []
+    found.sort(key=lambda pair: pair[0], reverse=True)
+    best = found[0][1]
+    for _, column in found[1:]:  # a patient comes before that patient's stays
+        pairs = np.unique(np.c_[_cells(best, slice(None)), _cells(column, slice(None))], axis=0)
+        fine, coarse = (len(np.unique(side)) for side in pairs.T)
+        if fine >= 0.99 * len(pairs) and 1.5 * coarse < fine and not names_subjects(best.name):
+            best = column
+    # With the subjects held apart, a number that merely stays the same for each is a fair feature.
+    return [best.name, *(c.name for (named, _), c in found if c is not best and (named or _is_text(c, sample)))]
+
+
+def _is_text(column: Column, rows: Indices) -> bool:
+    return bool(2 * (column.codes[rows] >= 0).sum() > 3 * (~np.isnan(column.numbers[rows])).sum())
+
+
+def _cells(column: Column, rows: Indices | slice) -> np.ndarray:
+    """A number that stands for each cell, or NaN."""
+    numbers, codes = column.numbers[rows], column.codes[rows]
+    return np.where(np.isnan(numbers) & (codes >= 0), -1.0 - codes, numbers) if column.texts else numbers
+
+
+def _rank(column: Column, witnesses: Sequence[Column], owners: np.ndarray, rows: Indices) -> tuple[int, float] | None:
+    """For a repeated id, how clearly its name says so, and how alike its rows are. Otherwise None."""
+    words, text = words_of(column.name), _is_text(column, rows)
+    measure = any(map(_MEASURE.fullmatch, words))
+    named = 2 if names_subjects(column.name) else int(bool(_ID & set(words)) and not measure)
+    cells = _cells(column, rows)
+    values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+    if len(values) < (20, 10, 5)[named] or (values != values.round()).any() or (measure and not named):
+        return None
+    if not named and (4 * counts.max() > counts.sum() or not (text or _looks_numbered(values))):
+        return None
+    if len(rows) < len(owners) and 2 * len(values) > counts.sum():
+        # A sample of the rows misses most repeats, so take every row of some values.
+        rows = np.flatnonzero(_cells(column, slice(None)) <= values[len(values) * len(rows) // len(owners)])
+    rows = generator("subjects").permutation(rows[~np.isnan(_cells(column, rows))])[: 4 * SAMPLE]
+    cells, owners = _cells(column, rows), owners[rows]
+    distinct = len(np.unique(cells))
+    if distinct > (0.98 if named else 0.9) * len(rows):
+        return None
+
+    others = [other for other in witnesses if other is not column]
+    # Devices may share their subjects, or each count its own from 1.
+    alike = np.maximum(*(_likeness(cells, within, others, rows, text) for within in (0 * owners, owners)))
+    scarce = len(rows) <= FEW_ROWS * distinct or distinct > MANY_VALUES
+    texts = [column.texts[code] for code in np.unique(column.codes[rows])[-MANY_VALUES:] if text and code >= 0]
+    coded = not text or why_personal("", texts) or 2 * sum(bool(re.search(r"\d", t)) for t in texts) > len(texts)
+    # A category may well settle one other column. Each thing that speaks for a category asks for one more.
+    needed = 0.75 + (not scarce) + (not coded) + (alike[0] == 0) - (0, 2, 4)[named]
+    if needed <= 0 and len(np.unique(np.c_[owners, cells], axis=0)) > 0.98 * len(rows):
+        needed = 0.5  # it repeats only between devices, as a row's number does
+    return (named, float(alike.sum())) if alike.sum() >= needed else None
+
+
+def _looks_numbered(values: np.ndarray) -> bool:
+    """Whether these distinct whole numbers were counted off, or drawn evenly from a wide range."""
+    if values[0] < 0:
+        return False
+    uneven = np.abs((values - values[0]) / np.ptp(values) - np.linspace(0, 1, len(values))).max()
+    return bool(np.median(np.diff(values)) <= 10 or (np.median(values) >= 1000 and uneven < 2 / len(values) ** 0.5))
+
+
+def _likeness(cells: np.ndarray, owners: np.ndarray, others: Sequence[Column], rows: Indices, text: bool) -> np.ndarray:
+    """For each other column, the share of its variance that equal `cells` explain, or 0 if that is little.
+
+    Rows with nearly the same reading are about as alike as those with the very same. The next id is a stranger.
+    """
+    order = np.lexsort((cells, owners))
+    together, steps = np.diff(owners[order]) == 0, np.diff(cells[order])
+    same, near = together & (steps == 0), together & (steps != 0)
+    likeness = np.zeros(len(others))
+    if same.sum() < 10 or near.sum() < 4:
+        return likeness
+    shuffled = np.argsort(owners, kind="stable")
+    for number, other in enumerate(others):
+        ranks = np.unique(_cells(other, rows), return_inverse=True)[1]
+        apart, by_chance = (np.diff(ranks[these]) ** 2.0 for these in (order, shuffled))
+        if _is_text(other, rows):
+            apart, by_chance = np.sign(apart), np.sign(by_chance)
+        within, chance = apart[same].mean(), by_chance[together]
+        between = chance.mean() if text else min(apart[near].mean(), chance.mean())
+        beyond_luck = chance.mean() - within > 4 * chance.std() / same.sum() ** 0.5
+        if beyond_luck and between > 0.4 * chance.mean() and within < 0.7 * between:
+            likeness[number] = 1 - within / between
+    return likeness
