@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from fedtier.common.config.loading import resolve
 from fedtier.common.config.settings import BUILT_IN, Data, Settings
@@ -18,6 +20,7 @@ from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_label
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of
 from fedtier.data.splits.cutting import TEST_SHARE, groups
 from fedtier.data.splits.devices import owners_of
+from fedtier.data.splits.subjects import group_numbers, repeated_ids
 from fedtier.data.stacking import stack
 from fedtier.data.table import Column, Table, key
 from fedtier.data.trial import Trial, load_trial
@@ -28,7 +31,6 @@ from fedtier.onboarding.quiet import quietly
 log = logging.getLogger(__name__)
 MANY_DEVICES = 10  # enough to spare whole ones for the test
 LEAST_SIDE = 16  # of images that get the cnn
-RARE = 0.01  # share of another column's rows that a spelling of a missing value may wipe out
 
 
 @dataclass
@@ -114,6 +116,8 @@ def _survey(draft: Draft) -> None:
     draft.propose("data.task", task_kind(label, data), f"The values of {label.name!r} look like {kind}.")
     owners = owners_of(whole, tables, data)
     draft.values.setdefault("data.test", TEST_SHARE)
+    _find_group(draft, whole, data, owners.of_rows)
+    data = draft.settings().data
     if whole.tensor is not None:
         return
 
@@ -121,41 +125,55 @@ def _survey(draft: Draft) -> None:
     features = _sort_columns(draft, whole, sample, data)
     y = leaks.targets(sample.table.columns[key(label.name)], classification)
     if not isinstance(data.test, str):
-        _choose_split(draft, leaks.serial_columns(sample, features, y, classification), len(owners.names))
-    for name, score in leaks.leaking_columns(features, y, classification):
-        measure = "balanced accuracy" if classification else "R²"
+        spare = len(owners.names) >= MANY_DEVICES
+        if (group := group_numbers(whole, data)) is not None:
+            # A subject's rows may well be alike, as they are never parted.
+            sample = replace(sample, follows=sample.follows & (np.diff(group[sample.rows]) != 0))
+            spare &= len(np.unique(group * len(owners.names) + owners.of_rows)) == len(np.unique(group))
+        _choose_split(draft, leaks.serial_columns(sample, features, y, classification), spare)
+    for names, score in leaks.leaking_columns(features, y, classification):
+        measure = f"{'balanced accuracy' if classification else 'R²'} {score:.2f} on held-out rows"
         draft.warnings.append(
-            f"column {name!r} alone predicts {label.name!r} ({measure} {score:.2f} on held-out rows), so it may give "
-            "the label away. Add it to data.drop unless it is known at the time of a prediction"
+            f"column {names[0]!r} alone predicts {label.name!r} ({measure}), so it may give the label away. "
+            "Add it to data.drop unless it is known at the time of a prediction"
+            if len(names) == 1
+            else f"columns {', '.join(map(repr, names))} together predict {label.name!r} ({measure}), so they may give "
+            "the label away. Add them to data.drop unless they are known at the time of a prediction"
         )
 
 
 def _features(table: Table, data: Data) -> list[Column]:
-    others = {key(name) for name in (label_name(data), data.device, data.site, *data.drop) if name is not None}
+    others = {
+        key(name) for name in (label_name(data), data.device, data.site, data.group, *data.drop) if name is not None
+    }
     return [column for name, column in table.columns.items() if name not in others]
 
 
 def _find_missing(draft: Draft, table: Table, data: Data) -> bool:
-    """Add spellings to data.missing, but none that is a real value in another column. Returns whether any were."""
+    """Add each column's own spellings to data.missing. Returns whether there were any."""
     label = table.columns[key(label_name(data))]
-    columns = [label, *(_features(table, data) if table.tensor is None else ())]
-    names = [table.columns[key(name)] for name in (data.device, data.site) if name is not None]
-    found: dict[str | int | float, list[str]] = {}
+    listed = set(map(key, data.categorical))  # whose every value the user takes for a category
+    columns = [label, *(c for c in _features(table, data) if table.tensor is None and key(c.name) not in listed)]
+    missing = {name: spellings for name, spellings in data.missing_by_column.items() if spellings}
     for column in columns:
-        for spelling in survey.missing_spellings(column):
-            found.setdefault(spelling, []).append(column.name)
-    for spelling, holders in found.items():
-        # A category that is read as missing is still told from the others, but a label or a device is lost.
-        amounts = [] if isinstance(spelling, str) else columns[1:]
-        limits = [(column, 0.0) for column in names] + [(column, RARE) for column in amounts]
-        limits.append((label, 0.0))
-        needing = [c.name for c, most in limits if c.name not in holders and survey.share_of(spelling, c) > most]
-        where = f"{spelling!r} seems to stand for no value in {', '.join(map(repr, holders)):.200}"
-        if needing:
-            draft.warnings.append(f"{where}, but is a value in {needing[0]!r}. Empty those cells")
-        else:
-            draft.add("data.missing", spelling, f"{where}.")
+        found = [*survey.missing_spellings(column), *(survey.missing_classes(column) if column is label else ())]
+        if found := list(dict.fromkeys(found)):
+            name = next((name for name in missing if key(name) == key(column.name)), column.name)
+            missing[name] = [*missing.get(name, ()), *found]
+            draft.values["data.missing"] = missing
+            reason = f"In {column.name!r}, no value seems to be written as {' or '.join(map(repr, found))}."
+            draft.remarks.setdefault("data.missing", []).append(reason)
     return "data.missing" in draft.remarks
+
+
+def _find_group(draft: Draft, whole: Table, data: Data, owners: np.ndarray) -> None:
+    ids = repeated_ids(whole, data, owners) if data.group != "" else []
+    if ids:
+        reason = f"{ids[0]!r} looks like a repeated id. It is no feature, and its rows are held out together."
+        draft.propose("data.group", ids[0], reason)
+    for name in ids:
+        if key(name) != key(str(draft.values["data.group"])):
+            draft.add("data.drop", name, f"{name!r} is a repeated id.")
 
 
 def _sort_columns(draft: Draft, whole: Table, sample: survey.Sample, data: Data) -> list[Column]:
@@ -188,11 +206,11 @@ def _take_as_codes(draft: Draft, column: Column) -> None:
         )
 
 
-def _choose_split(draft: Draft, serial: Sequence[str], devices: int) -> None:
+def _choose_split(draft: Draft, serial: Sequence[str], can_spare_devices: bool) -> None:
     alike = f"Neighbouring rows are alike in {', '.join(map(repr, serial)):.200}, so random test rows would leak."
     if not serial:
         draft.propose("data.split", "rows", "A row does not resemble its neighbours, so test rows are drawn at random.")
-    elif devices >= MANY_DEVICES:
+    elif can_spare_devices:
         draft.propose("data.split", "devices", f"{alike} Whole devices are held out.")
     else:
         draft.propose("data.split", "last", f"{alike} Each device's last rows are held out.")

@@ -1,7 +1,8 @@
 """Two kinds of leakage that inflate a test score: rows that resemble their neighbours, and columns with the label."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from fedtier.onboarding.survey import Sample, is_monotone, steps_of
 
 ALIKE = 0.3  # lag-1 autocorrelation above which a column follows its previous row
 NEAR_PERFECT = 0.98  # balanced accuracy, or R²
+NEAR_PERFECT_FLAGS = 0.93  # lower, as a few failures are usually of no listed kind
+LEAST_GAIN = 0.004  # in a tree's impurity: about what a flag for a hundredth of a class brings
 LEAST_ROWS = 20
 BINS = 50  # that stand in for classes where the label is an amount
 
@@ -53,17 +56,20 @@ def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, cl
     return serial if len(serial) >= min(3, len(varying) / 4) else []
 
 
-def leaking_columns(features: Sequence[Column], y: np.ndarray, classification: bool) -> Iterator[tuple[str, float]]:
-    """Columns from which alone a small tree predicts the held-out half of the rows almost perfectly, and its score."""
+def leaking_columns(features: Sequence[Column], y: np.ndarray, classification: bool) -> list[tuple[list[str], float]]:
+    """Columns from which a small tree predicts the held-out half of the rows almost perfectly, and its score.
+
+    Each column is tried alone, and then the remaining flags together.
+    """
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor  # type: ignore[import-untyped]
 
     rows = generator("giveaways").permutation(np.flatnonzero(~np.isnan(y)))
     if len(rows) < LEAST_ROWS:
-        return
+        return []
     train, withheld = rows[0::2], rows[1::2]
     _, classes, counts = np.unique(y[withheld], return_inverse=True, return_counts=True)
     if len(counts) < 2:
-        return
+        return []
     tree = (
         DecisionTreeClassifier(max_leaf_nodes=16 + 2 * len(counts), class_weight="balanced", random_state=0)
         if classification
@@ -72,16 +78,28 @@ def leaking_columns(features: Sequence[Column], y: np.ndarray, classification: b
     if not classification:
         # The tree takes a tiny variance for none, and rounds it away beside a large mean.
         y = (y - y[rows].mean()) / y[rows].std()
-    for column in features:
-        x = _ordered(column, y, train)[:, None]
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there are many classes
-            guesses = tree.fit(x[train], y[train]).predict(x[withheld])
+
+    def score_of(x: np.ndarray) -> float:
+        guesses = tree.fit(x[train], y[train]).predict(x[withheld])
         if classification:
-            score = np.average(guesses == y[withheld], weights=1 / counts[classes])
-        else:
-            score = 1 - np.mean((guesses - y[withheld]) ** 2) / np.var(y[withheld])
-        if score >= NEAR_PERFECT:
-            yield column.name, float(score)
+            return float(np.average(guesses == y[withheld], weights=1 / counts[classes]))
+        return float(1 - np.mean((guesses - y[withheld]) ** 2) / np.var(y[withheld]))
+
+    found, flags = list[tuple[list[str], float]](), {}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there are many classes
+        for column in features:
+            if (score := score_of(_ordered(column, y, train)[:, None])) >= NEAR_PERFECT:
+                found.append(([column.name], score))
+            elif len((levels := levels_of(column)).keys) <= 2:
+                flags[column.name] = levels.codes
+        if len(flags) > 1:
+            # A flag that is set in a row or two may be missing from either half, so all rows choose the flags.
+            x = np.stack(list(flags.values()), 1)
+            used = tree.set_params(min_impurity_decrease=LEAST_GAIN).fit(x[rows], y[rows]).feature_importances_ > 0
+            tree.set_params(min_impurity_decrease=0.0)
+            if used.sum() > 1 and (score := score_of(x[:, used])) >= NEAR_PERFECT_FLAGS:
+                found.append((list(compress(flags, used)), score))
+    return found
 
 
 def _ordered(column: Column, y: np.ndarray, train: np.ndarray) -> np.ndarray:

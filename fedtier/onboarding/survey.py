@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtier.common.task.examples import Indices
 from fedtier.data.schema.inference import MOST_CATEGORIES, is_identifier
-from fedtier.data.schema.levels import level, levels_of
+from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Table
@@ -27,8 +27,11 @@ _FAULT = re.compile(
     r"|time ?out|over(flow|range|load)|ovf|pending|refused|declined|skipped|tbd|unk|trace|x+|\W+"
     r"|no[ _-]?(data|value|signal|reading|answer)|not[ _-]?(available|applicable|measured|recorded|done|known|tested)"
 )
+_NO_CLASS = re.compile(r"\?+|unknown|unavailable|missing|unlabell?ed|no[ _-]?data|not[ _-]?(available|recorded|known)")
 _CLOCK = {"t", "ts", "time", "timestamp", "date", "datetime", "epoch", "elapsed", "uptime", "clock", "sec", "seconds"}
 _CLOCK |= {"ms", "millis", "seq", "sequence", "counter", "step", "frame", "tick", "cycle", "sample", "day"}
+_POSITION = _CLOCK - {"counter", "cycle", "day"} | {"id", "index", "row", "no"}
+_WEAR = {"wear", "service", "maintenance", "overhaul", "mileage"}
 _CODE = {"code", "zip", "postcode", "type", "kind", "category", "class", "group", "region", "mode", "status", "id"}
 _AMOUNT = {"n", "num", "number", "count", "age", "years", "days", "hours", "total", "qty", "quantity"}
 
@@ -61,7 +64,7 @@ def _numbers(column: Column) -> np.ndarray:
 
 
 def missing_spellings(column: Column) -> Iterator[str | int | float]:
-    """Words among numbers, and well-known numbers far from all the others. It takes every row: they may be rare."""
+    """Words among numbers, and well-known numbers outside all the others. It takes every row: they may be rare."""
     numbers = _numbers(column)
     strays = column.codes[np.isnan(column.numbers) & (column.codes >= 0)]
     if not len(numbers):
@@ -82,19 +85,26 @@ def missing_spellings(column: Column) -> Iterator[str | int | float]:
             yield from absent
     if column.time or not np.isin([numbers.min(), numbers.max()], SENTINELS).any():
         return
-    marked = np.isin(numbers, SENTINELS)
-    if len(rest := numbers[~marked]) and (low := rest.min()) < (high := rest.max()):
-        for value in np.unique(numbers[marked]).tolist():
-            if max(low - value, value - high) > max(high - low, 1):
+    values, counts = np.unique(numbers, return_counts=True)
+    if len(plain := np.flatnonzero(~np.isin(values, SENTINELS))) < 2:
+        return
+    for sign, edge in ((-1, plain[0]), (1, plain[-1])):
+        inner = plain[::-sign][:FEW_VALUES]  # the values nearest to this end
+        span, spacing = np.ptp(values[plain]), np.median(np.abs(np.diff(values[inner])))
+        for place in range(edge + sign, len(values) if sign > 0 else -1, sign):
+            value, gap = float(values[place]), abs(values[place] - values[edge])
+            heaped = counts[place] >= max(3, 4 * counts[inner].mean())
+            apart = gap > 2 * spacing or value < 0 <= values[edge]
+            just_outside = (heaped and apart) or gap > max(10 * spacing, 10)
+            if gap > max(span, 1) or (len(plain) > FEW_VALUES and just_outside):
                 yield int(value) if value.is_integer() else value
 
 
-def share_of(spelling: str | int | float, column: Column) -> float:
-    """The share of the column's rows that have this value."""
-    if not isinstance(spelling, str):
-        return float((column.numbers == spelling).mean())
-    codes = [code for code, text in enumerate(column.texts) if level(text) == level(spelling)]
-    return float(np.isin(column.codes, codes).mean())
+def missing_classes(label: Column) -> list[str]:
+    """Words that say that a row's class is not known. `none`, `off` and `error` are as likely to be classes."""
+    classes = levels_of(label)
+    absent = [text for name, text in zip(classes.keys, classes.spellings, strict=True) if _NO_CLASS.fullmatch(name)]
+    return absent if len(classes.keys) - len(absent) >= 2 and not {"available", "known"} & set(classes.keys) else []
 
 
 def is_constant(column: Column) -> bool:
@@ -116,12 +126,22 @@ def is_monotone(steps: np.ndarray) -> bool:
     return min(rises, falls) <= 0.02 * max(rises, falls)
 
 
+def _resets(column: Column, sample: Sample) -> bool:
+    """Whether a counter starts again within a device, as a tool's wear does. It then tells more than a row's place."""
+    known = ~np.isnan(column.numbers)
+    steps = np.diff(column.numbers[known])[np.diff(sample.owners[known]) == 0]  # also over gaps in the sample
+    usual = np.median(steps[steps != 0])
+    return bool((steps * np.sign(usual) < -5 * abs(usual)).any())  # more than rows that arrive a little out of order
+
+
 def _is_running(column: Column, sample: Sample) -> bool:
     steps = steps_of(column, sample)
     if np.count_nonzero(steps) < FEW_VALUES or not is_monotone(steps):
         return False
     if column.time == "clock":  # once it has gone round, it tells the time of day
         return bool((steps >= 0).all() or (steps <= 0).all())
+    if not column.time and not _words(column) <= _POSITION and (_words(column) & _WEAR or _resets(column, sample)):
+        return False
     if column.time or _words(column) & _CLOCK:
         return True
     # A measurement by which the file is sorted rises too, but across devices, and with ties or uneven steps.

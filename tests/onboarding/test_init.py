@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.ward import succeed, write
+from tests.ward import rows_of, succeed, write
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 
@@ -41,7 +41,8 @@ def test_columns_are_sorted_out_and_the_config_works_from_anywhere(cli):
     }
     data, result = init(cli, columns)
     assert [name.split() for name in data["drop"]] == [["patient_id"], ["reading"], ["since", "boot"], awkward.split()]
-    assert (data["categories"], data["missing"], data["task"]) == (["colour"], [-9999, "offline"], "classification")
+    missing = {"heat": [-9999], "damp": ["offline"]}
+    assert (data["categories"], data["missing"], data["task"]) == (["colour"], missing, "classification")
     for text in (result.stdout, result.stderr):
         assert text.count("alone predicts") == 1 and "'billed' alone predicts" in text
     Path("elsewhere").mkdir()
@@ -65,11 +66,75 @@ def test_a_series_is_not_split_by_rows(cli, rows, devices, split):
     assert init(cli, columns)[0]["split"] == split
 
 
-def test_a_sentinel_that_is_a_class_is_only_named(cli):
+def test_a_sentinel_that_is_a_class_is_missing_only_elsewhere(cli):
     columns = table()
     level = np.where(np.arange(600) % 9, np.random.default_rng(3).normal(100, 1, 600), -1)
-    data, result = init(cli, columns | {"y": 2 * columns["y"] - 1, "level": level})
-    assert "missing" not in data and "-1 seems to stand for no value in 'level'" in result.stderr
+    data, _ = init(cli, columns | {"y": 2 * columns["y"] - 1, "level": level})
+    assert data["missing"] == {"level": [-1]}
+
+
+def test_codes_for_no_value_are_found_column_by_column(cli):
+    rng = np.random.default_rng(4)
+
+    def coded(code, values):
+        return np.where(rng.random(600) < 0.06, code, values)
+
+    columns = table() | {
+        "wide": coded(-200, rng.integers(20, 900, 600)),
+        "both signs": coded(-200, rng.integers(-180, 900, 600)),
+        "waited": coded(-1, rng.integers(0, 400, 600)),
+        "top": coded(999, rng.integers(0, 980, 600)),
+        "once": [9999, *rng.integers(0, 9000, 599)],
+        "depth": coded(-200, rng.integers(-400, 400, 600)),
+        "capped": rng.integers(60, 110, 600).clip(max=99),
+        "frost": rng.integers(-1, 30, 600),
+        "y": coded(-999, rng.normal(size=600)),
+    }
+    found = {"wide": [-200], "both signs": [-200], "waited": [-1], "top": [999], "once": [9999], "y": [-999]}
+    assert init(cli, columns, "--set", 'data.missing=["gone"]')[0]["missing"] == found | {"*": ["gone"]}
+
+
+def test_a_word_for_an_unknown_class_is_missing_but_off_is_a_class(cli):
+    y = np.resize(["on", "off", "on", "off", "unavailable"], 600)
+    assert init(cli, table() | {"y": y})[0]["missing"] == {"y": ["unavailable"]}
+
+
+def test_the_headers_line_is_passed_on(cli):
+    write("data.csv", table())
+    Path("data.csv").write_text("Plant 4\n" + Path("data.csv").read_text())
+    result = succeed(cli, "init", "data.csv", "--label", "y", "--set", "data.header=2")
+    assert tomllib.loads(result.stdout)["data"]["header"] == 2
+
+
+@pytest.mark.parametrize("rows", [900, 45_000])
+def test_a_counter_that_resets_is_a_feature(cli, rows):
+    place = np.arange(rows) % (rows // 3)
+    counters = {"used": place % 120 * 2, "time since oiling": place % (rows // 5) / 2, "left": 500 - place % 110}
+    data, _ = init(cli, table(rows) | counters | {"line": place, "uptime": place % 200})
+    assert data["drop"] == ["line", "uptime"] and "group" not in data
+
+
+@pytest.mark.parametrize("spell", [lambda flag: flag.astype(int), lambda flag: np.where(flag, "x", "")])
+def test_flags_that_together_give_the_label_away_are_named(cli, spell):
+    rng = np.random.default_rng(5)
+    kinds = rng.random((4, 3000)) < np.array([[0.005], [0.012], [0.01], [0.001]])
+    flags = {"worn": kinds[0], "hot": kinds[1], "night": rng.random(3000) < 0.4, "stalled": kinds[2]}
+    columns = table(3000) | {name: spell(flag) for name, flag in flags.items()}
+    assert "columns 'worn', 'hot', 'stalled' together predict" in init(cli, columns | {"y": kinds.any(0)})[1].stderr
+    assert "together" not in init(cli, columns)[1].stderr
+
+
+def test_a_repeated_id_is_proposed_and_split_keeps_its_rows_in_one_place(cli):
+    rng, person = np.random.default_rng(6), np.arange(600) // 4
+    columns = {name: cells[rng.permutation(600)][person] for name, cells in table().items()} | {"who": person}
+    data, result = init(cli, columns, "--set", "preset=fedavg")
+    assert (data["group"], data["split"]) == ("who", "rows") and "drop" not in data
+    Path("c.toml").write_text(result.stdout.replace('group = "who"', ""))
+    succeed(cli, "split", "c.toml", "--out", "out", "--share-rows")
+    files = [{row["a"] for row in rows_of(path.read_text())} for path in Path("out").rglob("*.csv")]
+    assert sum(map(len, files)) == len(set(columns["a"]))
+    assert tomllib.loads(Path("out/config.toml").read_text())["data"]["group"] == "who"
+    succeed(cli, "simulate", "out/config.toml", "--set", "server.rounds=1")
 
 
 def test_an_amount_in_other_units_is_named_and_the_users_choices_stand(cli):

@@ -13,4 +13,4 @@ def column(name, numbers):
 def test_a_column_that_holds_the_amount_is_named_in_any_unit(centre, scale):
     copy, noise = np.random.default_rng(0).uniform(size=(2, 500))
     found = leaking_columns([column("noise", noise), column("copy", copy)], centre + scale * copy, classification=False)
-    assert [name for name, _ in found] == ["copy"]
+    assert [name for name, _ in found] == [["copy"]]
