@@ -127,8 +127,9 @@ def _rank(column: Column, witnesses: Sequence[Column], owners: np.ndarray, rows:
     coded = not text or why_personal("", texts) or 2 * sum(bool(re.search(r"\d", t)) for t in texts) > len(texts)
     # A category may well settle one other column. Each thing that speaks for a category asks for one more.
     needed = 0.75 + (not scarce) + (not coded) + (alike[0] == 0) - (0, 2, 4)[named]
-    if needed <= 0 and len(np.unique(np.c_[owners, cells], axis=0)) > 0.98 * len(rows):
-        needed = 0.5  # it repeats only between devices, as a row's number does
+    if len(np.unique(np.c_[owners, cells], axis=0)) > 0.98 * len(rows):
+        # It repeats only between devices. So does a row's number, which moreover every device has.
+        needed = max(0.5, needed + 1.5 * (not text and len(rows) > 0.9 * distinct * len(np.unique(owners))))
     return (named, float(alike.sum())) if alike.sum() >= needed else None
 
 

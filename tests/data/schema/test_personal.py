@@ -133,7 +133,8 @@ def test_a_run_that_takes_over_names_says_so(cli):
 def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, monkeypatch):
     write("a.csv", private_table())
     with monkeypatch.context() as patch:  # release 0.1.0 recorded none of these settings
-        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values", "data.integers"})
+        later = {"data.redact", "data.values", "data.integers", "data.group"}
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | later)
         train(cli, {"data.source": "a.csv", "data.redact": False})
     schema = load_saved(Path("run")).spec.schema
     assert "redact" not in Path("run/run.json").read_text()
