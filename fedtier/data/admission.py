@@ -1,6 +1,7 @@
 """Which files of `data.source` take part in a trial. One that does not fit stays out, and says why."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,11 +12,13 @@ from fedtier.common.errors import InputError
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.reading import MOST_PROBLEMS, reading_of
-from fedtier.data.schema.encoding import lacks, misfits
+from fedtier.data.schema.encoding import misfits
+from fedtier.data.schema.inference import label_name
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_SERIAL = re.compile(r"(?=[0-9a-f]*\d)[0-9a-f]{3,}")  # in a key
 
 
 class _MisfitsError(Exception):
@@ -74,7 +77,29 @@ def _check_columns(tables: Sequence[Table], settings: Data) -> list[str]:
     spelt = {name: column.name for table in tables for name, column in table.columns.items()}
     counts = Counter(name for table in tables for name in table.columns if name not in dropped)
     usual = [name for name, count in counts.items() if 2 * count >= len(tables)]
-    absent = [(table, [spelt[name] for name in usual if name not in table.columns]) for table in tables]
-    if problems := {table.path: [lacks(table, names)] for table, names in absent if names}:
+    rare = [name for name in counts if name not in usual]
+
+    def own(table: Table) -> str:
+        """Its names that some other file lacks."""
+        return ", ".join(repr(c.name) for name, c in table.columns.items() if 0 < counts[name] < len(tables))
+
+    # Leaving these out would leave nothing to learn from, or drop a measurement that most devices have.
+    roles = {key(name) for name in (label_name(settings), settings.device, settings.site) if name}
+    alike = Counter(shape for table in tables for shape in {_SERIAL.sub("", n) for n in rare if n in table.columns})
+    if rare and (key(label_name(settings)) in rare or set(usual) <= roles or 2 * max(alike.values()) >= len(tables)):
+        shown = [f"{table.path.name} has {own(table) or 'none of them':.300}" for table in tables[:5]]
+        raise InputError(
+            f"The files' columns differ: {'; '.join(shown)}. Give each column the same name in every file, or list "
+            "those that you do not need in data.drop."
+        )
+    problems = {}
+    for table in tables:
+        if absent := ", ".join(repr(spelt[name]) for name in usual if name not in table.columns):
+            instead = f" Its own columns are {own(table):.300}." if own(table) else ""
+            problems[table.path] = [
+                f"{table.path} has no column {absent:.300}, which other files have.{instead} Give each column the "
+                "same name in every file, or list it in data.drop."
+            ]
+    if problems:
         raise _MisfitsError(problems)
-    return [spelt[name] for name in counts if name not in usual]
+    return [spelt[name] for name in rare]

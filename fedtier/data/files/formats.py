@@ -1,5 +1,6 @@
 """Which reader takes a file, and what the user hears when it cannot."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedtier.data.files.tables.columns import read_sheet
 from fedtier.data.files.tables.sheet import Sheet
 from fedtier.data.table import Reading, Table
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -25,12 +27,12 @@ def is_sheet(path: Path) -> bool:
 def _sheets(cursor: sql.Cursor, path: Path, scratch: Path, reading: Reading) -> Iterable[Sheet]:
     """Ways to read the file, the quickest first."""
     if path.suffix.lower() in search.PARQUET:
-        return [parquet.sheet(cursor, path)]
+        return [parquet.sheet(cursor, path, reading)]
     if path.suffix.lower() in search.WORKBOOK:
         return [workbook.sheet(path, scratch, reading)]
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".zip", ".npy", ".json", ".jsonl"):
         raise InputError(f"{path}: {path.suffix} files are not read. Save it as CSV, Parquet, xlsx or npz.")
-    return delimited.sheets(path, scratch, reading.growing)
+    return delimited.sheets(path, scratch, reading)
 
 
 def _first_accepted(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
@@ -65,6 +67,13 @@ def with_sheet(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet],
 
 
 def read(path: Path, reading: Reading) -> Table:
-    if is_sheet(path):
-        return with_sheet(path, reading, lambda cursor, sheet: read_sheet(cursor, sheet, reading))
-    return arrays.read(path, reading) if path.suffix.lower() == ".npz" else images.read(path, reading)
+    if not is_sheet(path):
+        return arrays.read(path, reading) if path.suffix.lower() == ".npz" else images.read(path, reading)
+    table, skipped = with_sheet(
+        path, reading, lambda cursor, sheet: (read_sheet(cursor, sheet, reading), sheet.skipped)
+    )
+    if skipped:
+        lines = ", ".join(map(str, sorted(skipped)[:10])) + (f" and {len(skipped) - 10:,} more" * (len(skipped) > 10))
+        what = "a title, a comment, units or the header again"
+        log.warning("%s: skipped as %s: line%s %s", path, what, "s" * (len(skipped) > 1), lines)
+    return table

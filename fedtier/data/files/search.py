@@ -3,12 +3,15 @@
 import glob
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fedtier.common.errors import InputError
 from fedtier.data.files.tables.delimited import UNPACK
 
 TEXT = (".csv", ".tsv", ".tab", ".txt")
+LOGGERS = (".dat", ".lvm")  # unless they are binary
+LOGS = (".log", ".data", ".asc")  # only where there is no other table, as programs leave such files too
 PARQUET = (".parquet", ".pq")
 WORKBOOK = (".xlsx", ".xlsm")
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -20,12 +23,22 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGES
 
 
-def _is_table(path: Path) -> bool:
+def _is_text(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b"\0" not in file.read(1024)
+    return True  # its reader will say what is wrong
+
+
+def _is_table(path: Path, text: tuple[str, ...]) -> bool:
     if path.name.lower().partition(".")[0] in ("readme", "license", "licence"):
         return False
-    if path.suffix.lower() in UNPACK:
-        return Path(path.stem).suffix.lower() in TEXT
-    return path.suffix.lower() in (*TEXT, *PARQUET, *WORKBOOK, ".npz")
+    if (suffix := path.suffix.lower()) in UNPACK:
+        return Path(path.stem).suffix.lower() in (*text, *LOGGERS)
+    return suffix in (*text, *PARQUET, *WORKBOOK, ".npz") or (suffix in LOGGERS and _is_text(path))
+
+
+def _tables(files: list[Path]) -> list[Path]:
+    return [path for path in files if _is_table(path, TEXT)] or [path for path in files if _is_table(path, LOGS)]
 
 
 def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
@@ -43,7 +56,7 @@ def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
 
 def _inside(folder: Path) -> list[Path]:
     files = list(walk(folder))
-    tables = list(filter(_is_table, files))
+    tables = _tables(files)
     # Images may have a list beside them, and tables a plot or one each.
     return [folder] if sum(map(is_image, files)) > len(tables) else tables
 
@@ -54,7 +67,9 @@ def find(source: str) -> list[Path]:
     if path.is_dir():
         if found := _inside(path):
             return found
-        raise InputError(f"{source}: this folder has no CSV, TSV, Parquet, xlsx, npz or image files. Check the path.")
+        raise InputError(
+            f"{source}: this folder has no CSV, TSV, dat, Parquet, xlsx, npz or image files. Check the path."
+        )
     if path.exists():
         return [path]
     # The part that exists is no pattern, whatever brackets it has.
@@ -62,7 +77,7 @@ def find(source: str) -> list[Path]:
     names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
     matches = [base / name for name in names if not any(part.startswith(_HIDDEN) for part in Path(name).parts)]
     files = [match for match in matches if not match.is_dir()]
-    found = list(filter(_is_table, files)) or list(filter(is_image, files))
+    found = _tables(files) or list(filter(is_image, files))
     if "**" not in source:
         found += [inner for match in matches if match.is_dir() for inner in _inside(match)]
     if not (found or files):

@@ -16,6 +16,7 @@ from fedtier.data.files import arrays, images
 from fedtier.data.files.arrays import Array
 from fedtier.data.files.formats import is_sheet, with_sheet
 from fedtier.data.files.tables import spelling, sql
+from fedtier.data.files.tables.header import as_spelt
 from fedtier.data.files.tables.sheet import Sheet
 from fedtier.data.table import Column, Reading, Table, key
 
@@ -97,7 +98,7 @@ def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool
         kept = {name: i for name, i in _kept(sheet, table, reading).items() if only is None or name in only}
         header.update({name: sheet.name(i) for name, i in kept.items() if name not in header})
         cells = {name: f"c{i}" for name, i in kept.items()}
-        source = f"({sheet.rows} LIMIT {table.rows})"
+        source = f"({sheet.rows})"
         values = {f"x{i}": table.columns[name].numbers for name, i in kept.items() if name in table.columns}
         if respell and values:
             cursor.register("numbers", values)
@@ -106,7 +107,7 @@ def _lines(table: Table, reading: Reading, header: dict[str, str], respell: bool
         chosen = ", ".join(f"coalesce({cells.get(name, 'NULL')}, '') AS f{i}" for i, name in enumerate(header))
         line = _fields([f"f{i}" for i in range(len(header))] or ["''"])
         query = f"SELECT {line} AS line FROM (SELECT {chosen or 1} FROM {source})"
-        lines: Array = np.asarray(cursor.execute(query).fetchnumpy()["line"])
+        lines: Array = np.asarray(cursor.execute(query).fetchnumpy()["line"])[: table.rows]  # a log may have grown
         _check_unchanged(table, len(lines))
         return lines
 
@@ -159,7 +160,7 @@ def write_csv(target: Path | TextIO, table: Table, reading: Reading, extra: Mapp
     if taken := [header[key(name)] for name in extra if key(name) in header]:
         raise InputError(*(f"{table.path}: there is a column {name!r} already. Rename or remove it." for name in taken))
     columns = [*([lines] if header else []), *map(_added, extra.values())]
-    _save(target, [*header.values(), *extra], map(",".join, zip(*columns, strict=True)))
+    _save(target, [*map(as_spelt, header.values()), *extra], map(",".join, zip(*columns, strict=True)))
 
 
 def _joined(tables: Sequence[Table], reading: Reading, only: Only) -> dict[str, Array]:

@@ -9,9 +9,8 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,12 @@ from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
 from fedtier.data.files.tables import sql
-from fedtier.data.files.tables.header import Record, find_header, is_data, reach, split_header
-from fedtier.data.files.tables.sheet import SAMPLE, Sheet
+from fedtier.data.files.tables.body import COMMENT, Record, body_of, needed, reach
+from fedtier.data.files.tables.header import find_header, is_data, uncommented
+from fedtier.data.files.tables.layout import Layout
+from fedtier.data.files.tables.sheet import HEAD, SAMPLE, Sheet
 from fedtier.data.files.tables.spelling import is_value
+from fedtier.data.table import Reading
 
 log = logging.getLogger(__name__)
 
@@ -37,27 +39,29 @@ def _open(path: Path, mode: str, **text: str) -> Any:
 
 
 def _lines(path: Path, shown: Path) -> Iterator[str]:
-    with _open(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+    with _open(path, "rt", encoding="utf-8", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(partial(file.readline, limits.LINE + 1), ""), 1):
             if len(line) > limits.LINE:
                 raise InputError(f"{shown}, line {number}: longer than the limit of {limits.LINE:,} bytes. Shorten it.")
             if _UNDECODED.search(line):
                 zeros = " (it has zero bytes)" if "\0" in line else ""
                 raise InputError(f"{shown}, line {number}: this is not UTF-8 text{zeros}. Save the file as CSV UTF-8.")
-            yield line
+            yield line.removeprefix("\ufeff")  # files that were joined have one each
 
 
 def _records(lines: Iterable[str], separator: str, shown: Path) -> Iterator[Record]:
     """The rows that are not empty."""
-    ended = False
+    ended, line = False, 1
 
     def watched() -> Iterator[str]:
         nonlocal ended
-        yield from (line.strip(" \r\n") + "\n" for line in lines) if separator == " " else lines
+        for number, text in enumerate(lines, 1):
+            if number == line and text[:1] in "#/" and COMMENT(text) and text.count('"') % 2:
+                text = text.replace('"', "")  # or it would take in the rows below the comment
+            yield text.strip(" \r\n") + "\n" if separator == " " else text
         ended = True
 
     reader = csv.reader(watched(), delimiter=separator, skipinitialspace=True)
-    line = 1
     try:
         for cells in reader:
             if ended:
@@ -72,9 +76,8 @@ def _records(lines: Iterable[str], separator: str, shown: Path) -> Iterator[Reco
         ) from None
 
 
-def _separator(path: Path, shown: Path) -> str:
-    lines = list(islice(filter(str.strip, _lines(path, shown)), 40))
-    if lines and (stated := re.match(r'"?sep=([ -~\t])', lines[0], re.IGNORECASE)):
+def _separator(lines: list[str], shown: Path, reading: Reading) -> str:
+    if stated := re.match(r'\s*"?sep=([ -~\t])', "".join(lines[:3]), re.IGNORECASE):
         return stated[1]
 
     def fit(separator: str) -> tuple[bool, float, int]:
@@ -83,12 +86,18 @@ def _separator(path: Path, shown: Path) -> str:
             records.extend(_records(lines, separator, shown))
         if not records:
             return False, 0, 0
-        (_, names), *below = records[find_header(records) :]
-        if reach(names) < 2:
+        body = body_of(records)
+        (_, names), *below = records[find_header(records, body, reading) :]
+        names = uncommented(names, body.width)
+        if reach(names) < 2 or (below and body.width < 2):
             return False, 0, 0
-        fitting = sum(reach(cells) <= len(names) and reach(names) <= len(cells) for _, cells in below)
+        # Among numbers, a line without any is a note, and says nothing about the separator.
+        below = [r for r in below if not COMMENT(r[1][0]) and (body.cells(r[1], "value") or not body.values)] or below
+        fitting = sum(reach(cells) <= len(names) and needed(names) <= len(cells) for _, cells in below)
         share = fitting / len(below) if below else 1
-        return (not is_data(names, below), share, len(below)) if separator != " " or share == 1 else (False, 0, 0)
+        if separator == " " and share < (0.8 if body.values else 1):
+            return False, 0, 0
+        return not is_data(names, below[:50]), share, len(below)
 
     for group in (SEPARATORS, "" if ".csv" in map(str.lower, shown.suffixes) else " "):
         fits = {separator: fit(separator) for separator in group if any(separator in line for line in lines)}
@@ -98,29 +107,16 @@ def _separator(path: Path, shown: Path) -> str:
     return ";" if one_column_of_numbers else ","
 
 
-@dataclass(frozen=True)
-class Layout:
-    shown: Path
-    separator: str
-    line: int  # of the header
-    width: int
-
-    def rows(self, path: Path) -> Iterator[Record]:
-        for line, cells in _records(_lines(path, self.shown), self.separator, self.shown):
-            if line <= self.line:
-                continue
-            if len(cells) != self.width and (len(cells) < self.width or reach(cells) > self.width):
-                raise InputError(
-                    f"{self.shown}, line {line}: {len(cells)} cells, but the header on line {self.line} has "
-                    f"{self.width}. Complete or remove the line, and put quotes around cells with {self.separator!r}."
-                )
-            yield line, cells[: self.width]
-
-    def place(self, row: int) -> str:
-        """Found only when asked for, as it means reading the file again."""
-        with suppress(OSError, EOFError, InputError, StopIteration):
-            return f"{self.shown}, line {next(islice(self.rows(self.shown), row, None))[0]}"
-        return f"{self.shown}, row {row + 1} below the header"
+def _rows(path: Path, shown: Path, separator: str, layout: Layout) -> Iterator[Record]:
+    width = len(layout.names)
+    least = needed(layout.names) if layout.names[-1] else width
+    for line, cells in layout.rows(_records(_lines(path, shown), separator, shown)):
+        if len(cells) != width and (len(cells) < least or reach(cells) > width):
+            raise InputError(
+                f"{shown}, line {line}: {len(cells)} cells, but the header on line {layout.line} has {width}. "
+                f"Complete or remove the line, and put quotes around cells with {separator!r}."
+            )
+        yield line, cells[:width] + [""] * (width - len(cells))
 
 
 def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
@@ -149,7 +145,10 @@ def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
     return Path(copy.name)
 
 
-def query(path: Path, width: int, separator: str, skip: int, numbers: Collection[int] = (), mark: str = ".") -> str:
+def _query(
+    path: Path, width: int, separator: str, skip: int, suspect: str, numbers: Collection[int] = (), mark: str = "."
+) -> str:
+    """DuckDB refuses the file if a line is `suspect`, as it does for a line of another width."""
     columns = ", ".join(f"c{i}: '{'DOUBLE' if i in numbers else 'VARCHAR'}'" for i in range(width))
     # A first character above the space settles nearly every row, and costs far less than joining its cells.
     surely_filled = "c0 IS NOT NULL" if 0 in numbers else "c0 >= '!' AND c0 < '~'"
@@ -159,42 +158,58 @@ def query(path: Path, width: int, separator: str, skip: int, numbers: Collection
         f"skip = {skip}, quote = '\"', escape = '\"', header = false, auto_detect = false, compression = 'none', "
         f"decimal_separator = '{mark}', "
         f"hive_partitioning = false, max_line_size = {limits.LINE}, buffer_size = {2 * limits.LINE}) "
-        f"WHERE CASE WHEN {surely_filled} THEN true ELSE trim(concat({joined}), '{_BLANKS}') <> '' END"
+        f"WHERE CASE WHEN {suspect} THEN error('a line may be no row') "
+        f"WHEN {surely_filled} THEN true ELSE trim(concat({joined}), '{_BLANKS}') <> '' END"
     )
 
 
 def rewritten(rows: Iterable[list[str]], width: int, scratch: Path) -> str:
     """A query for rows that DuckDB cannot take from where they are."""
     with (scratch / "regular").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(rows)
-    return query(Path(file.name), width, ",", 0)
+        # DuckDB takes the first line end for the file's, even one inside a cell.
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(chain([["-"] * width], rows))
+    return _query(Path(file.name), width, ",", 1, "false")
 
 
-def sheets(path: Path, scratch: Path, growing: bool) -> Iterator[Sheet]:
-    """The file as it is; then, should DuckDB refuse that, a copy without mixed line ends and lines of blanks."""
-    plain = snapshot(path, scratch, growing)
-    separator = _separator(plain, path)
-    records = list(islice(_records(_lines(plain, path), separator, path), SAMPLE))
+def sheets(path: Path, scratch: Path, reading: Reading) -> Iterator[Sheet]:
+    """The file as it is; then, should DuckDB refuse that, a copy that has only the rows, with one kind of line end."""
+    plain = snapshot(path, scratch, reading.growing)
+    head = list(islice(_lines(plain, path), (reading.header or 0) + HEAD))
+    # A long preamble is rare, and every line that is looked at costs time in a folder of small files.
+    start = next((i for i, text in enumerate(head) if text.strip() and not text.startswith(("#", "*"))), 0)
+    start = max(start, reading.header or 0)
+    separator = _separator(head[: start + SAMPLE], path, reading)
+    records = list(islice(_records(_lines(plain, path), separator, path), start + SAMPLE))
     if not records:
         raise InputError(f"{path}: the file is empty. It needs a header and rows.")
-    at, names = split_header(records, f"{path}, line")
-    line, header = records[at]
-    layout = Layout(path, separator, line, len(names))
-    first = [cells for _, cells in islice(layout.rows(plain), SAMPLE)]
+    layout = Layout(records, f"{path}, line", reading)
+    width, above = len(layout.names), len(layout.skipped)
+
+    def place(row: int) -> str:
+        """Found only when asked for, as it means reading the file again."""
+        with suppress(OSError, EOFError, InputError, StopIteration):
+            return f"{path}, line {next(islice(_rows(path, path, separator, layout), row, None))[0]}"
+        return f"{path}, row {row + 1} below the header"
+
+    first = [cells for _, cells in islice(_rows(plain, path, separator, layout), SAMPLE)]
     sheet = partial(
         Sheet,
         path,
-        names,
-        sample=[[cells[i] for cells in first] for i in range(len(names))],
-        place=layout.place,
+        layout.names,
+        sample=[[cells[i] for cells in first] for i in range(width)],
+        place=place,
         small=plain.stat().st_size < SMALL,
         mark="" if separator == ";" else ".",
+        skipped=layout.skipped,
     )
-    head = list(islice(_lines(plain, path), line + SAMPLE))
-    # DuckDB skips lines in its own way around quotes and mixed line ends, and takes a quote after spaces for text.
+    # DuckDB skips lines its own way around stray quotes and mixed line ends, and takes a quote after spaces for text.
     mixed = len({text[len(text.rstrip("\r\n")) :] for text in head} - {""}) > 1
-    unusual = mixed or '"' in "".join(head[: line - 1]) or '  "' in "".join(head)
-    if separator != " " and not unusual and not re.search("[\r\n]", "".join(header)):
-        rows = partial(query, plain, len(names), separator, line)
+    quoted = re.compile(f'(?<![^{re.escape(separator)}])"[^"]*"(?![^{re.escape(separator)}\r\n])')
+    stray = any('"' in quoted.sub("", text) for text in head[: layout.end]) or '  "' in "".join(head)
+    if separator != " " and not (mixed or stray or len(layout.skipped) > above):
+
+        def rows(numbers: Collection[int] = (), mark: str = ".") -> str:
+            return _query(plain, width, separator, layout.end, layout.suspect(numbers), numbers, mark)
+
         yield sheet(rows(), parsed=rows)
-    yield sheet(rewritten((cells for _, cells in layout.rows(plain)), len(names), scratch))
+    yield sheet(rewritten((cells for _, cells in _rows(plain, path, separator, layout)), width, scratch))

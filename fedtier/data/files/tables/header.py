@@ -1,69 +1,119 @@
 """Which row of a sheet names its columns, and what they are called."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
-from fedtier.data.files.tables.spelling import MISSING, is_value, unescaped
-from fedtier.data.table import key
+from fedtier.data.files.tables.body import COMMENT, Body, Record, filled, kind, needed, recurs
+from fedtier.data.files.tables.spelling import unescaped
+from fedtier.data.table import Reading, key
 
-Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
-
-
-def filled(cells: Sequence[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
+_MARK = re.compile(r"\s*(?:#+|//+|%+(?=\s))\s*(?=[^\s\d#])(?!of )")  # before a header that is written as a comment
 
 
-def reach(cells: Sequence[str]) -> int:
-    """The number of cells up to the last that holds something."""
-    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+def expected(reading: Reading) -> set[str]:
+    """The names that the header is known to hold, if the file has those columns."""
+    return {reading.label} if reading.label else set()
 
 
-def _is_word(cell: str) -> bool:
-    return cell.strip().casefold() not in MISSING and not is_value(cell.strip())
+def uncommented(cells: list[str], width: int) -> list[str]:
+    if len(cells) > width and cells[0] in ("#", "##", "//", "%") and cells[-1]:  # spaces separate, as in "# x y"
+        return cells[1:]
+    mark = _MARK.match(cells[0])
+    return [cells[0][mark.end() :], *cells[1:]] if mark and not any(c.startswith("#") for c in cells[1:]) else cells
 
 
-def find_header(records: Sequence[Record]) -> int:
-    """Its index among the first rows that are not empty. What stands above it is a title."""
-    width = Counter(len(cells) for _, cells in records[::-1]).most_common(1)[0][0]
-    used = len({i for _, cells in records[-20:] if len(cells) == width for i, c in enumerate(cells) if c.strip()})
-    has_values = any(is_value(cell.strip()) for _, cells in records[-5:] for cell in cells)
-    for i, (line, cells) in enumerate(records[:-1]):
-        next_line, below = records[i + 1]
-        if any(map(_is_word, cells)) and (2 * filled(cells) <= used or cells[0].startswith("# ")):
-            continue
-        stands_apart = len(cells) != len(below) or next_line > line + 1 or filled(cells) < filled(below)
-        names_below = filled(below) >= used and all(_is_word(cell) for cell in below if cell.strip())
-        if not (has_values and stands_apart and names_below):
-            return i
-    return 0
+def find_header(records: Sequence[Record], body: Body, reading: Reading) -> int:
+    """Its index among the first rows that are not empty."""
+    wanted = set(map(key, expected(reading)))
+
+    def known(i: int) -> int:
+        return len(wanted.intersection(map(key, uncommented(records[i][1], body.width))))
+
+    def apart(i: int) -> bool:
+        return i + 1 < len(records) and records[i + 1][0] > records[i][0] + 1 + "".join(records[i][1]).count("\n")
+
+    def likeness(i: int) -> tuple[int, ...]:
+        """The signs of a header, the surest first."""
+        start, cells = records[i][1][0], uncommented(records[i][1], body.width)
+        full = 2 * (filled(cells) + (not cells[0].strip())) > len(body.used)
+        fits = max(body.used, default=0) < len(cells) and needed(cells) <= body.width
+        if not body.values:
+            return full * known(i), full, not COMMENT(start), fits
+        words, comment = body.cells(cells, "word"), bool(COMMENT(start) or _MARK.match(start))
+        names = body.is_names(cells) and len(set(words)) > (len(words) > 1) and not recurs(records[i][1], below)
+        units = (
+            2 * body.units(cells) > len(words) and i > 0 and len(records[i - 1][1]) >= len(cells) and not apart(i - 1)
+        )
+        return (
+            full * known(i),
+            full and (fits or not comment),
+            names and not units,
+            i < first or not is_data(cells, below),
+            fits,
+            not comment,
+            not (apart(i) and body.is_names(records[i + 1][1])),
+            i * (comment and names),
+        )
+
+    # The header stands above the first row. A line such as "Serial,1234" with a gap below it is none.
+    rows = (i for i, (_, cells) in enumerate(records) if body.is_row(cells) and not COMMENT(cells[0]))
+    first = next((i for i in rows if not (apart(i) and kind(records[i][1][0]) == "word")), len(records) - 1)
+    below = records[first:][:50] if body.is_row(records[first][1]) else records[-50:]
+    found = max(range(first + 1), key=likeness)
+    stated = next((i for i, (line, _) in enumerate(records) if line == reading.header), found)
+    # The setting is saved with a model, which also meets files that are laid out otherwise.
+    cells = records[stated][1]
+    if cells == records[found][1] or known(stated) < known(found):
+        return found
+    if known(stated) or not wanted:
+        return stated
+    is_header = body.is_names(cells) and not recurs(cells, below) and 2 * body.units(cells) <= len(body.values)
+    return stated if is_header else found
 
 
 def is_data(cells: Sequence[str], below: Sequence[Record]) -> bool:
     """Whether a supposed header is just the first row: it has values, and no word where the others have values."""
-    values = [cell.strip() for cell in cells if is_value(cell.strip())]
+    values = [cell.strip() for cell in cells if kind(cell) == "value"]
     if not values:
         return False
     new_words = False
     for i, cell in enumerate(cells):
-        if _is_word(cell):
+        if kind(cell) == "word":
             column = [row[i].strip() for _, row in below if i < len(row)]
-            if any(map(is_value, column)) and not any(map(_is_word, column)):
+            if set(map(kind, column)) - {""} == {"value"}:
                 return False
             new_words |= cell.strip() not in column
     in_order = values == sorted(set(values), key=lambda value: (len(value), value))  # such as 0, 1, 2 or wavelengths
     return not (new_words and in_order)
 
 
-def column_names(cells: Sequence[str], place: str) -> list[str]:
-    """Without padding. A column with no name keeps an empty one."""
+def _with_case(name: str) -> str:
+    capitals = " ".join(str(i) for i, letter in enumerate(name, 1) if letter.isupper())
+    return f"{name} ({'upper case' if name.isupper() else f'capitals {capitals}' if capitals else 'lower case'})"
+
+
+def column_names(cells: Sequence[str], place: str, known: Collection[str] | None = None) -> list[str]:
+    """Without padding or line breaks. A column with no name keeps an empty one.
+
+    Names are matched whatever their case, so those that differ only by case say which they have: "mm (lower case)".
+    Of these, one that is `known` as it is spelt stays as it is. With no `known` names at all, they are refused.
+    """
     if len(cells) > limits.COLUMNS:
         raise InputError(f"{place}: {len(cells):,} columns are more than the limit of {limits.COLUMNS:,}. Keep fewer.")
-    names = [unescaped(cell.strip()) for cell in cells]
+    spelt = [unescaped(re.sub(r"\s*[\r\n]\s*", " ", cell.strip())) for cell in cells]
+    counts = Counter(map(key, spelt))
+    names = [
+        _with_case(name)
+        if name and known is not None and name not in known and (counts[key(name)] > 1 or _with_case(name) in known)
+        else name
+        for name in spelt
+    ]
     first: dict[str, int] = {}
     problems = [
-        f"{place}: columns {first[key(name)]} and {i} are both called {name!r}. Rename one."
+        f"{place}: columns {first[key(name)]} and {i} are both called {spelt[i - 1]!r}. Rename one."
         for i, name in enumerate(names, 1)
         if name and first.setdefault(key(name), i) != i
     ]
@@ -72,12 +122,7 @@ def column_names(cells: Sequence[str], place: str) -> list[str]:
     return names
 
 
-def split_header(records: Sequence[Record], where: str) -> tuple[int, list[str]]:
-    """The header's index and names. `where` is a place less its number, such as "ward.csv, line"."""
-    at = find_header(records)
-    line, cells = records[at]
-    below = records[at + 1 :]
-    if is_data(cells, below[:50]):
-        raise InputError(f"{where} {line}: there are values where the header should be. Add a row of column names.")
-    width = min(len(cells), max(reach(row) for _, row in records[at:]))
-    return at, column_names(cells[:width], f"{where} {line}")
+def as_spelt(name: str) -> str:
+    """Without what `column_names` adds."""
+    bare = name.rpartition(" (")[0]
+    return bare if bare and _with_case(bare) == name else name

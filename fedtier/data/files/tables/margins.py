@@ -1,4 +1,4 @@
-"""Rows that a spreadsheet puts around its data. Left in, they would be trained on; no row is dropped unasked."""
+"""Rows that may or may not be data. Left in, they would be trained on, so the user is asked."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,10 @@ def units_row(table: Table) -> Iterator[str]:
         and not (np.isnan(column.numbers) & (column.codes >= 0))[1:].any()
     ]
     if len(units) >= 2:
-        yield f"{table.place(0)}: this looks like a row of units ({', '.join(units[:3])}) and not data. Remove it."
+        yield (
+            f"{table.place(0)}: this row has only words ({', '.join(units[:3])}) where the others have numbers. If it "
+            "is the header, set data.header to its line. If it is data, list them in data.missing. Else remove it."
+        )
 
 
 def total_row(table: Table) -> Iterator[str]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
 from fedtier.data.files.tables import sql
-from fedtier.data.files.tables.header import column_names
+from fedtier.data.files.tables.header import column_names, expected
 from fedtier.data.files.tables.sheet import SAMPLE, Sheet
+from fedtier.data.table import Reading
 
 SMALL = 20_000  # rows
 
@@ -22,13 +23,14 @@ def _stored(column: str, kind: str) -> tuple[str, str] | None:
     return None
 
 
-def sheet(cursor: sql.Cursor, path: Path) -> Sheet:
+def sheet(cursor: sql.Cursor, path: Path, reading: Reading) -> Sheet:
     file = sql.file(path)
     source = f"read_parquet({file}, hive_partitioning = false)"
     described = cursor.execute(f"SELECT * FROM {source} LIMIT 0").description
     leaves = cursor.execute(f"SELECT name FROM parquet_schema({file})").fetchall()[1:]
     # DuckDB renames columns that differ only in case, which the schema of a flat file still shows.
-    names = column_names([column[0] for column in (leaves if len(leaves) == len(described) else described)], str(path))
+    spelt = [column[0] for column in (leaves if len(leaves) == len(described) else described)]
+    names = column_names(spelt, str(path), expected(reading))
     count = cursor.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
     if 8 * count * len(names) > limits.UNPACKED:
         raise InputError(f"{path}: unpacks to more than the limit of {limits.UNPACKED:,} bytes. Split it.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 SAMPLE = 200  # rows that are looked at first, to find the header and the quickest way to read each column
+HEAD = 2_000  # lines of comments that may stand above them
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Sheet:
     mark: str = "."  # the decimal mark where nothing shows it; empty if it could be either
     typed: dict[int, tuple[str, str]] = field(default_factory=dict)  # stored as numbers: their SQL, and `Column.time`
     parsed: Callable[[Collection[int], str], str] | None = None  # `rows` with some columns as numbers, given the mark
+    skipped: Collection[int] = ()  # the lines that are neither rows nor the header, once `rows` has been read
 
     def name(self, column: int) -> str:
         return self.names[column] or f"column {column + 1}"

@@ -13,8 +13,9 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits
 from fedtier.data.files.tables import spelling
+from fedtier.data.files.tables.body import filled, reach
 from fedtier.data.files.tables.delimited import rewritten
-from fedtier.data.files.tables.header import filled, reach, split_header
+from fedtier.data.files.tables.layout import Layout
 from fedtier.data.files.tables.sheet import SAMPLE, Sheet
 from fedtier.data.table import Reading
 
@@ -76,10 +77,11 @@ def sheet(path: Path, scratch: Path, reading: Reading) -> Sheet:
     if not records:
         raise InputError(f"{path}: the file is empty. It needs a header and rows.")
     where = f"{path}, sheet {title!r}, row"
-    at, names = split_header(records[:SAMPLE], where)
-    below = records[at + 1 :]
-    names += [""] * (max((reach(cells) for _, cells in below), default=0) - len(names))
+    layout = Layout(records[: (reading.header or 0) + SAMPLE], where, reading)
+    below = list(layout.rows(records))
+    names = layout.names + [""] * (max((reach(cells) for _, cells in below), default=0) - len(layout.names))
     lines = [line for line, _ in below]
     rows = rewritten((cells[: len(names)] for _, cells in below), len(names), scratch)
     sample = [[cells[i] for _, cells in below[:SAMPLE]] for i in range(len(names))]
-    return Sheet(path, names, rows, sample, lambda row: f"{where} {lines[row]}", len(below) < SMALL)
+    small = len(below) < SMALL
+    return Sheet(path, names, rows, sample, lambda row: f"{where} {lines[row]}", small, skipped=layout.skipped)
