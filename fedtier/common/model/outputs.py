@@ -17,6 +17,7 @@ from fedtier.common.training.batched.grouping import footprint
 
 SCORING_VALUES = 1 << 20  # activations per forward pass on the CPU, which keeps them in its cache
 ROWS = 16  # a forward pass takes a multiple of this, which suits the products
+Part = tuple[Tensor, Tensor]  # some stored rows, and the place for their outputs
 
 
 def outputs_of(model: Model, weights: Weights, x: Tensor) -> Tensor:
@@ -27,30 +28,34 @@ def outputs_of(model: Model, weights: Weights, x: Tensor) -> Tensor:
 def outputs_of_each(model: Model, sets: Sequence[Weights], x: Tensor) -> Tensor:
     """(sets, outputs, rows), on the CPU. Several must be few enough to go `together`."""
     values = SCORING_VALUES if model.device == CPU else memory_budget(model.device) // 8
-    parts = torch.split(x, ROWS * max(1, values // (ROWS * len(sets) * footprint(model).activations)))
+    size = ROWS * max(1, values // (ROWS * len(sets) * footprint(model).activations))
+    # Filled in place: small results left between large inputs would keep the heap from reusing their room.
+    found = torch.empty(len(sets), model.spec.outputs, len(x), device=model.device)
+    parts = list(zip(torch.split(x, size), torch.split(found, size, 2), strict=True))
     if len(sets) == 1 and not model.manual_backprop:
-        return torch.cat(in_groups(lambda some: _one_by_one(model, sets[0], some), parts)).T[None].cpu()
+        in_groups(lambda some: _one_by_one(model, sets[0], some), parts)
+        return found.cpu()
     stacked = torch.stack([one.parameters for one in sets]) if len(sets) > 1 else sets[0].parameters[None]
     weights = split(model.layout.parameters, stacked.to(model.device))
 
     @torch.no_grad()
-    def together(part: Tensor) -> Tensor:
-        inputs = model.inputs(part)
+    def together(part: Part) -> None:
+        inputs, outputs = model.inputs(part[0]), part[1]
         if model.manual_backprop:
             inputs = inputs.movedim(0, -1).expand(len(sets), *[-1] * x.dim())
-            return model.manual_backprop.forward(weights, inputs)[-1].outputs
-        mapped: Tensor = vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs.clone())
-        return mapped.mT
+            outputs.copy_(model.manual_backprop.forward(weights, inputs)[-1].outputs)
+        else:
+            outputs.copy_(vmap(model.forward, (0, None))(named(model.layout.parameters, weights), inputs.clone()).mT)
 
-    return torch.cat(each(together, parts), 2).cpu()
+    each(together, parts)
+    return found.cpu()
 
 
 @torch.no_grad()
-def _one_by_one(model: Model, weights: Weights, parts: Sequence[Tensor]) -> list[Tensor]:
-    found = []
+def _one_by_one(model: Model, weights: Weights, parts: Sequence[Part]) -> list[None]:
     with model.replica(weights, training=False) as replica:
-        for part in parts:
+        for x, found in parts:
             with Stream(0) if model.traits.random_when_scoring else nullcontext():
-                outputs = replica.module(model.inputs(part).clone())  # the rows are shared, and it may work in place
-            found.append(outputs.reshape(len(part), model.spec.outputs).float())
-    return found
+                outputs = replica.module(model.inputs(x).clone())  # the rows are shared, and it may work in place
+            found.copy_(outputs.reshape(len(x), model.spec.outputs).T)
+    return []

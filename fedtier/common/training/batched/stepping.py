@@ -21,6 +21,8 @@ from fedtier.common.training.whitening import stacked, whiten
 
 LANES = 8  # a product with 31 rows takes twice as long as one with 32
 STEPS_AHEAD = 256  # for which the batches are laid out at once
+# The same where each step expands codes. While its outputs are kept, the heap cannot reuse its inputs' room.
+STEPS_AHEAD_WITH_CODES = 16
 
 
 def batchable(job: Job) -> bool:
@@ -98,7 +100,7 @@ class _Moving:
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
-    """One for each step, of the jobs that still run, `STEPS_AHEAD` steps at a time."""
+    """One for each step, of the jobs that still run, several steps at a time."""
     model, rows = jobs[0].model, cast(Examples, joined([job.rows for job in jobs]))
     importance, offsets = torch.cat([job.row_weights for job in jobs]), None
     if any(job.offsets is not None for job in jobs):
@@ -108,9 +110,10 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
         )
     few = len(rows) <= model.spec.block_rows  # then it is quicker to expand them once than at every step
     x = resident(model.spec.expanded(rows.x) if few else rows.x, model.device)
+    ahead = STEPS_AHEAD_WITH_CODES if model.spec.coding and not few else STEPS_AHEAD
 
     def steps(start: int) -> Iterator[Batch]:
-        numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + STEPS_AHEAD))
+        numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + ahead))
         y, shares = rows.y[numbers].to(model.device), (shares * importance[numbers]).to(model.device)
         lines = (torch.split(tensor, counts) for tensor in (numbers.to(x.device), y, shares))
         for width, *parts in zip(widths, *lines, strict=True):
@@ -118,7 +121,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
             inputs = model.inputs(x.index_select(0, index.flatten())).view(*index.shape, *model.spec.shape)
             yield Batch(inputs, labels, weights, None if offsets is None else offsets[: len(index)])
 
-    return map(steps, range(0, len(jobs[0].batches), STEPS_AHEAD))
+    return map(steps, range(0, len(jobs[0].batches), ahead))
 
 
 def _laid_out(jobs: Sequence[Job], steps: slice) -> tuple[Tensor, Tensor, list[int], list[int]]:
