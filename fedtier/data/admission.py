@@ -14,6 +14,7 @@ from fedtier.data.files import find, read
 from fedtier.data.reading import MOST_PROBLEMS, reading_of
 from fedtier.data.schema.encoding import misfits
 from fedtier.data.schema.inference import label_name
+from fedtier.data.schema.notation import agreed
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def with_fitting_files(settings: Data, known: TaskSpec | None, work: Callable[[l
             tables.append(read(path, reading))
         except InputError as error:
             problems[path] = list(error.problems)
+    tables = agreed(tables, reading, known=bool(known))
     while True:
         # When most do not fit, the fault lies elsewhere. With data.device, a file is not a device.
         if problems and (settings.device or 2 * len(problems) >= len(paths)):

@@ -19,7 +19,7 @@ from fedtier.data.files import find, read
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
-from fedtier.data.schema.encoding import labels
+from fedtier.data.schema.encoding import labels, tamed
 from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.inputs import cells_of, inputs
 from fedtier.data.schema.levels import levels_of
@@ -167,4 +167,5 @@ def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
 
     with one_thread_per_operation():
         test, public, *devices = each(part, [cut.test, cut.public, *cut.devices.values()])
-    return test, public, dict(zip(cut.devices, devices, strict=True))
+    trained = {name: tamed(rows, cut.whole, cut.spec, name) for name, rows in zip(cut.devices, devices, strict=True)}
+    return test, tamed(public, cut.whole, cut.spec, "data.public"), trained

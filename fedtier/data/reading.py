@@ -12,9 +12,9 @@ from fedtier.common.task.examples import Examples
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
-from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, usable_examples
+from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, tamed, usable_examples
 from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
-from fedtier.data.schema.notation import stated
+from fedtier.data.schema.notation import agreed, stated
 from fedtier.data.splits.subjects import names_subjects, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
@@ -37,22 +37,22 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
     skipped = frozenset(map(key, settings.drop)) - spelt
     if settings.group is None:  # a subject's id keeps its rows together, even if it is dropped
         skipped -= {key(name) for name in settings.drop if names_subjects(name)}
+    owners = frozenset(key(name) for name in (settings.device, settings.site) if name is not None)
     if known:
         reading = reading_for(known)
-        return dataclasses.replace(reading, spelt=reading.spelt | spelt, skipped=skipped)
-    image = (settings.image[0], settings.image[1], settings.image[2]) if settings.image else None
-    return Reading(
-        settings.missing_spellings(),
-        settings.dates,
-        settings.decimal,
-        spelt,
-        skipped,
-        image=image,
-        ids=settings.integers == "ids",
-        label=label_name(settings),
-        header=settings.header,
-        notations=stated(settings),
-    )
+    else:
+        reading = Reading(
+            settings.missing_spellings(),
+            settings.dates,
+            settings.decimal,
+            image=(settings.image[0], settings.image[1], settings.image[2]) if settings.image else None,
+            ids=settings.integers == "ids",
+            label=label_name(settings),
+            header=settings.header,
+            notations=stated(settings),
+        )
+    spelt |= reading.spelt
+    return dataclasses.replace(reading, spelt=spelt, skipped=skipped, owners=owners, released=settings.released)
 
 
 def check_names(table: Table, settings: Data, *, whole: bool) -> None:
@@ -78,7 +78,8 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
 
 def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Examples]:
     """For public data in files of its own, which settles the task unless an earlier run has."""
-    tables = [read(path, reading_of(settings, start)) for path in find(source)]
+    reading = reading_of(settings, start)
+    tables = agreed([read(path, reading) for path in find(source)], reading, known=bool(start))
     if not start:
         wanted = {name: column.name for table in tables for name, column in table.columns.items()}
         absent = [(table, [wanted[name] for name in wanted if name not in table.columns]) for table in tables]
@@ -87,7 +88,8 @@ def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tupl
         check_names(whole := stack(tables), settings, whole=False)
         y, rows = raw_labels(whole, settings, None)
         start = infer_spec(take(whole, rows), with_group(settings, whole), y.is_floating_point())
-    return start, examples(_fitting(tables, start), start)
+    whole = _fitting(tables, start)
+    return start, tamed(examples(whole, start), whole, start, "data.public")
 
 
 def warn_of_overlap(public: str, test: str) -> None:
@@ -96,12 +98,14 @@ def warn_of_overlap(public: str, test: str) -> None:
 
 
 def file_examples(source: str, spec: TaskSpec, *, growing: bool = False) -> Examples:
-    return labelled_files(source, spec, reading_for(spec, growing=growing)).rows
+    """Files that are `growing` are a device's, to train on."""
+    found = labelled_files(source, spec, reading_for(spec, growing=growing))
+    return tamed(found.rows, found.whole, spec, source) if growing else found.rows
 
 
 def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
-    files = [read(path, reading) for path in find(source)]
+    files = agreed([read(path, reading) for path in find(source)], reading, known=True)
     whole = _fitting(files, spec)
     warn_of_oddities(whole, spec.schema)
     return Labelled(files, whole, *usable_examples(whole, spec))

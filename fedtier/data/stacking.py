@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtier.common.errors import InputError
 from fedtier.common.task.examples import Indices
-from fedtier.data.table import Column, Table
+from fedtier.data.table import Column, Fact, Table
 
 
 def stack(tables: Sequence[Table]) -> Table:
@@ -46,6 +46,8 @@ def _joined(parts: Sequence[Column]) -> Column:
         np.concatenate(codes),
         list(places),
         times.most_common(1)[0][0] if times else "",
+        shown=frozenset[Fact]().union(*(part.shown for part in parts)),
+        released=parts[0].released,
     )
 
 

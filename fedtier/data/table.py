@@ -13,6 +13,9 @@ from fedtier.common.task.schema import Notation
 
 Floats = npt.NDArray[np.float64]
 Codes = npt.NDArray[np.int32]
+# A field of `Notation` and its value, or one of these: ("open", ""), the file does not prove how to read some cells;
+# ("unusual", ""), the file has no usual decimal mark; ("absent", "NA"), that word was taken for no value.
+Fact = tuple[str, str]
 
 
 def key(name: str) -> str:
@@ -34,6 +37,8 @@ class Reading:
     label: str | None = None  # names the class folders' column in a folder of images
     header: int | None = None  # the header's line, from 1; None: it is found
     growing: bool = False  # another program may be writing: a last line with no line end is left out
+    owners: frozenset[str] = frozenset()  # keys of the columns that name devices and sites, where NA is a name
+    released: bool = False  # as release 0.1 read: 007 is 7, and true is not 1
     notations: Mapping[str, Notation] = field(default_factory=dict)  # by the key of the column
 
     def notation(self, name: str) -> Notation:
@@ -54,6 +59,8 @@ class Column:
     texts: list[str]  # without padding
     time: Literal["", "date", "clock"] = ""  # `numbers` are then seconds since 1970, or since midnight
     doubt: str = ""  # the message for whoever uses a column that can be read in two ways
+    shown: frozenset[Fact] = frozenset()  # what its cells have shown of how it is written
+    released: bool = False  # as in `Reading`
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from fedtier.common.text import printable
 from fedtier.data.files import arrays, find, read, write_parts
 from fedtier.data.own import Cut, cut_source
 from fedtier.data.reading import reading_of
+from fedtier.data.schema.notation import common_style
 from fedtier.data.splits.devices import owner_columns
 from fedtier.data.table import key
 from fedtier.data.trial import Trial, load_trial
@@ -150,6 +151,7 @@ def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, objec
         "topology.edges": len(trial.edges),
         "topology.devices": len(trial.devices),
     }
+    values = common_style(spec.schema.notations) | values  # the parts are respelt, and no longer prove it
     if spec.shares:
         values["data.shares"] = dict(zip(spec.classes, spec.shares, strict=True))
     elif spec.classes:

@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from fedtier.common.task.schema import CLIP, Feature, Schema
+from fedtier.common.task.schema import CLIP, Feature, Notation, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files.tables import spelling
-from fedtier.data.schema.levels import level
+from fedtier.data.schema.levels import loosely, twin_of
+from fedtier.data.table import key
 from fedtier.serving.prediction import log_shares
 
 OPSET = 20  # the first with RegexFullMatch, which unlike StringNormalizer needs no locale
@@ -47,17 +48,17 @@ def input_name(feature: Feature) -> str:
     return feature.name + " " * (feature.name in (PREDICTION, PROBABILITIES))
 
 
-def pattern(levels: Iterable[str]) -> str:
-    """For RE2: the spellings that `level` maps to one of these."""
-    return f"(?i){_SPACE}*(?:{'|'.join(map(_spellings, levels))}){_SPACE}*"
+def pattern(levels: Iterable[str], zeros: str = "0*") -> str:
+    """For RE2: the spellings that `level` maps to one of these. `zeros` may stand before a number."""
+    return f"(?i){_SPACE}*(?:{'|'.join(_spellings(name, zeros) for name in levels)}){_SPACE}*"
 
 
-def _spellings(name: str) -> str:
-    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?(e-[0-9]+)?", name):
+def _spellings(name: str, zeros: str) -> str:
+    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?(e-[0-9]+)?", name) and not spelling.PADDED(name):
         whole, _, fraction = f"{abs(Decimal(name)):f}".partition(".")
         sign = "[-+]?" if name == "0" else "-" if name[0] == "-" else r"\+?"
-        digits = f"0*{whole.lstrip('0')}[.,]{fraction}0*" if fraction else f"0*{whole}(?:[.,]0*)?"
-        return f"{sign}{digits}|{_literal(name)}"
+        digits = f"{whole.lstrip('0') or '0?'}[.,]{fraction}0*" if fraction else f"{whole}(?:[.,]0*)?"
+        return f"{sign}{zeros}{digits}|{_literal(name)}"
     forms = dict.fromkeys([name, unicodedata.normalize("NFD", name)])
     return "|".join(
         f"{_SPACE}+".join(_literal(word).replace("ss", "(?:ss|ß)") for word in form.split(" ")) for form in forms
@@ -70,16 +71,23 @@ def _literal(text: str) -> str:
 
 def _parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
     """The feature's inputs, each of shape (rows,)."""
-    cells = input_name(feature)
+    cells, notation = input_name(feature), dict(schema.notations).get(key(feature.name), Notation())
+    missing = [*schema.missing, *notation.missing]
     if feature.kind == "category":
-        yield from (add("RegexFullMatch", cells, pattern=pattern([name])) for name in feature.categories)
+        gap = add("RegexFullMatch", cells, pattern=pattern(sorted(map(loosely, {*spelling.MISSING, *missing}))))
+        if names := [word for word in notation.names if key(word) not in map(key, missing)]:
+            words = "|".join(f"(?i:{word})" if word.islower() else word for word in names)
+            gap = add("And", gap, add("Not", add("RegexFullMatch", cells, pattern=f"{_SPACE}*(?:{words}){_SPACE}*")))
+        known, present = feature.categories, add("Not", gap)
+        zeros = "" if any(map(spelling.PADDED, known)) else "0*"
+        for name in known:
+            found = add("RegexFullMatch", cells, pattern=pattern(filter(None, [name, twin_of(name, known)]), zeros))
+            yield add("And", found, present)
         if feature.gaps:
-            yield add(
-                "RegexFullMatch", cells, pattern=pattern(sorted(map(level, {*spelling.MISSING, *schema.missing})))
-            )
+            yield gap
         return
     gap = add("Not", add("Less", add("Abs", cells), np.float64(np.inf)))  # NaN is less than nothing
-    for text in schema.missing if feature.kind == "number" else ():
+    for text in missing if feature.kind == "number" else ():
         if not math.isnan(sentinel := spelling.number(text.strip(), schema.decimal or ".")):
             gap = add("Or", gap, add("Equal", cells, np.float64(sentinel)))
     bounded = add("Clip", cells, np.float64(feature.low), np.float64(feature.high)) if feature.kind == "date" else cells

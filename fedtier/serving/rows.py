@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import compress
@@ -20,7 +19,7 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import LABEL_KEYS
 from fedtier.data.files.tables import spelling
 from fedtier.data.files.tables.cells import Cells, coded
-from fedtier.data.files.tables.columns import understood
+from fedtier.data.files.tables.columns import settled, understood
 from fedtier.data.files.tables.header import column_names
 from fedtier.data.files.tables.sheet import SAMPLE
 from fedtier.data.schema.encoding import lacks, reading_for
@@ -47,8 +46,10 @@ def table_of(rows: Any, spec: TaskSpec) -> Table:
     if absent := [feature.name for feature in features if key(feature.name) not in found]:
         present = {name: Column(name, np.empty(0), np.empty(0, np.int32), []) for name in found}
         raise InputError(lacks(Table(ROWS, count, present, _place), absent))
-    reading = _settled(reading_for(spec), found.values())
-    columns = {key(f.name): _column(f.name, f.kind, found[key(f.name)], reading) for f in features}
+    # As in a file, the other columns may show whether 1,234 has a decimal mark, and whether the day comes first.
+    texts = {name: [value for value in values[:SAMPLE] if isinstance(value, str)] for name, values in found.items()}
+    readings = settled(texts, reading_for(spec))
+    columns = {key(f.name): _column(f.name, f.kind, found[key(f.name)], readings[key(f.name)]) for f in features}
     return Table(ROWS, count, columns, _place)
 
 
@@ -77,15 +78,6 @@ def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
             raise InputError(f"{place} has no {', '.join(map(repr, absent)):.300}. Give None for a missing value.")
     keyed = [dict(zip(keys[tuple(row)], row.values(), strict=True)) for row in listed]
     return len(listed), {name: [row.get(name) for row in keyed] for name in every}
-
-
-def _settled(reading: Reading, columns: Iterable[Values]) -> Reading:
-    """As in a file, the other columns may show whether 1,234 has a decimal mark, and whether the day comes first."""
-    texts = {value.strip() for values in columns for value in values[:SAMPLE] if isinstance(value, str)}
-    marks = spelling.marks(texts)
-    orders = {spelling.proven_order(parts) for parts in map(spelling.moment, texts) if parts} - {""}
-    shown: list[Any] = [min(found) if len(found) == 1 else None for found in (marks, orders)]
-    return replace(reading, decimal=reading.decimal or shown[0], dates=reading.dates or shown[1])
 
 
 def _column(name: str, kind: str, values: Values, reading: Reading) -> Column:

@@ -87,15 +87,11 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
             settings = settings.model_copy(
                 update={section: getattr(settings, section).model_copy(update={name: then[key]})}
             )
-    chosen = settings.data.source in BUILT_IN or "redact" in settings.data.model_fields_set
-    return settings if chosen else as_released(settings)
+    return settings if settings.data.source in BUILT_IN else as_released(settings)
 
 
 def as_released(settings: Settings) -> Settings:
-    """Release 0.1 kept every value of a column, took all whole numbers as amounts, and looked for no repeated id."""
-    data = settings.data
-    data = data.model_copy(update={"redact": False, "integers": data.integers or "amounts", "group": data.group or ""})
-    return settings.model_copy(update={"data": data})
+    return settings.model_copy(update={"data": settings.data.as_released()})
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:

@@ -81,6 +81,21 @@ class Data(Section):
     """Concentration of a made-up partition: the smaller, the more skewed."""
     labels: Positive | None = None
     """Classes per device in a made-up partition. With neither this nor `dirichlet` the partition is IID."""
+    _released: bool = False
+
+    @property
+    def released(self) -> bool:
+        """Whether a RUN of release 0.1 goes on, whose weights belong to the rows as that release encoded them."""
+        return self._released
+
+    def as_released(self) -> Self:
+        """Release 0.1 also kept every value, took all whole numbers as amounts, and looked for no repeated id."""
+        redact = self.redact and "redact" in self.model_fields_set
+        data = self.model_copy(
+            update={"redact": redact, "integers": self.integers or "amounts", "group": self.group or ""}
+        )
+        data._released = True
+        return data
 
     @property
     def has_own_files(self) -> bool:

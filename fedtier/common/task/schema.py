@@ -1,5 +1,6 @@
 """How a fleet turns the columns of any file into the same inputs. Its figures come from the public rows."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -53,3 +54,9 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     levels: tuple[str, ...] = ()  # what the classes are matched by, if their names do not tell: 1.5 for `1,5`
     header: int | None = None
     notations: tuple[tuple[str, Notation], ...] = ()  # by the key of the column
+
+    @property
+    def is_new(self) -> bool:
+        """Whether release 0.1 would refuse it or, for codes with leading zeros, misread it."""
+        levels = [*self.levels, *(name for feature in self.features for name in feature.categories)]
+        return bool(self.header or self.notations) or any(re.match("0[0-9]", name) for name in levels)

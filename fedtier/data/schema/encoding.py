@@ -1,7 +1,8 @@
 """A table as the examples of a task, or the reasons why it does not fit."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor
 
 from fedtier.common.task.examples import Examples
-from fedtier.common.task.schema import Feature
+from fedtier.common.task.schema import CLIP, Feature
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.inputs import inputs
-from fedtier.data.schema.levels import MISSING, UNSEEN, level, levels_of, look_up
+from fedtier.data.schema.levels import MISSING, UNSEEN, levels_of, look_up, loosely
+from fedtier.data.schema.outliers import IN_LABELS, outliers
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key
 
 log = logging.getLogger(__name__)
+_STRAY = re.compile(r"""[\s;:!?*'"`’“”()\[\]_]|[.,/](?!\d)|(?<=[^\W\d])[-.,/](?=\w)""")
 _KINDS = {"": "numbers", "number": "numbers", "date": "dates", "clock": "times of day"}
 
 
@@ -93,25 +96,61 @@ def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArra
     """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
     column = table.columns[key(spec.schema.label)]
     if spec.classes:
-        codes = look_up(column, spec.schema.levels or [level(name) for name in spec.classes])
+        codes = look_up(column, spec.schema.levels or list(map(loosely, spec.classes)))
         y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
     else:
         y = torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32))
         absent, unseen = np.isnan(column.numbers), np.zeros(table.rows, bool)
     if absent.any():
         log.warning(
-            "%s: skipped %d rows without a label, the first at %s",
-            where,
-            absent.sum(),
-            table.place(int(absent.argmax())),
-        )
+            "%s: skipped %d rows without a label, the first at %s%s",
+            where, absent.sum(), table.place(int(absent.argmax())), _word_for_none(column) if spec.classes else "",
+        )  # fmt: skip
     if unseen.any():
         names = levels_of(take(table, np.flatnonzero(unseen)).columns[key(spec.schema.label)]).spellings
         log.warning(
             "%s: skipped %d rows whose label the public data lacks (%.200s), the first at %s. Add public rows of it",
             where, unseen.sum(), ", ".join(map(repr, names)), table.place(int(unseen.argmax())),
         )  # fmt: skip
+        warn_of_twins(column.name, [*spec.classes, *names], among=names)
     return y, ~(absent | unseen)
+
+
+def _word_for_none(column: Column) -> str:
+    words = sorted(word for what, word in column.shown if what == "absent")
+    return f". {words[0]!r} counts as no label. If it is a class, list it in data.values" if words else ""
+
+
+def _bare(name: str) -> str:
+    """Without stray punctuation and leading zeros. A sign, as in A+ or <5, is not stray, nor is a decimal mark."""
+    return loosely(_STRAY.sub("", key(name)))
+
+
+def warn_of_twins(column: str, values: Iterable[str], among: Sequence[str] = ()) -> None:
+    """Name the classes or categories that may be one. If `among` is given, only those with one of these."""
+    alike: dict[str, list[str]] = {}
+    for name in values:
+        alike.setdefault(_bare(name), []).append(name)
+    if twins := [names for names in alike.values() if len(names) > 1 and (not among or set(names) & set(among))]:
+        log.warning(
+            "column %r has values that differ only by punctuation or leading zeros, and are kept apart: %.300s. If "
+            "they are one, spell them alike in every file",
+            column, "; ".join(" and ".join(map(repr, names)) for names in twins),
+        )  # fmt: skip
+
+
+def tamed(rows: Examples, table: Table, spec: TaskSpec, where: str) -> Examples:
+    """Rows of `table` to train on, with wild amounts clipped: one would outweigh all others in the squared error."""
+    label, y = table.columns[key(spec.schema.label)], rows.y.numpy()
+    if spec.classes or label.released or not (wild := np.abs(y) > CLIP).any():
+        return rows
+    if not (wild := wild & outliers(y, IN_LABELS)).any():
+        return rows
+    log.warning(
+        "%s: %d labels in column %r lie far from all others, and are clipped for training. Correct them if they are "
+        "slips, or list a code for no value in data.missing", where, wild.sum(), label.name,
+    )  # fmt: skip
+    return Examples(rows.x, torch.from_numpy(np.where(wild, y.clip(y[~wild].min(), y[~wild].max()), y)))
 
 
 def examples(table: Table, spec: TaskSpec) -> Examples:

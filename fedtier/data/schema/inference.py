@@ -18,9 +18,11 @@ from fedtier.common.errors import InputError
 from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import Feature, Scaling, Schema
 from fedtier.common.task.spec import TaskSpec
-from fedtier.data.schema.encoding import column_misfits
-from fedtier.data.schema.levels import level, levels_of
-from fedtier.data.schema.notation import stated
+from fedtier.data.files.tables.spelling import PADDED, TRUTH
+from fedtier.data.schema.encoding import column_misfits, warn_of_twins
+from fedtier.data.schema.levels import level, levels_of, loosely
+from fedtier.data.schema.notation import stated, to_save
+from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of, why_personal, words_of
 from fedtier.data.table import Column, Table, key
 
@@ -55,7 +57,8 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
         return "classification"
     # Up to a few hundred whole numbers counted from 0 or 1 may be either classes or amounts.
     counted = whole and values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(values) <= 200
-    if counted or (not whole and len(values) <= 5):
+    coded = whole and not label.released and any(map(PADDED, label.texts))  # such as 0042
+    if counted or coded or (not whole and len(values) <= 5):
         remedy = 'Set data.task to "classification" or "regression".'
         if settings.task:  # which names the user's own task
             remedy = "Under a task of your own, write classes as words, or read the rows with a data.loader."
@@ -125,6 +128,27 @@ def _widened(low: float, high: float) -> tuple[float, float]:
     return float(math.floor(Decimal(repr(low)) / step) * step), float(math.ceil(Decimal(repr(high)) / step) * step)
 
 
+def _usual_numbers(column: Column, share: float) -> np.ndarray:
+    """Without gaps and outliers."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    if column.released or not (far := outliers(numbers, share)).any():
+        return numbers
+    log.warning(
+        "column %r: %d of its %d public values lie far from all others, and do not count for its scale. Correct them "
+        "if they are slips, or list a code for no value in data.missing", column.name, far.sum(), len(far),
+    )  # fmt: skip
+    return numbers[~far]
+
+
+def _has_categories(column: Column) -> bool:
+    """Whether it has texts, flags or codes such as 0042 beside 042, and not many numbers beside them."""
+    spelt = column.codes >= 0
+    texts = np.unique(column.codes[np.isnan(column.numbers) & spelt]).size
+    if not spelt.any() or (numbers := np.unique(column.numbers[~np.isnan(column.numbers)]).size) > max(10, texts):
+        return False
+    return bool(texts or TRUTH.keys() & set(map(key, column.texts))) or len(levels_of(column).keys) > numbers
+
+
 def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Feature | str:
     """The feature, or why the column is none."""
     numbers = column.numbers[~np.isnan(column.numbers)]
@@ -140,8 +164,7 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
         return "it is missing in every public row"
     if not listed and is_identifier(column):
         return f"it looks like an id {_TO_USE}"
-    texts = np.unique(column.codes[np.isnan(column.numbers) & present])
-    if listed or (texts.size and len(np.unique(numbers)) <= max(10, texts.size)):
+    if listed or _has_categories(column):
         found = _categories(column, listed or not settings.redact, usual)
         if not (listed or settings.redact) and (
             why_personal(column.name, column.texts) or min(counts_of(column).values()) < FEWEST_ROWS
@@ -159,6 +182,7 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
         and len(present) >= 4 * FEWEST_ROWS
     ):
         return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
+    numbers = _usual_numbers(column, IN_INPUTS)
     low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
     # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
     scale = max(float(numbers.std()), (high - low) / 8) if high > low else max(abs(centre), 1.0)
@@ -179,11 +203,13 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
     levels: tuple[str, ...] = ()
     centre, scale = 0.0, 1.0
     if regression:
-        centre, scale = float(np.nanmean(label.numbers)), float(np.nanstd(label.numbers)) or 1.0
+        amounts = _usual_numbers(label, IN_LABELS)
+        centre, scale = float(amounts.mean()), float(amounts.std()) or 1.0
     else:
         found = levels_of(label)
         classes = tuple(found.spellings)
-        levels = () if found.keys == list(map(level, classes)) else tuple(found.keys)
+        levels = () if found.keys == list(map(loosely, classes)) else tuple(found.keys)
+        warn_of_twins(label.name, classes)
     if not regression and not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
@@ -196,9 +222,11 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
     elif tensor is not None:
         tensor = tensor[:, None] if tensor.ndim == 3 else tensor  # one channel, as `cnn` wants it
         shape = tensor.shape[1:]
-        pixel_max, scaling = (max(1, int(tensor.max())), None) if tensor.dtype == np.uint8 else (None, _scaling(tensor))
-    used = {key(label.name), *(key(feature.name) for feature in features)}
-    notations = tuple(sorted((name, notation) for name, notation in stated(settings).items() if name in used))
+        if tensor.dtype == np.uint8:
+            pixel_max = max(1, int(tensor.max()))
+        else:
+            scaling = _scaling(tensor, settings)
+    notations = to_save([label, *(public.columns[key(feature.name)] for feature in features)], settings)
     spelling = settings.missing_spellings(), settings.dates, settings.decimal
     schema = Schema(label.name, features, scaling, *spelling, levels, settings.header, notations)
     return TaskSpec(shape, classes, pixel_max, public.has_ids, schema=schema, centre=centre, scale=scale)
@@ -258,6 +286,7 @@ def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Featu
         found = feature_of(public.columns[name], settings, usual)
         if isinstance(found, Feature):
             features.append(found)
+            warn_of_twins(found.name, found.categories)
         else:
             log.warning("column %r is left out: %s", public.columns[name].name, found)
     if not features:
@@ -265,11 +294,20 @@ def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Featu
     return tuple(features)
 
 
-def _scaling(tensor: np.ndarray) -> Scaling:
+def _scaling(tensor: np.ndarray, settings: Data) -> Scaling:
     """The channels are the shortest axis, if that is short."""
     sizes = [size if size > 1 else np.inf for size in tensor.shape[1:]]
     axis = int(np.argmin(sizes))
     over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or sizes[axis] > MOST_CHANNELS)
     values = np.ma.masked_invalid(tensor).astype(np.float64)
+    by_channel = np.moveaxis(values, axis + 1, 0) if axis + 1 not in over else [values]
+    for number, channel in enumerate(() if settings.released else by_channel):
+        if (far := outliers(channel.data)).any():
+            log.warning(
+                "channel %d of the array: %d public values lie far from all others, and do not count for its scale",
+                number, far.sum(),
+            )  # fmt: skip
+            channel.data[far] = np.nan
+    values = np.ma.masked_invalid(values)
     centre, scale = (np.ma.filled(np.ma.atleast_1d(stat(axis=over)), 0) for stat in (values.mean, values.std))
     return Scaling(axis, tuple(centre.tolist()), tuple(np.where(scale > 0, scale, 1.0).tolist()))

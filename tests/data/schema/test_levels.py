@@ -5,9 +5,10 @@ from tests.data.trials import table_of
 
 
 def test_spellings_of_one_value_are_one_level_and_long_ids_stay_apart():
-    assert {level(text) for text in ("3", "3.0", " 03 ", "+3", "3e0")} == {"3"}
+    assert {level(text) for text in ("3", "3.0", " 3 ", "+3", "3e0")} == {"3"}
     assert (level("-0.0"), level(" Low   SALT "), level("1_0")) == ("0", "low salt", "1_0")
     assert level("Caf\u00e9") == level("cafe\u0301") != level("cafe")
+    assert level("03") != "3" and level("0.50") == "0.5"
     assert level("12345678901234567") != level("12345678901234568")
 
 

@@ -135,6 +135,7 @@ def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, mo
     with monkeypatch.context() as patch:  # release 0.1.0 recorded none of these settings
         later = {"data.redact", "data.values", "data.integers", "data.group"}
         patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | later)
+        patch.setattr("fedtier.common.config.settings.Data.released", True)
         train(cli, {"data.source": "a.csv", "data.redact": False})
     schema = load_saved(Path("run")).spec.schema
     assert "redact" not in Path("run/run.json").read_text()

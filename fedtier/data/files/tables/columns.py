@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
@@ -12,14 +13,16 @@ import duckdb
 import numpy as np
 
 from fedtier.common.errors import InputError
+from fedtier.common.task.schema import Notation
 from fedtier.data.files import limits
 from fedtier.data.files.tables import spelling, sql
 from fedtier.data.files.tables.cells import Cells, Request, coded, fetch
 from fedtier.data.files.tables.margins import total_row, units_row
 from fedtier.data.files.tables.sheet import Sheet
-from fedtier.data.table import Column, Reading, Table, key
+from fedtier.data.table import Codes, Column, Fact, Floats, Reading, Table, key
 
 Place = Callable[[int], str]
+FLAG_WORDS = 20  # a column with more is none of flags
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,21 @@ class Evidence:
     numbers: list[str]
     moments: dict[str, re.Match[str]]
     time: str  # "date" or "clock" if most of them are
+    words: bool  # some are neither numbers nor times
     marks: set[str]
     orders: set[str]
+    known: Notation  # before this file was read
+
+    @property
+    def known_marks(self) -> frozenset[str]:
+        return frozenset({self.known.point, self.known.comma} - {""})
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether leading zeros tell something: beside words such as V10, or as in 0042 beside 042."""
+        padded = set(filter(spelling.PADDED, self.numbers))
+        unpadded = [text.lstrip("0") for text in self.numbers]
+        return bool(padded) and (self.words or len(set(unpadded)) < len(unpadded))
 
 
 @dataclass(frozen=True)
@@ -40,39 +56,58 @@ class Style:
     time: str
     mark: str
     order: str
+    proven: bool = False  # by this file
 
 
 def _absent(reading: Reading) -> frozenset[str]:
     return spelling.MISSING | {text.strip().casefold() for text in reading.missing}
 
 
-def _evidence(words: Iterable[str], reading: Reading) -> Evidence:
-    absent = _absent(reading)
+def _evidence(name: str, words: Iterable[str], reading: Reading) -> Evidence:
+    absent = _absent(reading.of(name))
     texts = [text for text in dict.fromkeys(map(str.strip, words)) if text.casefold() not in absent]
     numbers = [text for text in filter(spelling.MAY_BE_NUMBER, texts) if not math.isnan(spelling.number(text))]
     moments = {text: parts for text in filter(spelling.MAY_BE_MOMENT, texts) if (parts := spelling.moment(text))}
     times = [spelling.time_of(parts) for parts in moments.values()]
     time = next((time for time in ("date", "clock") if 2 * times.count(time) > len(texts)), "")
-    orders = set(map(spelling.proven_order, moments.values())) - {""}
-    return Evidence(numbers, moments, time, spelling.marks(numbers), orders)
+    orders = set(map(spelling.proven_order, moments.values() if time else ())) - {""}
+    has_words = len(texts) > len(numbers) and not time
+    return Evidence(numbers, moments, time, has_words, spelling.marks(numbers), orders, reading.notation(name))
 
 
-def _settled(own: set[str], setting: str | None, neighbours: set[str], usual: str) -> str:
-    """A column's own cells count most, then the setting, then the file's other columns."""
+def _settled(own: set[str], setting: str | None, *others: set[str]) -> str | None:
+    """A column's own cells count most, then the setting, then the first of the `others` to say anything."""
     if len(own) == 1:
         return min(own)
-    return setting or (min(neighbours) if len(neighbours) == 1 else "" if neighbours else usual)
+    return setting or next((min(found) if len(found) == 1 else "" for found in others if found), None)
 
 
 def _styles(columns: Sequence[Evidence], reading: Reading, usual_mark: str) -> list[Style]:
-    marks = {mark for column in columns for mark in column.marks}
-    orders = {order for column in columns if column.time for order in column.orders}
+    """The file's other columns overrule what training proved only if they were written alike in training."""
+    marks, orders = defaultdict[object, set[str]](set), defaultdict[object, set[str]](set)
+    for column in columns:
+        for group in (column.known_marks, None):
+            marks[group] |= column.marks
+        for order in (column.known.dates, None):
+            orders[order] |= column.orders
     styles = []
     for column in columns:
-        usual = "" if any("," in text for text in column.numbers) else usual_mark
-        mark = _settled(column.marks, reading.decimal, marks, usual)
-        styles.append(Style(column.time, mark, _settled(column.orders, reading.dates, orders, "")))
+        known, signs = column.known, spelling.signs(column.numbers)
+        learnt = {mark for sign, mark in ((".", known.point), (",", known.comma)) if sign in (signs or ".,")} - {""}
+        near_marks, near_orders = marks[column.known_marks if learnt else None], orders[known.dates or None]
+        mark = _settled(column.marks, reading.decimal, near_marks, learnt)
+        order = _settled(column.orders, reading.dates, near_orders, {known.dates} - {""})
+        proven = order in near_orders if column.time else mark in near_marks
+        usual = "" if "," in signs or mark is not None else usual_mark
+        styles.append(Style(column.time, mark or usual, order or "", proven))
     return styles
+
+
+def settled(columns: Mapping[str, Iterable[str]], reading: Reading) -> dict[str, Reading]:
+    """How to read each of several columns that come with no sheet, given some texts of each."""
+    styles: Any = _styles([_evidence(name, words, reading) for name, words in columns.items()], reading, "")
+    pairs = zip(columns, styles, strict=True)
+    return {name: replace(reading, decimal=style.mark or None, dates=style.order or None) for name, style in pairs}
 
 
 def _quick_number(cell: str, seen: Evidence, style: Style) -> str | None:
@@ -113,19 +148,35 @@ def _sample(cursor: sql.Cursor, sheet: Sheet, column: int, reading: Reading) -> 
 def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Place) -> str:
     if style.time:
         unclear = {text for text, parts in seen.moments.items() if not style.order and spelling.either_order(parts)}
-        remedy = 'could have the day or the month first. Set data.dates to "dmy" or "mdy".'
+        remedy = (
+            'could have the day or the month first. Write the year first, or train with data.dates = "dmy" or "mdy".'
+        )
     else:
         unclear = set() if style.mark else set(filter(spelling.either_mark, seen.numbers))
-        remedy = 'could have a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
+        remedy = (
+            "could have a decimal mark or a thousands separator. Write it as 1234 or 1.2340, or train with "
+            'data.decimal = "." or ",".'
+        )
     if not unclear:
         return ""
     row = int(np.array([*(word.strip() in unclear for word in cells.words), False])[cells.codes].argmax())
     return f"{place(row)}, column {name!r}: {cells.words[cells.codes[row]].strip()!r} {remedy}"
 
 
+def _shown(seen: Evidence, style: Style) -> Iterator[Fact]:
+    if style.time:
+        if any("first" in parts.re.groupindex for parts in seen.moments.values()):
+            yield ("dates", style.order) if style.proven else ("open", "")
+    elif style.proven and seen.numbers:
+        signs = spelling.signs(seen.numbers) | {style.mark}
+        yield from (("point" if sign == "." else "comma", style.mark) for sign in signs)
+    elif any(map(spelling.either_mark, seen.numbers)):
+        yield "open", ""
+
+
 def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Place) -> Column:
     numbers, codes, texts = cells.numbers, cells.codes, []
-    reading = reading.of(name)
+    reading, shown = reading.of(name), set(_shown(seen, style))
     if cells.words:
         if max(map(len, cells.words)) > limits.CELL:
             row = int(np.argmax(codes == np.argmax([len(word) for word in cells.words])))
@@ -141,6 +192,11 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
         # One entry for each word, and a last one for the code −1.
         worth = np.fromiter(map(values.get, [*words, ""], repeat(math.nan)), np.float64)
         missing = np.append(np.fromiter(map(_absent(reading).__contains__, map(str.casefold, words)), bool), False)
+        listed = {text.strip().casefold() for text in reading.missing}
+        for i in np.flatnonzero(missing):
+            if (folded := words[i].casefold()) in spelling.NAMES and folded not in listed:
+                missing[i] = not {words[i], folded} & set(seen.known.names)
+                shown.add(("absent" if missing[i] else "names", words[i]))
         if values:
             numbers = np.where(np.isnan(numbers), worth[codes], numbers)
         if not style.time:
@@ -156,8 +212,21 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
         codes = recoded[codes]
     if reading.missing and not style.time:
         numbers[np.isin(numbers, _absent_numbers(reading))] = np.nan
+    if not (style.time or reading.released):
+        numbers = _with_truth(numbers, codes, texts)
     time: Any = style.time
-    return Column(name, numbers, codes, texts, time, _doubt(name, cells, seen, style, place))
+    doubt = _doubt(name, cells, seen, style, place)
+    return Column(name, numbers, codes, texts, time, doubt, frozenset(shown), reading.released)
+
+
+def _with_truth(numbers: Floats, codes: Codes, texts: list[str]) -> Floats:
+    """In a column of flags, true and false are also 1 and 0."""
+    if len(texts) > FLAG_WORDS or not spelling.TRUTH.keys() & set(map(str.casefold, texts)):
+        return numbers
+    if not np.isin(numbers[~np.isnan(numbers)], (0, 1)).all():
+        return numbers
+    truth = np.array([*(spelling.TRUTH.get(text.casefold(), math.nan) for text in texts), math.nan])
+    return np.where(np.isnan(numbers), truth[codes], numbers)
 
 
 def _absent_numbers(reading: Reading) -> list[float]:
@@ -166,9 +235,9 @@ def _absent_numbers(reading: Reading) -> list[float]:
 
 def understood(name: str, cells: Cells, reading: Reading, place: Place, time: str = "") -> Column:
     """A column that comes with no sheet around it, such as an array or the names of folders."""
-    seen = _evidence(cells.words, reading.of(name))
+    seen = _evidence(name, cells.words, reading)
     (style,) = _styles([seen], reading, ".")
-    return _column(name, cells, seen, Style(time or style.time, style.mark, style.order), reading, place)
+    return _column(name, cells, seen, replace(style, time=time or style.time), reading, place)
 
 
 def _fetch_quickly(
@@ -192,36 +261,50 @@ def _fetch_quickly(
     return fetch(cursor, sheet, requests)
 
 
+def _request(sheet: Sheet, i: int, seen: Evidence, style: Style, reading: Reading) -> Request:
+    number = sheet.typed[i][0] if i in sheet.typed else _quick_number(f"c{i}", seen, style)
+    if i not in sheet.typed and seen.words and not seen.numbers:
+        number = None
+    name = key(sheet.name(i))
+    spelt = name in reading.spelt
+    return Request(i, number, spelt, label=spelt and name == key(reading.label or ""))
+
+
 def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     every = range(len(sheet.names))
     wanted = [i for i in every if key(sheet.name(i)) not in reading.skipped]
     samples = [_sample(cursor, sheet, i, reading) if i in wanted else sheet.sample[i] for i in every]
-    first = [_evidence(samples[i], reading.of(sheet.name(i))) for i in every]
-    guessed = _styles(first, reading, sheet.mark)
-    requests = []
-    for i in wanted:
-        number = sheet.typed[i][0] if i in sheet.typed else _quick_number(f"c{i}", first[i], guessed[i])
-        if i not in sheet.typed and not first[i].time and not first[i].numbers and _has_words(samples[i], reading):
-            number = None
-        name = key(sheet.name(i))
-        spelt = name in reading.spelt
-        requests.append(Request(i, number, spelt, label=spelt and name == key(reading.label or "")))
-    rows, fetched = _fetch_quickly(cursor, sheet, requests, guessed)
+    seen = [_evidence(sheet.name(i), samples[i], reading) for i in every]
+    if not reading.released:
+        reading = replace(reading, spelt=reading.spelt | {key(sheet.name(i)) for i in wanted if seen[i].has_codes})
+    guessed = _styles(seen, reading, sheet.mark)
 
-    seen = list(first)
-    for i, cells in zip(wanted, fetched, strict=True):
+    requests = [_request(sheet, i, seen[i], guessed[i], reading) for i in wanted]
+    rows, fetched = _fetch_quickly(cursor, sheet, requests, guessed)
+    cells_of = dict(zip(wanted, fetched, strict=True))
+    for i, cells in cells_of.items():
         if cells.words:
-            seen[i] = _evidence([*samples[i], *cells.words], reading.of(sheet.name(i)))
+            seen[i] = _evidence(sheet.name(i), [*samples[i], *cells.words], reading)
     styles = _styles(seen, reading, sheet.mark)
+    # Where a later cell contradicts the guess from the first ones, only all of the column's texts can decide.
+    if again := [i for i in wanted if i not in sheet.typed and _contradicts(seen[i], styles[i], guessed[i])]:
+        reread, found = fetch(cursor, sheet, [Request(i, None) for i in again])
+        if reread != rows:
+            raise InputError(f"{sheet.path}: the rows changed while they were in use. Work on a copy.")
+        for i, cells in zip(again, found, strict=True):
+            cells_of[i], seen[i] = cells, _evidence(sheet.name(i), cells.words, reading)
+        styles = _styles(seen, reading, sheet.mark)
     columns = {}
-    for i, cells in zip(wanted, fetched, strict=True):
+    for i, cells in cells_of.items():
         # What has been read one way already settles the rest.
         time = guessed[i].time or (styles[i].time if styles[i].time and np.isnan(cells.numbers).all() else "")
-        time = sheet.typed[i][1] if i in sheet.typed else time
-        style = Style(time, guessed[i].mark or styles[i].mark, guessed[i].order or styles[i].order)
+        style = replace(styles[i], time=time, mark=styles[i].mark or guessed[i].mark)
+        style = replace(style, order=style.order or guessed[i].order)
         if i in sheet.typed:
-            style = Style(time, ".", "")
+            style = Style(sheet.typed[i][1], ".", "")
         column = _column(sheet.name(i), cells, seen[i], style, reading, sheet.place)
+        if not sheet.mark:
+            column = replace(column, shown=column.shown | {("unusual", "")})
         if sheet.names[i] or column.texts or not np.isnan(column.numbers).all():
             columns[key(column.name)] = column
     table = Table(sheet.path, rows, columns, sheet.place, skipped=reading.skipped & {key(sheet.name(i)) for i in every})
@@ -230,5 +313,6 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     return table
 
 
-def _has_words(cells: Iterable[str], reading: Reading) -> bool:
-    return not {cell.strip().casefold() for cell in cells} <= _absent(reading)
+def _contradicts(seen: Evidence, found: Style, guessed: Style) -> bool:
+    new, old = (found.order, guessed.order) if guessed.time else (found.mark, guessed.mark)
+    return bool(new and old and new != old and (seen.numbers or guessed.time))

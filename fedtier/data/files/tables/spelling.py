@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"})
+NAMES = frozenset({"na", "nan", "null"})  # of those, the ones that may also name a region, an element or a class
+TRUTH = {"false": 0.0, "true": 1.0}
+PADDED = re.compile(r"0[0-9]+(?:\.[0-9]+)?").fullmatch  # a code such as 0042 or 038.9
 FORMULA = "[=+@-]"  # how a text starts if a spreadsheet would run it
 GAPS = " '’\u00a0\u202f"  # between thousands, whatever the decimal mark
 
@@ -84,6 +87,10 @@ def number(text: str, mark: str = ".") -> float:
 
 def either_mark(text: str) -> bool:
     return re.fullmatch(EITHER_MARK, _bare(text)) is not None
+
+
+def signs(texts: Iterable[str]) -> set[str]:
+    return set(".,") & set("".join(texts))
 
 
 def clear(value: float) -> str:

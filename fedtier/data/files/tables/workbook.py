@@ -71,7 +71,7 @@ def _text(value: object, commas: bool) -> str:
 def sheet(path: Path, scratch: Path, reading: Reading) -> Sheet:
     title, grid = _grid(path)
     typed_in = (value.strip() for row in grid for value in row if isinstance(value, str))
-    commas = reading.decimal == "," or "," in spelling.marks(typed_in)
+    commas = reading.decimal == "," or bool(reading.notations) or "," in spelling.marks(typed_in)
     texts = ([_text(value, commas) for value in row] for row in grid)
     records = [(line, cells) for line, cells in enumerate(texts, 1) if filled(cells)]
     if not records:

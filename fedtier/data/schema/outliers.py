@@ -1,0 +1,31 @@
+"""Which values of a column lie so far from the others that they must not set its scale."""
+
+import numpy as np
+
+JUMP = 5  # times as far from the median as the value before it. A heavy tail thins out without such a gap
+FEWEST = 8  # values that differ from the median, for any of them to count as usual
+IN_INPUTS = 0.03  # the share of those that may be outliers, beside one that always may
+IN_LABELS = 0.01  # less, since rare large amounts may be the very thing to predict
+
+
+def usual_range(values: np.ndarray, counts: np.ndarray, share: float) -> tuple[float, float]:
+    """The least and the greatest value that is no outlier. `values` ascend, and may be the bins of a histogram.
+
+    Rows at the median do not count, so a rare flag, or the amounts in a column of zeros, are no outliers.
+    """
+    median = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
+    distances = np.abs(values / 2 - median / 2)  # halved, as a difference may overflow
+    order = np.argsort(distances, kind="stable")[1:]
+    ranked, within = distances[order], np.cumsum(counts[order])
+    others = counts[order].sum()
+    few_beyond = (others - within[:-1] <= 1 + share * others) & (within[:-1] >= FEWEST)
+    gaps = np.flatnonzero(few_beyond & (ranked[1:] / JUMP > ranked[:-1]))
+    usual = values[distances <= ranked[gaps[0]]] if len(gaps) else values
+    return float(usual[0]), float(usual[-1])
+
+
+def outliers(numbers: np.ndarray, share: float = IN_INPUTS) -> np.ndarray:
+    """For each of these numbers, whether it is one. NaN is not."""
+    values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+    low, high = usual_range(values, counts, share) if len(values) else (0.0, 0.0)
+    return (numbers < low) | (numbers > high)
