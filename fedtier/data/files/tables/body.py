@@ -60,8 +60,9 @@ class Body:
         return [row[i].strip() for i in self.values if i < len(row) and kind(row[i]) == of_kind]
 
     def is_row(self, row: Sequence[str]) -> bool:
-        """Beyond doubt: it has a value wherever rows have one."""
-        return len(row) == self.width and 0 < len(self.values) == len(self.cells(row, "value"))
+        """Beyond doubt: it has a value in most places where rows have one, and a word in none of them."""
+        enough = 2 * len(self.cells(row, "value")) > len(self.values)
+        return len(row) == self.width and enough and not self.cells(row, "word")
 
     def is_names(self, row: Sequence[str]) -> bool:
         """It has no value, and a word other than one such as "<5" wherever rows have a value."""

@@ -58,11 +58,23 @@ def find_header(records: Sequence[Record], body: Body, reading: Reading) -> int:
             i * (comment and names),
         )
 
-    # The header stands above the first row. A line such as "Serial,1234" with a gap below it is none.
+    def is_setting(i: int) -> bool:
+        """Such as "Serial,1234", which is shorter than a row, or stands above a gap and a line of names."""
+        cells = records[i][1]
+        if (
+            kind(cells[0]) != "word"
+            or filled(cells) > 2
+            or any(row[0] == cells[0] for _, row in records[i + 1 : i + 3])
+        ):
+            return False
+        return len(body.used) > 2 or any(apart(j) and body.is_names(records[j + 1][1]) for j in range(i, i + 50))
+
+    # The header stands above the first row.
     rows = (i for i, (_, cells) in enumerate(records) if body.is_row(cells) and not COMMENT(cells[0]))
-    first = next((i for i in rows if not (apart(i) and kind(records[i][1][0]) == "word")), len(records) - 1)
+    first = next((i for i in rows if not is_setting(i)), len(records) - 1)
     below = records[first:][:50] if body.is_row(records[first][1]) else records[-50:]
     found = max(range(first + 1), key=likeness)
+    found = [cells for _, cells in records].index(records[found][1])  # not where it is written again
     stated = next((i for i, (line, _) in enumerate(records) if line == reading.header), found)
     # The setting is saved with a model, which also meets files that are laid out otherwise.
     cells = records[stated][1]

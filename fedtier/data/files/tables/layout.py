@@ -40,9 +40,9 @@ class Layout:
         self._header = header
         self._rows = [record for record in below[-50:] if not COMMENT(record[1][0])]
         self._keys = [key(cell) for cell in uncommented(header, self.body.width)[: reach(header)]]
-        # Whether the first column has values such as #12.
+        # Whether the first column has values such as #red, which look like comments.
         starts = [cells[0].lstrip() for cells in rows if len(cells) == self.body.width and kind(cells[0])]
-        marked = [cell for cell in starts if cell.startswith(_MARKS)]
+        marked = [cell for cell in starts if cell.startswith(_MARKS) and not _HASHED_VALUE(cell)]
         self._hashed = 2 * len(marked) > len(starts) or not all(map(COMMENT, marked))
         self._all_hashed = 2 * sum(1 for cell in marked if COMMENT(cell)) > len(starts)
         self._digits_first = 0 in self.body.values and not any(
@@ -69,20 +69,24 @@ class Layout:
         words, values, units = self.body.cells(cells, "word"), self.body.cells(cells, "value"), self.body.units(cells)
         if values:  # 1 is the unit of a ratio
             return units > len(values) and set(values) == {"1"}
-        others = [row for _, row in below[1:]]
-        if (
-            any(re.match(r"[<>]\s*\d", word) for word in words)
-            or recurs(cells, below)
-            or (cells in others and self._header not in others)
-        ):
+        if all(re.fullmatch(r"\d+[sdn]", cell) for cell in cells) and any(cell[-1] != "s" for cell in cells):
+            return True  # widths and types, in the USGS's files
+        others = [record for record in below[1:] if record[1] != self._header]
+        # Units come again only with the header.
+        again = len(others) == len(below) - 1 and any(row == cells for _, row in others)
+        if again or recurs(cells, others) or any(re.match(r"[<>]\s*\d", word) for word in words):
             return False
-        if len(words) < filled(cells):  # its other cells may be an id and a class, and L may be a size
-            return units > (max(map(len, words), default=0) == 1) or (self.body.is_names(cells) and len(set(words)) > 2)
-        return units > 0 or (self.body.is_names(cells) and len(set(words)) > 1)
+        if sum(cell.strip("- ").casefold() not in ("", "text") for cell in cells) <= len(words):
+            return units > 0 or (self.body.is_names(cells) and len(set(words)) > 1)
+        # Its other cells may be an id and a class, and L may be a size.
+        letters = all(len(word) == 1 and word.isalpha() for word in words)
+        return units > letters or (self.body.is_names(cells) and len(set(words)) > 2)
 
     def _is_note(self, cells: list[str]) -> bool:
         """A comment, or a message that cannot be a row. Whatever may be a row, even a broken one, is not."""
         first, body = cells[0].strip(), self.body
+        if first in ("#", "//") and "word" in map(kind, cells[1:2]):  # where spaces separate
+            first = " ".join(cells[:2])
         comment = bool(COMMENT(first) and not self._all_hashed)
         if kind(first) != "word" or (_HASHED_VALUE(first) and first != "#"):
             return False
@@ -151,7 +155,7 @@ class Layout:
         """SQL that holds for each line of the right width that `rows` may skip. `numbers` cannot hold a word."""
         tests = []
         if 0 not in numbers:
-            mark = r"[#/%;!*]+(\s|$)" if self._hashed and 0 not in self.body.values else "[#/%;!*]"
+            mark = r"[#/%;!*]+(\s|$)" if self._hashed and 0 not in self.body.values else r"([/%;!*]|#$|#\d*\D)"
             if self._digits_first:
                 absent = ", ".join(map(sql.literal, sorted(MISSING)))
                 word = f"regexp_matches(c0, '^\\s*({mark}|\\pL)') AND lower(trim(c0)) NOT IN ({absent})"
