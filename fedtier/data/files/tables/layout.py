@@ -38,6 +38,7 @@ class Layout:
                 "data.header to its line."
             )
         self._header = header
+        self._absent = {*map(key, reading.missing), *(key(w) for n in reading.notations.values() for w in n.missing)}
         self._rows = [record for record in below[-50:] if not COMMENT(record[1][0])]
         self._keys = [key(cell) for cell in uncommented(header, self.body.width)[: reach(header)]]
         # Whether the first column has values such as #red, which look like comments.
@@ -67,6 +68,8 @@ class Layout:
     def _is_units(self, cells: list[str], below: Sequence[Record]) -> bool:
         """Or descriptions. A first row that has only words such as "error" to show is still a row."""
         words, values, units = self.body.cells(cells, "word"), self.body.cells(cells, "value"), self.body.units(cells)
+        if words and self._absent.issuperset(map(key, words)):
+            return False
         if values:  # 1 is the unit of a ratio
             return units > len(values) and set(values) == {"1"}
         if all(re.fullmatch(r"\d+[sdn]", cell) for cell in cells) and any(cell[-1] != "s" for cell in cells):
@@ -88,7 +91,7 @@ class Layout:
         if first in ("#", "//") and "word" in map(kind, cells[1:2]):  # where spaces separate
             first = " ".join(cells[:2])
         comment = bool(COMMENT(first) and not self._all_hashed)
-        if kind(first) != "word" or (_HASHED_VALUE(first) and first != "#"):
+        if kind(first) != "word" or key(first) in self._absent or (_HASHED_VALUE(first) and first != "#"):
             return False
         marked = first.startswith(("#", "//")) and not self._hashed
         valued = bool(body.cells(cells, "value"))

@@ -208,3 +208,8 @@ def test_a_folder_gives_loggers_files_but_no_binary_ones_and_no_programs_log(tmp
     for name, content in {"a.dat": b"a\n1\n", "b.csv": b"a\n1\n", "c.dat": b"\0\1"}.items():
         (tmp_path / name).write_bytes(content)
     assert find(str(tmp_path)) == [tmp_path / "a.dat", tmp_path / "b.csv"]
+
+
+def test_words_that_are_listed_as_missing_make_a_row(tmp_path):
+    table = load(tmp_path, "a,b\noff,fault\n1,2\nno signal,\n3,4\n", missing=("off", "fault", "no signal"))
+    assert cells(table) == {"a": [None, 1, None, 3], "b": [None, 2, None, 4]}
