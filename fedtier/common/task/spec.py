@@ -2,6 +2,8 @@
 
 import functools
 import math
+from dataclasses import replace
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 from torch import Tensor
 
 from fedtier.common.task.codes import Coding
+from fedtier.common.task.examples import Examples, Rows
 from fedtier.common.task.schema import Schema
 
 BLOCK_VALUES = 1 << 20  # of inputs: so many may be made at once, whatever the size of a batch
+AnyRows = TypeVar("AnyRows", bound=Rows)
 
 
 class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
@@ -76,6 +80,12 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     def expanded(self, x: Tensor) -> Tensor:
         """The part of `inputs` that changes the shape. Rows that have the model's shape stay as they are."""
         return self.coding.expanded(x) if self.coding and x.shape[1:] == self.stored_shape else x
+
+    def at_hand(self, rows: AnyRows) -> AnyRows:
+        """For rows that are read many times. If they are few, it is quicker to expand them once."""
+        if self.coding and isinstance(rows, Examples) and len(rows) <= self.block_rows:
+            return replace(rows, x=self.expanded(rows.x))
+        return rows
 
     def stored(self, x: Tensor) -> Tensor:
         """The reverse of `expanded`, for the rows that release 0.1 left in a node's state."""

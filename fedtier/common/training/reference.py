@@ -57,6 +57,7 @@ class Loop:
         self.drawing: AbstractContextManager[object] = (
             Stream(job.seed) if model.traits.random or own_batches else nullcontext()
         )
+        self._rows = model.spec.at_hand(job.rows)
         self._received = split(model.layout.parameters, job.start.parameters)
         self._row_weights, offsets = job.row_weights, moved_to(job.offsets, model.device)
         self._task = replace(model.supervised, offsets=offsets) if model.supervised else model.task
@@ -68,7 +69,7 @@ class Loop:
     def inputs(self, step: int) -> Inputs:
         rows, model = self.job.batches[step], self.job.model
         rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm refuses a single row
-        return Inputs(model.batch(self.job.rows, rows), moved_to(self._row_weights[rows], model.device))
+        return Inputs(model.batch(self._rows, rows), moved_to(self._row_weights[rows], model.device))
 
     def loss(self, inputs: Inputs) -> Tensor:
         model, rows = self.job.model, len(inputs.row_weights)

@@ -108,9 +108,8 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
         offsets = torch.stack([none if job.offsets is None else job.offsets for job in jobs])[..., None].to(
             model.device
         )
-    few = len(rows) <= model.spec.block_rows  # then it is quicker to expand them once than at every step
-    x = resident(model.spec.expanded(rows.x) if few else rows.x, model.device)
-    ahead = STEPS_AHEAD_WITH_CODES if model.spec.coding and not few else STEPS_AHEAD
+    x = resident(model.spec.at_hand(rows).x, model.device)
+    ahead = STEPS_AHEAD_WITH_CODES if x.shape[1:] != model.spec.shape else STEPS_AHEAD
 
     def steps(start: int) -> Iterator[Batch]:
         numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + ahead))
