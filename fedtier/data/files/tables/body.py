@@ -59,6 +59,9 @@ class Body:
         """Those that stand in the columns of values."""
         return [row[i].strip() for i in self.values if i < len(row) and kind(row[i]) == of_kind]
 
+    def has_value(self, row: Sequence[str]) -> bool:
+        return any(kind(row[i]) == "value" for i in self.values if i < len(row))
+
     def is_row(self, row: Sequence[str]) -> bool:
         """Beyond doubt: it has a value in most places where rows have one, and a word in none of them."""
         enough = 2 * len(self.cells(row, "value")) > len(self.values)

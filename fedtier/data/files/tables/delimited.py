@@ -92,7 +92,7 @@ def _separator(lines: list[str], shown: Path, reading: Reading) -> str:
         if reach(names) < 2 or (below and body.width < 2):
             return False, 0, 0
         # Among numbers, a line without any is a note, and says nothing about the separator.
-        below = [r for r in below if not COMMENT(r[1][0]) and (body.cells(r[1], "value") or not body.values)] or below
+        below = [r for r in below if not COMMENT(r[1][0]) and (body.has_value(r[1]) or not body.values)] or below
         fitting = sum(reach(cells) <= len(names) and needed(names) <= len(cells) for _, cells in below)
         share = fitting / len(below) if below else 1
         if separator == " " and share < (0.8 if body.values else 1):

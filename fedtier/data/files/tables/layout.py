@@ -31,7 +31,7 @@ class Layout:
         at = find_header(records, self.body, reading)
         self.line, header = records[at]
         below = records[at + 1 :]
-        rows = [cells for _, cells in below if self.body.cells(cells, "value") or not self.body.values]
+        rows = [cells for _, cells in below if self.body.has_value(cells) or not self.body.values]
         if self.line != reading.header and is_data(header, [(0, cells) for cells in rows[:50]]):
             raise InputError(
                 f"{where} {self.line}: there are values where the header should be. Add a row of column names, or set "
@@ -94,7 +94,7 @@ class Layout:
         if kind(first) != "word" or key(first) in self._absent or (_HASHED_VALUE(first) and first != "#"):
             return False
         marked = first.startswith(("#", "//")) and not self._hashed
-        valued = bool(body.cells(cells, "value"))
+        valued = body.has_value(cells)
         if len(cells) < body.width or reach(cells) > max(body.width, len(self._keys)):
             return comment or marked or (0 in body.values and not valued and not re.match(r"[-+.]?\d", first))
         if not re.search(r"\w", first) and (0 not in body.values or (first != "#" and filled(cells) > 1)):
