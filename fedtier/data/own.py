@@ -167,5 +167,5 @@ def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
 
     with one_thread_per_operation():
         test, public, *devices = each(part, [cut.test, cut.public, *cut.devices.values()])
-    trained = {name: tamed(rows, cut.whole, cut.spec, name) for name, rows in zip(cut.devices, devices, strict=True)}
-    return test, tamed(public, cut.whole, cut.spec, "data.public"), trained
+    trained = {name: tamed(rows, cut.whole, cut.spec) for name, rows in zip(cut.devices, devices, strict=True)}
+    return test, tamed(public, cut.whole, cut.spec), trained

@@ -89,7 +89,7 @@ def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tupl
         y, rows = raw_labels(whole, settings, None)
         start = infer_spec(take(whole, rows), with_group(settings, whole), y.is_floating_point())
     whole = _fitting(tables, start)
-    return start, tamed(examples(whole, start), whole, start, "data.public")
+    return start, tamed(examples(whole, start), whole, start)
 
 
 def warn_of_overlap(public: str, test: str) -> None:
@@ -100,7 +100,7 @@ def warn_of_overlap(public: str, test: str) -> None:
 def file_examples(source: str, spec: TaskSpec, *, growing: bool = False) -> Examples:
     """Files that are `growing` are a device's, to train on."""
     found = labelled_files(source, spec, reading_for(spec, growing=growing))
-    return tamed(found.rows, found.whole, spec, source) if growing else found.rows
+    return tamed(found.rows, found.whole, spec) if growing else found.rows
 
 
 def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:

@@ -166,7 +166,8 @@ def why_useless(column: Column, sample: Sample) -> str | None:
 def is_category(column: Column) -> bool:
     """Whether its numbers are codes. Two values need no such treatment, and texts get it anyway."""
     numbers, words = _numbers(column), _words(column)
-    if column.time or column.texts or words & _AMOUNT or (numbers != numbers.round()).any():
+    has_words = (np.isnan(column.numbers) & (column.codes >= 0)).any()
+    if column.time or has_words or words & _AMOUNT or (numbers != numbers.round()).any():
         return False
     most = MOST_CATEGORIES if words & _CODE else FEW_VALUES
     return 3 <= len(levels_of(column).keys) <= min(most, len(numbers) // 5)

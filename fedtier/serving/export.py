@@ -20,6 +20,7 @@ from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.files import write_atomically
 from fedtier.common.task.spec import TaskSpec
+from fedtier.data.schema.encoding import reading_for
 from fedtier.data.table import Column, Table, key
 from fedtier.serving import graph
 from fedtier.serving.prediction import outputs_for, predictions, probabilities
@@ -100,7 +101,8 @@ def _made_up(spec: TaskSpec, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
     for feature in spec.schema.features:
         numbers, codes, texts = np.full(rows, np.nan), np.full(rows, -1, np.int32), []
         if feature.kind == "category":
-            texts = [*feature.categories, "a category that no row had"]
+            names = {key(word): word for word in reading_for(spec).notation(feature.name).names}
+            texts = [*(names.get(name, name) for name in feature.categories), "a category that no row had"]
             codes = rng.integers(-1, len(texts), rows, np.int32)
             feed[graph.input_name(feature)] = np.array([*texts, ""], object)[codes]
         else:

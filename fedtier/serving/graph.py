@@ -78,18 +78,17 @@ def _parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
         if names := [word for word in notation.names if key(word) not in map(key, missing)]:
             words = "|".join(f"(?i:{word})" if word.islower() else word for word in names)
             gap = add("And", gap, add("Not", add("RegexFullMatch", cells, pattern=f"{_SPACE}*(?:{words}){_SPACE}*")))
-        known, present = feature.categories, add("Not", gap)
+        known = feature.categories
         zeros = "" if any(map(spelling.PADDED, known)) else "0*"
         for name in known:
             found = add("RegexFullMatch", cells, pattern=pattern(filter(None, [name, twin_of(name, known)]), zeros))
-            yield add("And", found, present)
+            yield add("And", found, add("Not", gap)) if name in map(key, names) else found  # Na, but not NA
         if feature.gaps:
             yield gap
         return
     gap = add("Not", add("Less", add("Abs", cells), np.float64(np.inf)))  # NaN is less than nothing
-    for text in missing if feature.kind == "number" else ():
-        if not math.isnan(sentinel := spelling.number(text.strip(), schema.decimal or ".")):
-            gap = add("Or", gap, add("Equal", cells, np.float64(sentinel)))
+    for code in spelling.codes(missing, schema.decimal) if feature.kind == "number" else ():
+        gap = add("Or", gap, add("Equal", cells, np.float64(code)))
     bounded = add("Clip", cells, np.float64(feature.low), np.float64(feature.high)) if feature.kind == "date" else cells
     scaled = add("Div", add("Sub", bounded, np.float64(feature.centre)), np.float64(feature.scale))
     parts = [add("Cast", add("Clip", scaled, np.float64(-CLIP), np.float64(CLIP)), to=TensorProto.FLOAT)]

@@ -32,6 +32,21 @@ def test_onnx_takes_raw_columns_and_agrees_with_predict(cli, metrics):
     assert probabilities[:, 0] == pytest.approx([float(row["probability_Ill"]) for row in rows], abs=1e-5)
 
 
+def test_onnx_knows_codes_flags_names_and_each_columns_missing_values(cli):
+    texts = {"code": ["0042", "042", "7"], "flag": ["true", "false"], "area": ["EU", "NA", "", "n.d.", "US"]}
+    numbers = {"co": [1, 2, -200], "depth": [-200, -100, 0, 5]}
+    write("a.csv", {name: (cells * 300)[:300] for name, cells in (texts | numbers | {"label": "ab"}).items()})
+    train(cli, {"data.source": "a.csv", "data.public": 100, "data.missing": {"co": [-200], "area": ["n.d."]}}, "coded")
+    new = {"code": ["0042", "042", "42", "07", "7.0"], "flag": ["1", "0", "TRUE", "1.0", "2"]}
+    new |= {"area": ["NA", "na", "n.d.", "EU", ""], "co": [-200.0, 1, 2, 1, 1], "depth": [-200.0, 0, 5, 0, 0]}
+    write("new.csv", new)
+    rows = rows_of(succeed(cli, "predict", "coded", "new.csv", "--probabilities").stdout)
+    succeed(cli, "export", "coded", "coded.onnx")
+    feed = {name: np.array(cells, object if name in texts else np.float64) for name, cells in new.items()}
+    (probabilities,) = onnxruntime.InferenceSession("coded.onnx").run(["probabilities"], feed)
+    assert probabilities[:, 0] == pytest.approx([float(row["probability_a"]) for row in rows], abs=1e-5)
+
+
 def test_an_own_model_of_arrays_is_exported_in_the_labels_units(cli):
     Path("wave_net.py").write_text(
         "import torch\nfrom torch import nn\n"

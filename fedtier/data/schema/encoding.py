@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
@@ -101,6 +102,12 @@ def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArra
     else:
         y = torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32))
         absent, unseen = np.isnan(column.numbers), np.zeros(table.rows, bool)
+        if (wild := _wild(y.numpy())).any():
+            log.warning(
+                "%s: %d labels in column %r lie far from all others, the first at %s. Correct them if they are slips, "
+                "or list a code for no value in data.missing",
+                where, wild.sum(), column.name, table.place(int(wild.argmax())),
+            )  # fmt: skip
     if absent.any():
         log.warning(
             "%s: skipped %d rows without a label, the first at %s%s",
@@ -139,18 +146,18 @@ def warn_of_twins(column: str, values: Iterable[str], among: Sequence[str] = ())
         )  # fmt: skip
 
 
-def tamed(rows: Examples, table: Table, spec: TaskSpec, where: str) -> Examples:
+def _wild(y: np.ndarray) -> np.ndarray:
+    """Which scaled amounts are far from both the public ones and their own kind."""
+    far: np.ndarray = np.abs(y) > CLIP
+    return far & outliers(y, IN_LABELS) if far.any() else far
+
+
+def tamed(rows: Examples, table: Table, spec: TaskSpec) -> Examples:
     """Rows of `table` to train on, with wild amounts clipped: one would outweigh all others in the squared error."""
-    label, y = table.columns[key(spec.schema.label)], rows.y.numpy()
-    if spec.classes or label.released or not (wild := np.abs(y) > CLIP).any():
+    y = rows.y.numpy()
+    if spec.classes or table.columns[key(spec.schema.label)].released or not (wild := _wild(y)).any() or wild.all():
         return rows
-    if not (wild := wild & outliers(y, IN_LABELS)).any():
-        return rows
-    log.warning(
-        "%s: %d labels in column %r lie far from all others, and are clipped for training. Correct them if they are "
-        "slips, or list a code for no value in data.missing", where, wild.sum(), label.name,
-    )  # fmt: skip
-    return Examples(rows.x, torch.from_numpy(np.where(wild, y.clip(y[~wild].min(), y[~wild].max()), y)))
+    return replace(rows, y=torch.from_numpy(y.clip(y[~wild].min(), y[~wild].max())))
 
 
 def examples(table: Table, spec: TaskSpec) -> Examples:

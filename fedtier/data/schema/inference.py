@@ -130,14 +130,14 @@ def _widened(low: float, high: float) -> tuple[float, float]:
 
 def _usual_numbers(column: Column, share: float) -> np.ndarray:
     """Without gaps and outliers."""
-    numbers = column.numbers[~np.isnan(column.numbers)]
+    numbers: np.ndarray = column.numbers[~np.isnan(column.numbers)]
     if column.released or not (far := outliers(numbers, share)).any():
         return numbers
     log.warning(
         "column %r: %d of its %d public values lie far from all others, and do not count for its scale. Correct them "
         "if they are slips, or list a code for no value in data.missing", column.name, far.sum(), len(far),
     )  # fmt: skip
-    return numbers[~far]
+    return np.compress(~far, numbers)
 
 
 def _has_categories(column: Column) -> bool:
@@ -299,15 +299,15 @@ def _scaling(tensor: np.ndarray, settings: Data) -> Scaling:
     sizes = [size if size > 1 else np.inf for size in tensor.shape[1:]]
     axis = int(np.argmin(sizes))
     over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or sizes[axis] > MOST_CHANNELS)
-    values = np.ma.masked_invalid(tensor).astype(np.float64)
+    values = tensor.astype(np.float64)
     by_channel = np.moveaxis(values, axis + 1, 0) if axis + 1 not in over else [values]
     for number, channel in enumerate(() if settings.released else by_channel):
-        if (far := outliers(channel.data)).any():
+        if (far := outliers(channel)).any():
             log.warning(
                 "channel %d of the array: %d public values lie far from all others, and do not count for its scale",
                 number, far.sum(),
             )  # fmt: skip
-            channel.data[far] = np.nan
-    values = np.ma.masked_invalid(values)
-    centre, scale = (np.ma.filled(np.ma.atleast_1d(stat(axis=over)), 0) for stat in (values.mean, values.std))
+            channel[far] = np.nan
+    usual = np.ma.masked_invalid(values)
+    centre, scale = (np.ma.filled(np.ma.atleast_1d(stat(axis=over)), 0) for stat in (usual.mean, usual.std))
     return Scaling(axis, tuple(centre.tolist()), tuple(np.where(scale > 0, scale, 1.0).tolist()))

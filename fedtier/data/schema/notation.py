@@ -108,8 +108,13 @@ def agreed(tables: Sequence[Table], reading: Reading, *, known: bool) -> list[Ta
     for name, parts in columns.items():
         old = reading.notation(name)
         new = _with_styles(old, parts, overrule=reading.growing)
-        if new != old:
-            stale |= {id(part) for part in parts if _said([part], "open")}
+        if new != old and (unproven := {id(part) for part in parts if _said([part], "open")}):
+            stale |= unproven
+            if doubted := sum(bool(part.doubt) for part in parts):
+                log.warning(
+                    "column %r can be read in two ways in %d files, and is read as the other files prove. Check that "
+                    "they write it alike", parts[0].name, doubted,
+                )  # fmt: skip
         if (name in surely or not known) and (words := _names_in(parts, surely=name in surely, marks_gaps=marks_gaps)):
             log.warning(
                 "column %r: %s is taken as a name. If it stands for no value, list it in data.missing",

@@ -72,10 +72,11 @@ def test_a_decimal_comma_proves_nothing_about_points_nor_the_reverse():
     assert "data.decimal" in misfits(table_of([{"v": "1,234"}], spec), spec, labelled=False)[0]
 
 
-def test_one_devices_proof_serves_another_unless_a_third_contradicts_it():
+def test_one_devices_proof_serves_another_unless_a_third_contradicts_it(caplog):
     for name, dates in {"a": ["21/12/2024"], "b": ["03/04/2025"], "c": ["22/12/2024"]}.items():
         labelled(f"fleet/{name}.csv", v=dates, w=["950.000"] if name == "b" else ["1.073.220"])
     trial = trial_of(source="fleet")
+    assert "column 'v' can be read in two ways in 1 files" in caplog.text
     alone = file_examples("fleet/b.csv", trial.spec, growing=True)
     assert alone.x[0].equal(trial.devices["b"].x[0])
     assert first_row(trial.spec, v=["03/04/2025"], w=["950.000"]) == [APRIL_3, 950_000]
@@ -139,6 +140,14 @@ def test_leading_zeros_count_and_trailing_ones_do_not(caplog):
     assert spec.schema.is_new and "'0042' and '042'" in caplog.text
     rows = file_examples(labelled("d.csv", code=["042"], label=["042", "42", "1"]), spec)
     assert rows.y[:2].tolist() == [2, 0] and len(rows) == 40
+
+
+def test_a_code_keeps_its_zeros_on_a_device_that_has_nothing_like_it():
+    for name, codes in {"a": ["0042"], "b": ["042"], "c": ["V10"]}.items():
+        labelled(f"fleet/{name}.csv", code=codes)
+    trial = trial_of(source="fleet", public=60)
+    assert trial.spec.schema.features[0].categories == ("0042", "042", "v10")
+    assert file_examples("fleet/b.csv", trial.spec).x[0].equal(trial.devices["b"].x[0])
 
 
 @pytest.mark.parametrize(

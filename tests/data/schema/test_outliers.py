@@ -43,6 +43,7 @@ def test_one_slip_sets_the_scale_of_neither_a_column_nor_a_label(caplog):
     assert (feature.centre, feature.scale) == pytest.approx((PULSE.mean(), PULSE.std()))
     assert trial.spec.scale == pytest.approx(PULSE.std() / 7) and feature.high < 200
     assert "column 'pulse': 1 of its 101" in caplog.text and "column 'label': 1 of its 101" in caplog.text
+    assert "labels in column 'label' lie far from all others, the first at" in caplog.text
     assert all(rows.y.abs().max() < 4 for rows in (public(trial), *trial.devices.values()))
 
 

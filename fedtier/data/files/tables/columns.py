@@ -18,7 +18,7 @@ from fedtier.data.files import limits
 from fedtier.data.files.tables import spelling, sql
 from fedtier.data.files.tables.cells import Cells, Request, coded, fetch
 from fedtier.data.files.tables.margins import total_row, units_row
-from fedtier.data.files.tables.sheet import Sheet
+from fedtier.data.files.tables.sheet import SAMPLE, Sheet
 from fedtier.data.table import Codes, Column, Fact, Floats, Reading, Table, key
 
 Place = Callable[[int], str]
@@ -43,10 +43,8 @@ class Evidence:
 
     @property
     def has_codes(self) -> bool:
-        """Whether leading zeros tell something: beside words such as V10, or as in 0042 beside 042."""
-        padded = set(filter(spelling.PADDED, self.numbers))
-        unpadded = [text.lstrip("0") for text in self.numbers]
-        return bool(padded) and (self.words or len(set(unpadded)) < len(unpadded))
+        """Whether it has numbers such as 0042, whose spelling may count. Ids, which are slow to spell, do not."""
+        return any(map(spelling.PADDED, self.numbers)) and (self.words or len(self.numbers) <= SAMPLE // 2)
 
 
 @dataclass(frozen=True)
@@ -200,10 +198,11 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
         if values:
             numbers = np.where(np.isnan(numbers), worth[codes], numbers)
         if not style.time:
-            missing |= np.isin(worth, _absent_numbers(reading))
+            missing |= np.isin(worth, spelling.codes(reading.missing, reading.decimal))
         if missing.any():
             numbers[missing[codes]] = np.nan
-        kept = np.append((~missing & (np.isnan(worth) | (key(name) in reading.spelt)))[:-1], False)
+        spelt = key(name) in reading.spelt or (seen.has_codes and not reading.released)
+        kept = np.append((~missing & (np.isnan(worth) | spelt))[:-1], False)
         texts = list(map(spelling.unescaped, compress(words, kept.tolist())))
         recoded = np.full(len(kept), -1, np.int32)
         recoded[kept] = np.arange(len(texts))
@@ -211,7 +210,7 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
             recoded[kept], texts = coded(np.array(texts, object))
         codes = recoded[codes]
     if reading.missing and not style.time:
-        numbers[np.isin(numbers, _absent_numbers(reading))] = np.nan
+        numbers[np.isin(numbers, spelling.codes(reading.missing, reading.decimal))] = np.nan
     if not (style.time or reading.released):
         numbers = _with_truth(numbers, codes, texts)
     time: Any = style.time
@@ -227,10 +226,6 @@ def _with_truth(numbers: Floats, codes: Codes, texts: list[str]) -> Floats:
         return numbers
     truth = np.array([*(spelling.TRUTH.get(text.casefold(), math.nan) for text in texts), math.nan])
     return np.where(np.isnan(numbers), truth[codes], numbers)
-
-
-def _absent_numbers(reading: Reading) -> list[float]:
-    return [spelling.number(text.strip(), reading.decimal or ".") for text in reading.missing]
 
 
 def understood(name: str, cells: Cells, reading: Reading, place: Place, time: str = "") -> Column:

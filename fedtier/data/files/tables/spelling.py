@@ -85,6 +85,12 @@ def number(text: str, mark: str = ".") -> float:
     return value / 100 if text.endswith("%") else value
 
 
+def codes(missing: Iterable[str], mark: str | None) -> list[float]:
+    """The numbers among the spellings of a missing value. A CONFIG's own numbers have a point, whatever the mark."""
+    found = {number(text.strip(), each) for text in missing for each in (".", mark or ".")}
+    return sorted(value for value in found if not math.isnan(value))
+
+
 def either_mark(text: str) -> bool:
     return re.fullmatch(EITHER_MARK, _bare(text)) is not None
 
