@@ -57,17 +57,17 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
 
 def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     """Every column that a setting names must be there. Only the `whole` source need name devices and sites."""
-    named = {
+    named: dict[str, Sequence[str | None]] = {
         "data.label": [label_name(settings)],
         "data.categories": settings.categories,
         "data.values": [*settings.values],
     }
     if whole:
-        named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}  # type: ignore[list-item]
+        named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}
         named |= {
             "data.group": [settings.group or None],
             "data.missing": sorted(settings.missing_by_column.keys() - {"*"}),
-        }  # type: ignore[list-item]
+        }
     absent = {
         setting: [n for n in names if n is not None and key(n) not in {*table.columns, *table.skipped}]
         for setting, names in named.items()
