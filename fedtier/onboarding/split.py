@@ -202,9 +202,11 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
     categories = [name for name in data.categories if key(name) in only]
     fixed = {key(name) for name in categories} - set(map(key, data.values))
+    values: dict[str, Sequence[object]]
     values = {f.name: list(f.categories) for f in spec.schema.features if f.categories and key(f.name) not in fixed}
     if isinstance(data.public, str) or settings.model.start:
         values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
+    values |= {name: listed for name, listed in data.values.items() if key(name) == key(spec.schema.label)}
     drop = list(dict.fromkeys([*data.drop, *unshared]))
     found = {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
     # The server must not look for a repeated id anew, in the few rows that it has.

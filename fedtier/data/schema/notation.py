@@ -23,10 +23,10 @@ _CODE = re.compile("[A-Z]{2,5}").fullmatch
 
 
 def common_style(notations: Iterable[tuple[str, Notation]]) -> dict[str, str]:
-    """As settings, the decimal mark and the order of dates on which all columns agree."""
+    """As settings, what all columns agree on. `data.decimal` speaks for both signs, so both must have been seen."""
     known = [notation for _, notation in notations]
-    marks = {mark for notation in known for mark in (notation.point, notation.comma)}
-    found = {"data.decimal": marks - {""}, "data.dates": {notation.dates for notation in known} - {""}}
+    point, comma, dates = ({getattr(notation, field) for notation in known} - {""} for field in STYLES)
+    found = {"data.decimal": point if point == comma else set(), "data.dates": dates}
     return {setting: values.pop() for setting, values in found.items() if len(values) == 1}
 
 

@@ -6,6 +6,7 @@ import duckdb
 import pytest
 import torch
 
+from fedtier.common.config.loading import load_settings
 from fedtier.common.errors import InputError
 from fedtier.data.files import read
 from fedtier.data.files.tables import delimited
@@ -13,6 +14,7 @@ from fedtier.data.reading import file_examples
 from fedtier.data.schema.encoding import misfits, reading_for
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.trial import load_trial
+from fedtier.onboarding.split import split
 from fedtier.serving.rows import table_of
 from tests.data.trials import counted, save, settings_of, trial_of
 
@@ -172,6 +174,15 @@ def test_true_is_one_in_labels_and_features(source):
     torch.testing.assert_close([vars(rows) for rows in others], [vars(first)] * 2)
     for flags in ([True, False], [1.0, 0.0]):
         assert inputs(table_of([{"flag": flag} for flag in flags], spec), spec).equal(first.x[:2])
+
+
+def test_a_deployment_keeps_what_its_trial_proved():
+    source = labelled("t.csv", v=["21/12/2024", "01/12/2024"], w=["1.073.220", "0,5", "7"], label=["sit", "null"])
+    settings = settings_of({"topology.devices": 2}, source=source, public=20, values={"label": ["sit", "null"]})
+    split(settings, None, [], Path("out"), share_rows=True)
+    spec = load_trial(load_settings(Path("out/config.toml")), devices=False).spec
+    assert spec.classes == ("null", "sit")
+    assert first_row(spec, v=["03/04/2025"], w=["950.000"]) == [APRIL_3, 950_000]
 
 
 def test_a_released_run_goes_on_with_the_rows_as_they_were_encoded():
