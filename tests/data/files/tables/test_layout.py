@@ -120,7 +120,7 @@ def test_a_row_is_never_taken_for_a_comment_or_for_units(tmp_path, caplog, usual
         (
             "buoy.txt",
             "#YY  MM mm WVHT\n#yr  mo mn    m\n2024 03 00 1.66\n# a gap\n2024 04 10 2.5\n",
-            {"yy": [2024, 2024], "mm (upper case)": [3, 4], "mm (lower case)": [0, 10], "wvht": [1.66, 2.5]},
+            {"yy": [2024, 2024], "mm (upper case)": ["03", "04"], "mm (lower case)": ["00", "10"], "wvht": [1.66, 2.5]},
         ),
         ("numpy.txt", "# made by savetxt today\n# x y\n1.0 2.0\n3.0 4.0\n", {"x": [1, 3], "y": [2, 4]}),
         ("numbered.txt", "# x y\n1 5 6\n2 7 8\n", {"#": [1, 2], "x": [5, 7], "y": [6, 8]}),
