@@ -36,6 +36,7 @@ class Reading:
     ids: bool = False  # an .npz file's array is the model's input as whole numbers, even with two dimensions
     label: str | None = None  # names the class folders' column in a folder of images
     header: int | None = None  # the header's line, from 1; None: it is found
+    names: frozenset[str] = frozenset()  # a trained model's features as it spells them, which show the header
     growing: bool = False  # another program may be writing: a last line with no line end is left out
     owners: frozenset[str] = frozenset()  # keys of the columns that name devices and sites, where NA is a name
     released: bool = False  # as release 0.1 read: 007 is 7, and true is not 1

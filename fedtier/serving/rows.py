@@ -56,7 +56,7 @@ def table_of(rows: Any, spec: TaskSpec) -> Table:
 def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
     """The number of rows, and the values of each column by its `key`."""
     if hasattr(rows, "columns"):
-        names = column_names(list(map(str, rows.columns)), "rows")
+        names = column_names(list(map(str, rows.columns)), "rows", wanted)
         return len(rows), {key(name): np.asarray(rows[as_is]) for name, as_is in zip(names, rows.columns, strict=True)}
     if isinstance(rows, np.ndarray | torch.Tensor) and rows.ndim == 2:
         stems = {name.rstrip("0123456789") for name in wanted}
@@ -67,7 +67,7 @@ def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
     if not all(issubclass(kind, Mapping) for kind in set(map(type, listed))):
         raise InputError(f"rows must be a list of dicts or a DataFrame, with the columns {', '.join(wanted):.300}.")
     layouts = dict.fromkeys(map(tuple, listed))
-    keys = {layout: list(map(key, column_names(list(map(str, layout)), "rows"))) for layout in layouts}
+    keys = {layout: list(map(key, column_names(list(map(str, layout)), "rows", wanted))) for layout in layouts}
     if len(layouts) == 1:
         ((layout, names),) = keys.items()
         return len(listed), {name: [row[as_is] for row in listed] for name, as_is in zip(names, layout, strict=True)}

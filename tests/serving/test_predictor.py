@@ -81,7 +81,7 @@ def test_classes_are_spelt_as_the_labels_and_bad_rows_are_named(cli, metrics):
         ([rows[0] | {"seen": 5}], "holds numbers, not dates"),
         ([rows[0] | {"seen": "01/02/2024"}], "day or the month first"),
         ([rows[0] | {"seen": "2024-02-30"}], "2024-02-30"),
-        ([rows[0] | {"PULSE": 1}], "both called"),
+        ([rows[0] | {" pulse": 1}], "both called"),
         (rows[0], "a list of dicts"),
         (np.zeros((2, 5)), "a list of dicts"),
     ]:

@@ -16,7 +16,7 @@ from fedtier.common.errors import InputError
 from fedtier.data.files import limits
 from fedtier.data.files.tables.cells import Cells, coded
 from fedtier.data.files.tables.columns import Place, understood
-from fedtier.data.files.tables.header import column_names
+from fedtier.data.files.tables.header import column_names, expected
 from fedtier.data.table import Column, Reading, Table, key
 
 Array = npt.NDArray[Any]
@@ -132,7 +132,7 @@ def read(path: Path, reading: Reading, spell: bool = False) -> Table:
     rows, is_input = len(arrays[deepest]), reading.ids or arrays[deepest].ndim > 2
     tensor = _tensor(arrays.pop(deepest), reading.ids, place) if is_input else None
     flat = list(_flat(arrays))
-    names = column_names([name for name, _ in flat], str(path))
+    names = column_names([name for name, _ in flat], str(path), expected(reading))
     columns = {
         key(name): as_column(name, array, reading, place, spell)
         for name, (_, array) in zip(names, flat, strict=True)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import numpy as np
 import numpy.typing as npt
@@ -39,6 +40,7 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
         ids=spec.integers or spec.raw_bytes,
         label=schema.label,
         header=schema.header,
+        names=frozenset(feature.name for feature in schema.features),
         growing=growing,
         notations=dict(schema.notations),
     )
@@ -59,7 +61,10 @@ def misfits(table: Table, spec: TaskSpec, *, labelled: bool = True) -> list[str]
 
 
 def lacks(table: Table, names: Sequence[str]) -> str:
-    has = ", ".join(column.name for column in table.columns.values())
+    present = [column.name for column in table.columns.values()]
+    # The likely counterparts come first, since the list is cut short.
+    close = [match for name in names[:10] for match in get_close_matches(name, present, 1)]
+    has = ", ".join(dict.fromkeys([*close, *present]))
     return (
         f"{table.path} has no column {', '.join(map(repr, names)):.300}. "
         f"Add it, or correct the name; it has: {has:.300}."

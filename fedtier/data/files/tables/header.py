@@ -15,7 +15,7 @@ _MARK = re.compile(r"\s*(?:#+|//+|%+(?=\s))\s*(?=[^\s\d#])(?!of )")  # before a 
 
 def expected(reading: Reading) -> set[str]:
     """The names that the header is known to hold, if the file has those columns."""
-    return {reading.label} if reading.label else set()
+    return {*reading.names, *filter(None, [reading.label])}
 
 
 def uncommented(cells: list[str], width: int) -> list[str]:
@@ -107,11 +107,11 @@ def _with_case(name: str) -> str:
     return f"{name} ({'upper case' if name.isupper() else f'capitals {capitals}' if capitals else 'lower case'})"
 
 
-def column_names(cells: Sequence[str], place: str, known: Collection[str] | None = None) -> list[str]:
+def column_names(cells: Sequence[str], place: str, known: Collection[str] = ()) -> list[str]:
     """Without padding or line breaks. A column with no name keeps an empty one.
 
     Names are matched whatever their case, so those that differ only by case say which they have: "mm (lower case)".
-    Of these, one that is `known` as it is spelt stays as it is. With no `known` names at all, they are refused.
+    Of these, one that is `known` as it is spelt stays as it is.
     """
     if len(cells) > limits.COLUMNS:
         raise InputError(f"{place}: {len(cells):,} columns are more than the limit of {limits.COLUMNS:,}. Keep fewer.")
@@ -119,7 +119,7 @@ def column_names(cells: Sequence[str], place: str, known: Collection[str] | None
     counts = Counter(map(key, spelt))
     names = [
         _with_case(name)
-        if name and known is not None and name not in known and (counts[key(name)] > 1 or _with_case(name) in known)
+        if name and name not in known and (counts[key(name)] > 1 or _with_case(name) in known)
         else name
         for name in spelt
     ]

@@ -58,10 +58,8 @@ class Layout:
         self.skipped = {line for line, _ in records[: len(self._head)]} - {self.line}
 
         known = expected(reading)
-        bare = uncommented(header, self.body.width)
-        hashed_units = self.end > self.line and self._head[at + 1][0].startswith("#")
-        if COMMENT(header[0]) or hashed_units or key(bare[0]) in map(key, known):
-            header = bare
+        if key(header[0]) not in map(key, known):
+            header = uncommented(header, self.body.width)
         width = min(len(header), max(reach(cells) for cells in [header, *(cells for _, cells in below)]))
         self.names = column_names(header[:width], f"{where} {self.line}", known)
 

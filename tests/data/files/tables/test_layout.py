@@ -213,3 +213,16 @@ def test_a_folder_gives_loggers_files_but_no_binary_ones_and_no_programs_log(tmp
 def test_words_that_are_listed_as_missing_make_a_row(tmp_path):
     table = load(tmp_path, "a,b\noff,fault\n1,2\nno signal,\n3,4\n", missing=("off", "fault", "no signal"))
     assert cells(table) == {"a": [None, 1, None, 3], "b": [None, 2, None, 4]}
+
+
+def test_a_trained_models_names_show_the_header_and_how_it_spelt_its_columns(tmp_path):
+    def names(content, *features):
+        return [
+            column.name for column in load(tmp_path, content, label="y", names=frozenset(features)).columns.values()
+        ]
+
+    assert names("Meadow,North\ntemp,wind\n1,2\n", "temp", "wind") == ["temp", "wind"]
+    assert names("#rooms,area\n1,2\n") == ["rooms", "area"]
+    assert names("#rooms,area\n1,2\n", "#rooms") == ["#rooms", "area"]
+    assert names("MM,area\n1,2\n", "MM (upper case)") == ["MM (upper case)", "area"]
+    assert names("pulse,PULSE\n1,2\n", "pulse") == ["pulse", "PULSE (upper case)"]
