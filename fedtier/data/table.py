@@ -33,6 +33,8 @@ class Reading:
     spelt: frozenset[str] = frozenset()  # keys of the columns whose numbers keep their spelling too
     skipped: frozenset[str] = frozenset()  # keys of the columns that need not be read
     image: tuple[int, int, int] | None = None  # (channels, height, width); None: what the images suggest
+    pixel_max: int | None = None  # the model takes bytes, up to this
+    bright: float | None = None  # the model takes pixels in their files' own units, up to about this
     ids: bool = False  # an .npz file's array is the model's input as whole numbers, even with two dimensions
     label: str | None = None  # names the class folders' column in a folder of images
     header: int | None = None  # the header's line, from 1; None: it is found

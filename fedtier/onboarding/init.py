@@ -13,7 +13,9 @@ from fedtier.common.config.settings import BUILT_IN, Data, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import own_factory
 from fedtier.common.model.saved import load_saved
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import with_fitting_files
+from fedtier.data.files import find
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names
 from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
@@ -68,7 +70,7 @@ def first_config(settings: Settings) -> str:
     start = load_saved(Path(settings.model.start)).spec if settings.model.start else None
     trial = load_trial(settings, start)  # which also shows that the CONFIG works
     spec = trial.spec
-    if spec.pixel_max and min(spec.shape[1:], default=0) >= LEAST_SIDE and len(spec.shape) == 3 and not start:
+    if _has_images(spec, settings.data) and min(spec.shape[1:]) >= LEAST_SIDE and not start:
         draft.propose("model.source", "cnn", "A small convolutional network, as the inputs are images.")
     for name, value in schedule(draft.settings(), trial).items():
         draft.values.setdefault(name, value)
@@ -78,6 +80,14 @@ def first_config(settings: Settings) -> str:
         log.warning("%s", warning)
     heading = ["Written by `fedtier init`. Check its guesses, then run `fedtier simulate` on this file.", _size(trial)]
     return config_text([*heading, *(f"WARNING: {text}." for text in draft.warnings)], draft.values, draft.remarks)
+
+
+def _has_images(spec: TaskSpec, data: Data) -> bool:
+    """An array of other than bytes may as well be a recording, unless it is square."""
+    if len(spec.shape) != 3 or not spec.schema.scaling:
+        return len(spec.shape) == 3 and bool(spec.pixel_max)
+    is_array = find(str(data.source))[0].suffix.lower() == ".npz"
+    return not is_array or (spec.shape[0] in (1, 3) and spec.shape[1] == spec.shape[2])
 
 
 def _find_ids(draft: Draft, settings: Settings) -> None:

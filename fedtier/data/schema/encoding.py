@@ -29,7 +29,8 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
     """How to read a file for a task that is already known."""
     schema = spec.schema
     spelt = {key(feature.name) for feature in schema.features if feature.kind == "category"}
-    image = (spec.shape[0], spec.shape[1], spec.shape[2]) if spec.pixel_max and len(spec.shape) == 3 else None
+    scaling, shape = schema.scaling, spec.shape
+    image = (shape[0], shape[1], shape[2]) if (spec.pixel_max or scaling) and len(shape) == 3 else None
     spelt |= {key(schema.label)} if spec.classes else set()
     return Reading(
         schema.missing,
@@ -37,6 +38,8 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
         schema.decimal,
         frozenset(spelt),
         image=image,
+        pixel_max=None if scaling else spec.pixel_max or 255,
+        bright=max(scaling.centre) + 2 * max(scaling.scale) if scaling else None,
         ids=spec.integers or spec.raw_bytes,
         label=schema.label,
         header=schema.header,
