@@ -184,7 +184,8 @@ def _tensor(path: Path, files: Sequence[Path], reading: Reading) -> Array:
                 f"{reading.bright:.3g}. Save it as those images were."
             )
         return _stacked(files, shape, deep)
-    tensor = _at_best_depth(files, shape, deep) if deep.any() and not reading.pixel_max else _stacked(files, shape)
+    as_bytes = reading.pixel_max or reading.released or not deep.any()
+    tensor = _stacked(files, shape) if as_bytes else _at_best_depth(files, shape, deep)
     if reading.pixel_max and deep.any() and 16 * int(tensor[deep].max()) < reading.pixel_max:
         log.warning(
             "%s: the 16-bit images are nearly black beside those that the model was trained on. Unless they are meant "

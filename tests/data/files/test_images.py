@@ -114,7 +114,8 @@ def test_depths_are_mixed_only_on_one_scale(tmp_path, caplog):
     for reading in (Reading(), Reading(bright=4000)):
         with pytest.raises(InputError, match=r"a\.png has 8 bits a pixel"):
             read(tmp_path, reading)
-    assert read(tmp_path, Reading(pixel_max=255)).tensor.ravel().tolist() == [200, 12]
+    for reading in (Reading(pixel_max=255), Reading(released=True)):
+        assert read(tmp_path, reading).tensor.ravel().tolist() == [200, 12]
     assert "nearly black" in caplog.text
 
 
