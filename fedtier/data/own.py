@@ -81,7 +81,7 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     test, rest, raw = rows[tested], rows[~tested], from_numpy(raw.numpy()[~tested])
     taken = np.empty(0, np.int64) if isinstance(data.public, str) else public_rows(raw, settings, groups_of(rest))
     needed = 0 if isinstance(data.public, str) or data.public == 0 else 1 if raw.is_floating_point() else 2  # labels
-    if group is not None and len(raw[taken].unique()) < min(needed, len(raw.unique())):
+    if group is not None and len(np.unique(raw.numpy()[taken])) < min(needed, len(np.unique(raw.numpy()))):
         raise _too_few(data, group[rows], "public")
     # With no public rows at all, which only a trial can do, the devices' rows stand in for them.
     basis = rest[taken] if len(taken) else rest[:: max(1, len(rest) // 100_000)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fedtier.common.errors import InputError
 from fedtier.data.files import limits, search
@@ -42,7 +42,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{path}: cannot be read as an image of a known kind. Replace or remove it.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from None
@@ -101,7 +101,7 @@ def _values(path: Path, shape: Shape) -> Array:
     if not np.isfinite(values).all():
         raise InputError(f"{path}: a pixel is NaN or infinite. Fill it, or remove the image.")
     planes = map(Image.fromarray, values.transpose(2, 0, 1))
-    return np.stack([plane.resize((shape[2], shape[1]), Image.Resampling.BILINEAR) for plane in planes])
+    return np.array([plane.resize((shape[2], shape[1]), Image.Resampling.BILINEAR) for plane in planes])
 
 
 def _each(files: Sequence[Path], work: Callable[[int], None]) -> None:
@@ -160,8 +160,8 @@ def _at_best_depth(files: Sequence[Path], shape: Shape, deep: Array) -> Array:
         whole_range = sixteen and high - low >= WIDE and not any(map(_has_fractions, files))
     elif not (whole_range := sixteen and top >= WIDE) and not 1 < top <= 255:
         raise InputError(
-            f"{files[deep.argmin()]} has 8 bits a pixel, and {files[deep.argmax()]} has more, on another scale: such "
-            f"images reach {top:g}. Save all of them alike."
+            f"{files[int(deep.argmin())]} has 8 bits a pixel, and {files[int(deep.argmax())]} has more, on another "
+            f"scale: such images reach {top:g}. Save all of them alike."
         )
     return _stacked(files, shape) if whole_range else tensor
 
@@ -180,7 +180,7 @@ def _tensor(path: Path, files: Sequence[Path], reading: Reading) -> Array:
     if reading.bright is not None:
         if not deep.all() and not 2 < reading.bright <= 512:
             raise InputError(
-                f"{files[deep.argmin()]} has 8 bits a pixel, but the model was trained on values of up to about "
+                f"{files[int(deep.argmin())]} has 8 bits a pixel, but the model was trained on values of up to about "
                 f"{reading.bright:.3g}. Save it as those images were."
             )
         return _stacked(files, shape, deep)
