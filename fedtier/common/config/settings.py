@@ -256,6 +256,12 @@ class Client(Sender):
     """Whether a device allows for its own mix of classes, so that its update does not pull the model towards it."""
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
+    holdout: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """Share of its rows that a device keeps for scoring. Unset: 0.2 for personal models or with no test rows; else 0."""
+    local: Names = Field(default_factory=list)
+    """Globs of the parameters and buffers that never leave the device, as a list."""
+    personalise: bool = False
+    """Whether a device adapts the final model to its own rows, and keeps that if it scores better."""
     train: Annotated[list[str], Field(min_length=1)] = Field(default_factory=lambda: ["*"])
     """Globs of the parameters to train, as a list. The others stay frozen."""
 
