@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from fedtier.client.foreign import ForeignClient
+from fedtier.client.holdout import DeviceRows, divided
 from fedtier.client.local import Prepared, finish, prepare
 from fedtier.client.rows import Loader
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Reply, Request
-from fedtier.common.protocol.run_setup import RunSetups
+from fedtier.common.protocol.run_setup import RunSetup, RunSetups
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
 from fedtier.common.training.trainer import train
@@ -30,6 +31,7 @@ class DeviceNode:
         """A `Loader` is called once, when the run is known. `install` is given the run's final model."""
         self.name, self._source, self._install = name, source, install
         self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
+        self._rows: DeviceRows | None = None
 
     @property
     def size(self) -> int:
@@ -50,8 +52,14 @@ class DeviceNode:
             return Reply(instruction.round_id, "stored")
         if isinstance(self._source, ForeignClient):
             return self._source.reply(instruction, self._outbox)
-        if callable(self._source):
-            self.name, self._source = self._source(instruction.setup)
-        if not len(self._source):
+        if not len(rows := self.rows(instruction.setup).training):
             return Reply(instruction.round_id, "abstained", reason="no rows")
-        return prepare(instruction, self.name, self._source, self._outbox)
+        return prepare(instruction, self.name, rows, self._outbox)
+
+    def rows(self, setup: RunSetup) -> DeviceRows:
+        assert not isinstance(self._source, ForeignClient), "a user's own client keeps its rows to itself"
+        if self._rows is None:
+            if callable(self._source):
+                self.name, self._source = self._source(setup)
+            self._rows = divided(self._source, setup.settings, self.name)
+        return self._rows

@@ -83,12 +83,12 @@ def remembered(load: Loader, store: Store) -> Loader:
     def once(setup: RunSetup) -> tuple[str, Rows]:
         if (saved := store.get(NodeKey.ROWS)) and (name := store.get(NodeKey.ROWS_OF)):
             tensors = safetensors.torch.load(saved)
-            rows = Examples(setup.model.spec.stored(tensors["x"]), tensors["y"])
+            rows = Examples(setup.model.spec.stored(tensors["x"]), tensors["y"], tensors.get("group"))
             log.info("keeping the %d rows that this run began with", len(rows))
             return name.decode(), rows
         found, read = load(setup)
         if isinstance(read, Examples):
-            store.put(NodeKey.ROWS, safetensors.torch.save(vars(read)))
+            store.put(NodeKey.ROWS, safetensors.torch.save({k: v for k, v in vars(read).items() if v is not None}))
             store.put(NodeKey.ROWS_OF, found.encode())
             store.commit()
         return found, read

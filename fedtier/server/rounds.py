@@ -22,6 +22,7 @@ from fedtier.common.training.baselines import batch_alone, steps_alone, trained_
 from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.server.advice import advice
+from fedtier.server.device_scores import with_holdout
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.gate import objection
 from fedtier.server.plan import Plan
@@ -57,7 +58,7 @@ class Summary(TypedDict):
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
-    strategy = ServerStrategy.for_fleet(folder.run, plan.settings, plan.model, plan.pools, plan.own)
+    strategy = ServerStrategy.for_fleet(folder.run, with_holdout(plan), plan.model, plan.pools, plan.own)
     strategy.restore(Scope(folder.store, SERVER_SCOPE))
     # No fingerprint covers a model's code, but a change in that code shows in the test loss.
     if (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):

@@ -27,6 +27,7 @@ class Indexed(Protocol):
 class Examples:
     x: Tensor  # (rows, ...), as stored: `TaskSpec.inputs` makes a model's inputs of them
     y: Tensor  # (rows,): int64 class numbers, or float32 targets
+    group: Tensor | None = None  # (rows,): int64 from 0, where a device's rows have a `data.group`
 
     def __len__(self) -> int:
         return len(self.y)
@@ -36,7 +37,8 @@ class Examples:
 
     def take(self, rows: Indices) -> Self:
         index = torch.from_numpy(rows)
-        return type(self)(self.x.index_select(0, index), self.y.index_select(0, index))
+        group = None if self.group is None else self.group.index_select(0, index)
+        return type(self)(self.x.index_select(0, index), self.y.index_select(0, index), group)
 
     def none(self) -> Self:
         return self.take(np.empty(0, np.int64))

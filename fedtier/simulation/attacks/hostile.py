@@ -63,7 +63,6 @@ class Attacker(DeviceNode):
         elif attack.kind in IN_THE_ROWS and len(rows):
             rows = attacks.flipped_labels(in_memory(rows), spec)
         super().__init__(name, rows, store, setups)
-        self._rows = rows
         # The other kinds are made of the honest devices' updates, as long as there are some.
         self._trains = attack.kind in ("sign", *IN_THE_ROWS) or attack.fraction > 0.8
 
@@ -73,7 +72,8 @@ class Attacker(DeviceNode):
             return step
         if not self._trains:
             return unchecked([step], [Trained(step.instruction.weights, {})])[0]
-        return dataclasses.replace(step, job=job_for(step.instruction, self.name, self._rows, self._rows.none()))
+        rows = self.rows(step.instruction.setup).training
+        return dataclasses.replace(step, job=job_for(step.instruction, self.name, rows, rows.none()))
 
 
 def unchecked(

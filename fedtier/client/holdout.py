@@ -1,0 +1,42 @@
+"""Which of a device's rows are kept out of training, to score models on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedtier.common.config.settings import Settings
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples, Rows
+from fedtier.common.task.sampling import strata
+from fedtier.data.splits.grouped import holdout
+
+
+@dataclass(frozen=True)
+class DeviceRows:
+    """No row is in two parts. The last two may be empty."""
+
+    training: Rows
+    steering: Rows  # what choices are made on, and what each round is scored on
+    reported: Rows  # scored once, at the end, so that no choice flatters the result
+
+
+def divided(rows: Rows, settings: Settings, name: str) -> DeviceRows:
+    """Hold out `client.holdout` of the rows, half for each purpose. At least one row is left to train on."""
+    if not (share := settings.client.holdout) or len(rows) < 2:
+        return DeviceRows(rows, rows.none(), rows.none())
+    rng = generator(settings.seed, "holdout", name)
+    training, held = _parted(rows, share, rng)
+    reported, steering = _parted(held, 0.5, rng)
+    return DeviceRows(training, steering, reported)
+
+
+def _parted(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """The rest, and about `share` of each class. Groups stay whole, unless there are too few to spare one."""
+    chosen = np.zeros(len(rows), bool)
+    if isinstance(rows, Examples) and rows.group is not None and len(rows):
+        chosen = holdout(rows.y, rows.group.numpy(), share, rng)
+    if not chosen.any() and (count := min(round(share * len(rows)), len(rows) - 1)) > 0:
+        # Evenly spaced along the classes: rounding class by class would hold out nothing of a small device.
+        places = (np.arange(count) + rng.random()) * len(rows) / count
+        chosen[np.concatenate(strata(rows.y, rng))[places.astype(np.int64)]] = True
+    return rows.take(np.flatnonzero(~chosen)), rows.take(np.flatnonzero(chosen))
