@@ -6,7 +6,11 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+
 from fedtier.common.aggregation.scoring import ValidationSet, validation_set
+from fedtier.common.aggregation.verdicts import FAILED_VALIDATION
 from fedtier.common.compression.outbox import Outbox, drafts
 from fedtier.common.compression.update import Update, Weights, difference, finite
 from fedtier.common.config.settings import DEFAULT_STEPS, Client
@@ -14,6 +18,7 @@ from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.task.datasets import in_memory
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.sampling import batches_by_epochs, batches_by_steps, first_sample, public_weights, sampled
 from fedtier.common.training.job import Job, Trained, job_under, whitening_under
@@ -59,8 +64,25 @@ class Prepared(Work):
 
 def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox) -> Prepared:
     validation = self_validation_for(instruction)
-    job = replace(job_for(instruction, name, rows, validation.sample.rows), whitening=validation.whitening)
+    rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
+    unlike = outbox.balance_after(-2 if rejected else 0) < 0 and has_sound_labels(rows, validation.sample)
+    job = replace(job_for(instruction, name, rows, validation.sample.rows, unlike), whitening=validation.whitening)
     return Prepared(instruction, len(rows), validation, outbox, job)
+
+
+def has_sound_labels(rows: Rows, sample: ValidationSet) -> bool:
+    """False if the model gets hardly any of these rows right, although their inputs resemble the first sample's."""
+    if len(sample.rows) < 2:
+        return False
+    model, some = sample.model, rows.take(np.arange(0, len(rows), math.ceil(len(rows) / len(sample.rows))))
+    losses = validation_set(model, sample.base, some, torch.ones(len(some))).base_losses
+    if losses.quantile(0.25) < sample.guessing_loss / 2:
+        return True
+    if not model.supervised:  # a user's task does not tell inputs from labels
+        return False
+    own, public = (model.inputs(in_memory(part).x).flatten(1).float() for part in (some, sample.rows))
+    usual = torch.cdist(public, public).fill_diagonal_(math.inf).amin(1)
+    return bool(torch.cdist(own, public).amin(1).median() > 2 * usual.median())
 
 
 def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> SelfValidation:
@@ -78,8 +100,8 @@ def self_validation_for(instruction: TrainInstruction) -> SelfValidation:
     return found
 
 
-def job_for(instruction: TrainInstruction, name: str, own: Rows, sample: Rows) -> Job:
-    """Train on the device's rows together with the first sample."""
+def job_for(instruction: TrainInstruction, name: str, own: Rows, sample: Rows, unlike: bool = False) -> Job:
+    """Train on the device's rows together with the first sample. `unlike`: its rows are unlike the public ones."""
     settings = instruction.setup.settings.client
     # A flat round draws as a first edge round does, so that edges alone change nothing.
     keys = (
@@ -89,7 +111,10 @@ def job_for(instruction: TrainInstruction, name: str, own: Rows, sample: Rows) -
         max(1, instruction.round_id.edge),
         name,
     )
-    if settings.mix and len(sample) > settings.mix * len(own):
+    if settings.mix and unlike and len(sample):
+        # What such a device has to teach is of use only if it leaves the model as good on the public rows.
+        sample = sample.take(np.resize(generator(*keys, "mix").permutation(len(sample)), len(own)))
+    elif settings.mix and len(sample) > settings.mix * len(own):
         # Every device has the same sample. Where it outnumbers their own rows, the fleet learns little else.
         sample = sampled(
             sample, math.ceil(settings.mix * len(own)), instruction.setup.settings, generator(*keys, "mix")
@@ -130,10 +155,11 @@ def finish(prepared: Sequence[Work], trained: Sequence[Trained]) -> list[Reply]:
         passed = validate(validation, [drafted[i].outgoing.update for i in own], setup.settings.client.tolerance)
         for i, valid in zip(own, passed, strict=True):
             one, draft = prepared[i], drafted[i]
+            one.outbox.balance_after(1 if valid else -1)
             if valid:
                 one.outbox.sent(one.instruction, draft)
                 replies[i] = Reply(one.instruction.round_id, "update", draft.in_reply(), one.examples)
                 replies[i] = replies[i].with_metrics(trained[i].metrics)
             else:
-                replies[i] = Reply(one.instruction.round_id, "abstained", reason="validation")
+                replies[i] = Reply(one.instruction.round_id, "abstained", reason=FAILED_VALIDATION)
     return replies

@@ -10,9 +10,6 @@ from fedtier.common.training.decay import decay_for, effective_rows, follows_dat
 from fedtier.data.trial import Trial
 
 UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
-MUCH_DATA = 5000  # effective rows
-SHORT_VISIT = 50  # steps
-BOLD_RATE = 0.15
 STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 
@@ -34,12 +31,4 @@ def suited(settings: Settings, trial: Trial) -> Settings:
             chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
         else:
             chosen["steps"] = STEPS[1]
-        # With much data and short visits, the rounds end long before the model has learnt what it could.
-        if (
-            trial.spec.classes
-            and effective >= MUCH_DATA
-            and usual <= SHORT_VISIT
-            and "lr" not in client.model_fields_set
-        ):
-            chosen["lr"] = BOLD_RATE
     return settings.model_copy(update={"client": client.model_copy(update=chosen)})

@@ -47,9 +47,9 @@ class ServerStrategy(Aggregator):
         return self._final()[0]
 
     def _final(self) -> tuple[Weights, bytes | None]:
-        """A repaired model travels whole, as compression would leave out part of the repair."""
-        if self.state.repaired is not None:
-            return Weights(self.state.repaired, self.state.weights.buffers), None
+        """A chosen model travels whole. It is far from the last round's, and compression would leave out too much."""
+        if self.state.chosen:
+            return self.state.chosen, None
         return self._reachable(self.state.average, self.state.weights)
 
     def _nearest_to(self, average: Weights | None, last: Weights) -> tuple[Weights, bytes | None]:
@@ -62,7 +62,7 @@ class ServerStrategy(Aggregator):
         """The children, ready to be sent the run's model. No round may follow."""
         assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
         (weights, change), feed = self._final(), self.children.feed
-        if change or self.state.repaired is not None:
+        if change or self.state.chosen:
             feed.follow(feed.anchor, [change] if change else [], digest_of_weights(weights), weights)
         self.children.prepare_delivery(final, weights)
         return self.children

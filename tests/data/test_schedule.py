@@ -46,8 +46,5 @@ def test_the_users_choices_and_other_models_are_left_alone():
         assert (client.steps, client.epochs, client.decay) == (None, None, None)
 
 
-def test_much_data_in_short_visits_gets_a_higher_rate_unless_one_is_set():
-    usual = settings_of({}).client.lr
-    assert client_for([300] * 20).lr > usual
-    assert client_for([300] * 5).lr == client_for([1000] * 20).lr == usual
-    assert client_for([300] * 20, {"client.lr": usual}).lr == usual
+def test_no_amount_of_data_raises_the_rate():
+    assert client_for([300] * 20).lr == settings_of({}).client.lr

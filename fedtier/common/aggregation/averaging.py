@@ -1,6 +1,7 @@
 """The steps that move the model: the mean of the updates, fine-tuning, momentum and the running average."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from fedtier.common.compression.update import Update, Weights, applied, differen
 from fedtier.common.task.examples import Rows
 from fedtier.common.training.trainer import train
 
+MOST_WEIGHT = 2.0  # times that of the median sender
 RECENCY = 6
 SHRINKS = (0.0, 0.03, 0.1)
 OVERSHOOT = 1.2  # times the loss without momentum; a little worse now is what makes momentum faster later
@@ -23,6 +25,17 @@ class WeighByExamples(Step):
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
         weighed = {name: replace(one, share=one.share * one.examples) for name, one in updates.items()}
         return without(state, weighed, {name: "no examples" for name, one in updates.items() if not one.examples})
+
+
+class WeighByBoundedExamples(Step):
+    """By the rows claimed, but within a factor of the median claim, so that no lie gains much."""
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not updates:
+            return StepResult(state, updates)
+        usual = statistics.median_low(one.examples for one in updates.values()) or 1
+        weights = {name: min(MOST_WEIGHT, max(1 / MOST_WEIGHT, one.examples / usual)) for name, one in updates.items()}
+        return StepResult(state, {name: replace(one, share=one.share * weights[name]) for name, one in updates.items()})
 
 
 def moved_by(round: Round, state: State, step: Update) -> State:
@@ -140,3 +153,17 @@ class RunningAverage(Step):
         share, before = (RECENCY + 1) / (round.id.server + RECENCY), state.average or round.start.weights
         average = Weights(before.parameters.lerp(state.weights.parameters, share), state.weights.buffers)
         return StepResult(replace(state, average=average), updates)
+
+
+class KeepBest(Step):
+    """Early stopping: the run's model stays that of an earlier round while that has the lower loss on the held rows.
+
+    Not for classes, whose loss rises with the model's confidence while its accuracy still grows.
+    """
+
+    def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if round.model.spec.classes or round.id.server == 1:
+            return StepResult(state, updates)
+        latest, earlier = state.average or state.weights, state.chosen or round.start.average or round.start.weights
+        best = best_of(round.validation, [latest, earlier])
+        return StepResult(replace(state, chosen=None if best is latest else best), updates)

@@ -2,11 +2,13 @@
 
 from fedtier.common.aggregation.averaging import (
     FineTune,
+    KeepBest,
     KeepFinite,
     Mean,
     Momentum,
     RunningAverage,
     Shrink,
+    WeighByBoundedExamples,
     WeighByExamples,
 )
 from fedtier.common.aggregation.publishing import Publish
@@ -29,6 +31,7 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
     return _chosen(
         WeighByExamples() if edge.weighting == "examples" else None,
         Screen() if edge.screen else None,
+        WeighByBoundedExamples() if edge.weighting == "bounded" else None,
         combine or Mean(edge.gain),
         FineTune(shared, edge.steps, checked=edge.screen) if edge.steps else None,
         KeepFinite(),
@@ -43,6 +46,7 @@ def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combin
     return _chosen(
         WeighByExamples() if server.weighting == "examples" else None,
         Screen() if server.screen else None,
+        WeighByBoundedExamples() if server.weighting == "bounded" else None,
         Select(server.keep) if server.keep != "all" else None,
         combine or Mean(edge.gain if flat else 1.0),
         FineTune(shared, edge.steps, checked=server.screen) if flat and edge.steps and not combine else None,
@@ -51,5 +55,6 @@ def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combin
         KeepFinite(),
         Publish(way_down) if way_down else None,
         RunningAverage() if server.averaging else None,
+        KeepBest() if server.best else None,
         Unlearn(shared) if server.unlearn else None,
     )

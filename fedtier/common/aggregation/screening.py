@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import msgspec
 import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
-from fedtier.common.aggregation.reputation import Reputations, Scale
+from fedtier.common.aggregation.reputation import MOST_EVIDENCE, MOST_REPUTATION, Reputations, Scale
 from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
-from fedtier.common.aggregation.votes import votes
+from fedtier.common.aggregation.votes import crowds, sketch
 from fedtier.common.compression.update import Update, difference
 from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.task.examples import Rows
@@ -22,7 +21,7 @@ MOST_HARM = 0.15  # of the loss of a model that guesses
 SOME_HARM = 0.01  # from which a large update that points the wrong way counts against its sender
 LONGEST = 2.0  # times the reference update's length, and times its effect
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
-FULL_YIELD = 0.6  # effect per length, of the reference update's; a noisier update counts for less
+USUAL_YIELD = (0.5, 1.5)  # effect per length, of the reference update's; outside of this, a sender loses trust
 LEAST_YIELD = 0.15  # below which its sender has to earn a reputation
 REFERENCE_FADING = 0.95  # a round on which the held rows happen to be easy must not bring learning to a halt
 SCALE_GROWTH = 1.5  # of the round's number, at which a new reference is due: the scale settles as the model does
@@ -30,10 +29,8 @@ SCALE_ROUNDS = 8  # after which one is due in any case
 MOST_REFERENCE_STEPS = 200
 
 # A sender's reputation is the sum of its agreements, each within ±MOST_EVIDENCE and with the benefit of the doubt.
-MOST_EVIDENCE = 4.0
 DOUBT = 0.25
 CHANCE = 3.0  # standard errors of disagreement that do not count against a sender in good standing
-MOST_REPUTATION = 12.0
 LEAST_REPUTATION = -2.5
 
 
@@ -43,14 +40,15 @@ class Screen(Step):
     needs_single_updates = True
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
-        if not updates:
-            return StepResult(state, updates)
-        evaluator = evaluator_for(round.validation)
-        reputations = msgspec.structs.replace(state.reputations, reputation=dict(state.reputations.reputation))
-        if due(reputations.scale, round.id.server):
-            reference = reference_update(round, round.validation.rows)
-            reputations.scale = scale_of(evaluator, reference, round.id.server)
-        passed = screen(evaluator, {name: one.update for name, one in updates.items()}, reputations)
+        reputations, passed = state.reputations.copy(), Screened({}, {}, {})
+        for name in round.faulty:
+            reputations.note_failure(name)
+        if updates:
+            evaluator = evaluator_for(round.validation)
+            if due(reputations.scale, round.id.server):
+                reference = reference_update(round, round.validation.rows)
+                reputations.scale = scale_of(evaluator, reference, round.id.server)
+            passed = screen(evaluator, {name: one.update for name, one in updates.items()}, reputations)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
             for name, update in passed.updates.items()
@@ -97,16 +95,20 @@ def reputation_after(reputation: float, found: Evidence, reference: Scale) -> fl
     if not math.isfinite(found.agreement) or not found.effect:
         return reputation
     evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
+    beyond_chance = min(MOST_EVIDENCE, max(0.0, abs(found.agreement) - CHANCE))
     if found.harm > SOME_HARM and evidence < 0 and found.effect > LONGEST * reference.effect:
         evidence = min(evidence, -1.0)  # wrong labels, on too few rows for one round to show them
     elif found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
     elif yield_of(found, reference) < LEAST_YIELD:
         evidence -= DOUBT
+    elif yield_of(found, reference) < USUAL_YIELD[0] and reputation >= LEAST_REPUTATION:
+        evidence = math.copysign(beyond_chance, evidence)  # or noise would gain a reputation in time
     else:
         # The same rows judge every round, so what chance makes of a sender would add up like guilt.
-        excused = -CHANCE < evidence < 0 and reputation >= LEAST_REPUTATION
-        evidence = DOUBT + (0.0 if excused else evidence)
+        if evidence < 0 and reputation >= LEAST_REPUTATION:
+            evidence = -beyond_chance
+        evidence += DOUBT
     return min(MOST_REPUTATION, max(-MOST_REPUTATION, reputation + evidence))
 
 
@@ -153,6 +155,7 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputation
         )
         if reason := fault(found, scale, reputation):
             reasons[name] = reason
+            reputations.note_rejection(name)
         else:
             passed[name] = found
     if not passed:
@@ -161,14 +164,15 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputation
     full = min(FULL_EFFECT * scale.effect, max(found.effect for found in passed.values()) / 2)
     strongest = scale.effect * longest / scale.length if scale.length > 0 else math.inf
     kept, shares = {}, {}
-    for (name, found), vote in zip(passed.items(), votes(list(passed.values()), CHANCE), strict=True):
-        presence = _share(found.effect / full) if full > 0 else 1.0
+    sketches = [sketch(updates[name], len(evaluator.validation.base.parameters)) for name in passed]
+    counts = crowds(list(passed.values()), sketches, CHANCE)
+    for (name, found), (alike, colluding) in zip(passed.items(), counts, strict=True):
+        presence = min(1.0, max(1e-3, found.effect / full)) if full > 0 else 1.0  # never 0, so that there is a mean
         clip = strongest / found.effect if found.effect > strongest > 0 else 1.0
-        clarity = _share(yield_of(found, scale) / FULL_YIELD) ** 2
-        kept[name], shares[name] = updates[name].scaled(clip / presence), vote * presence * clarity
+        relative = yield_of(found, scale) or 1.0
+        # What a site with unlike rows has to teach hardly shows on the held rows. It differs from noise by its record.
+        clarity = 1.0 if reputations.reputation[name] >= MOST_EVIDENCE else relative / USUAL_YIELD[0]
+        ordinary = min(1.0, clarity, USUAL_YIELD[1] / relative) * clip / colluding
+        kept[name] = updates[name].scaled(clip / presence)
+        shares[name] = reputations.share_after(name, ordinary) * presence / alike
     return Screened(kept, shares, reasons)
-
-
-def _share(ratio: float) -> float:
-    """Never 0, so that any updates have a mean."""
-    return min(1.0, max(1e-3, ratio))

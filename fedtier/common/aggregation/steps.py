@@ -31,7 +31,7 @@ class State:
     residual: Tensor | None = None  # what compression has kept from the children so far
     average: Weights | None = None  # of the recent rounds' weights
     reputations: Reputations = field(default_factory=Reputations)
-    repaired: Tensor | None = None  # the parameters of the run's model, if a backdoor was unlearnt after this round
+    chosen: Weights | None = None  # the run's model, if it is an earlier round's or has unlearnt a backdoor
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Round:
     start: State
     held: Rows  # public rows that no child has seen
     lr_factor: float = 1.0
+    faulty: Sequence[str] = ()  # the senders whose updates were malformed, or failed their own validation
 
     @functools.cached_property
     def validation(self) -> ValidationSet:

@@ -46,15 +46,17 @@ class Unlearn(Step):
     shared: Rows
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
+        if not suits(round.model):
+            return StepResult(state, updates)
         last = round.id.server == round.settings.server.rounds
         repaired = self._repaired(round, state.average or state.weights) if last else None
-        return StepResult(replace(state, repaired=repaired.parameters if repaired else None), updates)
+        return StepResult(replace(state, chosen=repaired), updates)
 
     def _repaired(self, round: Round, weights: Weights) -> Weights | None:
         model, keys = round.model, (round.settings.seed, "unlearning")
         steps = min(STEPS, rows_trained(round.settings) // (10 * BATCH))  # to stay a small part of the run's time
-        if not suits(model) or steps < SEARCH_STEPS or len(self.shared) + len(round.held) < FEWEST_ROWS:
-            log.debug("no search for a backdoor, which needs classes of images, enough public rows and a long run")
+        if steps < SEARCH_STEPS or len(self.shared) + len(round.held) < FEWEST_ROWS:
+            log.debug("no search for a backdoor, which needs enough public rows and a long run")
             return None
         public = joined([self.shared, round.held])
         rows = in_memory(public.take(class_wise(public.y, MOST_ROWS, generator(*keys))))

@@ -18,6 +18,7 @@ Kind = Literal[
     "missing",  # it did not answer in time
 ]
 TRAIN_LOSS = "train_loss"  # the one metric that every device of ours reports
+FAILED_VALIDATION = "validation"  # a reason for abstaining
 OUTRANKED = "others have a lower loss"  # the one reason for a rejection that finds no fault
 
 

@@ -5,30 +5,47 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 from fedtier.common.aggregation.evidence import Evidence
+from fedtier.common.compression.update import Update
 from fedtier.common.runtime.seeds import generator
 
-ALIKE = 0.7  # cosine between two changes of the outputs
-ALIKE_IF_USEFUL = 0.995  # honest updates resemble each other while there is much to learn
-COPIED = 0.9999  # above this, and at the same length, the shared vote shrinks with the number of copies
+ALIKE = 0.9  # cosine between two updates, or between their changes of the outputs
+ALIKE_IF_USEFUL = 0.98  # honest updates resemble each other while there is much to learn
+COPIED = 0.9999  # and of the same length, which no honest updates are
 BLOCK = 512  # updates compared with each other
+SKETCH = 2039  # values that stand for an update. A prime, so that no layer's width lines up with it
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=8)
 def _axis(size: int) -> torch.Tensor:
     return torch.from_numpy(generator("votes").standard_normal(size, np.float32))
 
 
-def votes(found: Sequence[Evidence], chance: float) -> list[float]:
-    """An update is useful if its agreement is beyond `chance`."""
-    directions = torch.stack([evidence.direction for evidence in found])
-    lengths, crowds = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found))
-    alike = torch.tensor([ALIKE_IF_USEFUL if evidence.agreement > chance else ALIKE for evidence in found])
-    axis = _axis(directions.shape[1])
+def sketch(update: Update, size: int) -> torch.Tensor:
+    """The sum of its stretches, each with a random sign. That keeps the angle between two updates of this size."""
+    values, signs = update.values, _axis(size // SKETCH + 1).sign().to(update.values.device)
+    if (places := update.positions) is not None:
+        values, places = values.cpu(), places.cpu()  # a GPU would add them up in any order
+        return torch.zeros(SKETCH).index_add_(0, places % SKETCH, values * signs.cpu()[places // SKETCH])
+    folded = signs[:-1] @ values[: size - size % SKETCH].view(-1, SKETCH)
+    folded[: size % SKETCH] += signs[-1] * values[size - size % SKETCH :]
+    return folded.cpu()
+
+
+def crowds(found: Sequence[Evidence], sketches: Sequence[torch.Tensor], chance: float) -> list[list[int]]:
+    """For each update: how many are like it, and how many of those seem to collude. Both count the update itself.
+
+    An update is useful if its agreement is beyond `chance`. Then only exact copies seem to collude.
+    """
+    directions, changes = torch.stack([evidence.direction for evidence in found]), normalize(torch.stack([*sketches]))
+    lengths, counts = torch.tensor([evidence.length for evidence in found]), torch.ones(len(found), 2).long()
+    useful = torch.tensor([evidence.agreement > chance for evidence in found])[:, None]
     # Sorted along one axis, copies are neighbours, so the cost stays linear.
-    for block in torch.split((directions @ axis).argsort(stable=True), BLOCK):
-        cosines = (directions[block] @ directions[block].T).fill_diagonal_(1.0)
+    for block in torch.split((directions @ _axis(directions.shape[1])).argsort(stable=True), BLOCK):
+        cosines = torch.maximum(*(part[block] @ part[block].T for part in (directions, changes))).fill_diagonal_(1.0)
+        alike = cosines > torch.where(useful[block], ALIKE_IF_USEFUL, ALIKE)
         copies = (cosines > COPIED) & torch.isclose(lengths[block, None], lengths[block], rtol=1 - COPIED)
-        crowds[block] = ((cosines > alike[block, None]).sum(1) * copies.sum(1)).float()
-    return crowds.reciprocal().tolist()
+        counts[block] = torch.stack([alike.sum(1), torch.where(useful[block], copies, alike).sum(1)], 1)
+    return counts.tolist()

@@ -105,6 +105,13 @@ class Outbox:
                 _Last(None, last.round_id),
             )
 
+    def balance_after(self, change: int) -> int:
+        """The node's recent updates that were used, less those refused. Once below zero, it stays so for the run."""
+        balance = before = unpack(self._store.get(ChildKey.BALANCE) or pack(0), int)
+        if before >= 0 and (balance := min(2, before + change)) != before:
+            self._store.put(ChildKey.BALANCE, pack(balance))
+        return balance
+
     def _residual(self, instruction: TrainInstruction) -> Tensor:
         if self._on_gpu and self._on_gpu[0] == self._store.get(ChildKey.RESIDUAL_OF):
             return self._on_gpu[1].float()

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, DEMO, PRESETS, Layer, preset_for
+from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, DEMO, PRESETS, RELEASED_BOLD_RATE, Layer, preset_for
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.storage.names import RUN_FILE
@@ -87,6 +87,9 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
             settings = settings.model_copy(
                 update={section: getattr(settings, section).model_copy(update={name: then[key]})}
             )
+    if then["client.lr"] == RELEASED_BOLD_RATE and "lr" not in settings.client.model_fields_set:
+        client = settings.client.model_copy(update={"lr": RELEASED_BOLD_RATE})
+        settings = settings.model_copy(update={"client": client})
     return settings if settings.data.source in BUILT_IN else as_released(settings)
 
 
@@ -250,6 +253,7 @@ def _displaced(given: Layer) -> Layer:
             "server.nesterov": False,
             "server.averaging": False,
             "server.shrink": False,
+            "server.best": False,
             "server.unlearn": False,
         }
     if given.get("edge.strategy"):
@@ -341,6 +345,7 @@ def public_users(settings: Settings) -> list[str]:
         "server.screen": settings.server.screen,
         "server.keep": settings.server.keep != "all",
         "server.shrink": settings.server.shrink,
+        "server.best": settings.server.best,
         "server.unlearn": settings.server.unlearn,
     }
     return [key for key, used in uses.items() if used]

@@ -8,6 +8,8 @@ _HIERARCHICAL: Layer = _EQUAL | {"edge.steps": 5}
 _GREEDY: Layer = _EQUAL | {"client.sample": 200, "server.keep": "half"}
 _PUBLISHED = _SPARSE | _HIERARCHICAL | _GREEDY
 _DEFAULT = _PUBLISHED | {
+    "edge.weighting": "bounded",
+    "server.weighting": "bounded",
     "client.l1": 1e-5,
     "client.l1_once": True,
     "client.mix": 0.05,
@@ -22,6 +24,7 @@ _DEFAULT = _PUBLISHED | {
     "server.momentum": 0.7,
     "server.nesterov": True,
     "server.averaging": True,
+    "server.best": True,
     "server.unlearn": True,
 }
 
@@ -48,7 +51,9 @@ PRESETS: dict[str, Layer] = {
 
 CHANGED_SINCE_RELEASE = (
     "client.mix", "client.whiten", "server.keep", "server.reweight", "server.shrink", "server.unlearn",
+    "server.best", "server.weighting", "edge.weighting",
 )  # fmt: skip
+RELEASED_BOLD_RATE = 0.15  # which release 0.1 chose for large tables, and under which FedAvg could diverge
 
 # Adam moves all weights by about as much, so there are no few largest changes to send. Fewer bits still serve.
 _UNDER_ADAM = _sending("client", 0.5, 3, 4000) | _sending("edge", 1.0, 4, 8000) | _sending("server", 1.0, 4, 8000)

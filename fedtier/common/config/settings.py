@@ -17,7 +17,7 @@ Names = Annotated[list[str], Field(max_length=100_000)]
 Spellings = Annotated[list[str | int | float], Field(max_length=1000)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 Keep = Positive | Literal["auto", "harmless", "half", "all"]
-Weighting = Literal["examples", "equal"]
+Weighting = Literal["examples", "bounded", "equal"]
 StockName = Literal[
     "FedAvg", "FedAvgM", "FedAdam", "FedAdagrad", "FedYogi",
     "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan",
@@ -166,7 +166,7 @@ class Sender(Section):
 
 class Aggregation(Sender):
     weighting: Weighting = "examples"
-    """Weights of the mean: the `examples` that each sender claims, or `equal`."""
+    """Weights of the mean: the `examples` that each sender claims, those `bounded` near their median, or `equal`."""
     screen: bool = False
     """Whether updates are screened on withheld public rows before they are averaged."""
     strategy: StockName | Code | None = None
@@ -196,6 +196,8 @@ class Server(Aggregation):
     """Whether momentum looks a step ahead, which keeps it steady although compression delays the updates."""
     averaging: bool = False
     """Whether the run's model is a running average of the last rounds' models, which evens out their noise."""
+    best: bool = False
+    """Whether the run's model is that of the round with the lowest loss on the second sample. Not for classes."""
     unlearn: bool = False
     """Whether a classifier of images is searched for a backdoor after the last round, and unlearns what is found."""
     baseline: bool | None = None
@@ -257,7 +259,7 @@ class Client(Sender):
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
     holdout: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of its rows that a device keeps for scoring. Unset: 0.2 for personal models or with no test rows; else 0."""
+    """Share of its rows that a device only scores on. Unset: 0.2 for personal models or with no test rows; else 0."""
     local: Names = Field(default_factory=list)
     """Globs of the parameters and buffers that never leave the device, as a list."""
     personalise: bool = False

@@ -43,6 +43,7 @@ class ChildKey(StrEnum):
     PASSING = "held/passing"
     RESIDUAL = "residual"
     RESIDUAL_OF = "residual/of"
+    BALANCE = "balance"
 
 
 class ParentKey(StrEnum):
@@ -50,6 +51,7 @@ class ParentKey(StrEnum):
 
     STATE = "state"
     AVERAGE = "average"
+    CHOSEN = "chosen"
     REPUTATIONS = "record"
     CHILDREN = "children"
     FEED = "feed"

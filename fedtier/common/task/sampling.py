@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from torch import Tensor
@@ -15,11 +15,17 @@ from fedtier.common.task.spec import TaskSpec
 QUANTILES = 10
 
 
-def asked(names: Iterable[str], fraction: float, rng: np.random.Generator) -> list[str]:
-    """A share of the roster, at least one, in name order."""
+def asked(
+    names: Iterable[str], fraction: float, rng: np.random.Generator, trust: Mapping[str, float] | None = None
+) -> list[str]:
+    """A share of the roster, at least one, in name order. A `trust` below 1 moves a node back in a random queue."""
     roster = sorted(names)
     count = min(len(roster), max(1, round(fraction * len(roster))))
-    return [roster[i] for i in np.sort(rng.permutation(len(roster))[:count])]
+    queue = rng.permutation(len(roster))
+    if trust:
+        places = (np.arange(len(queue)) + rng.random(len(queue))) / [trust.get(roster[i], 1.0) for i in queue]
+        queue = queue[places.argsort(kind="stable")]
+    return [roster[i] for i in np.sort(queue[:count])]
 
 
 def _by_class(y: Tensor, rng: np.random.Generator) -> tuple[Indices, Indices]:

@@ -1,5 +1,6 @@
 """What the server's and the edge's strategies have in common: ask children, and make one model of their answers."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,9 @@ from torch import Tensor
 
 from fedtier.common.aggregation.reputation import Reputations
 from fedtier.common.aggregation.steps import Contribution, Round, State, Step, aggregate
-from fedtier.common.aggregation.verdicts import Verdict, worded
+from fedtier.common.aggregation.verdicts import FAILED_VALIDATION, Verdict, worded
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import Settings
+from fedtier.common.config.settings import DEFAULT_STEPS, Settings
 from fedtier.common.errors import RunError
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
@@ -92,7 +93,8 @@ class Aggregator(Strategy):
         if isinstance(self.children, OrdinaryChildren):
             self.children.config = config
         self._round = Round(round_id, self.name, self.settings, self.model, self.state, self.held, float(str(factor)))
-        names = asked(nodes, self.fraction, generator(self.settings.seed, "asked", *round_id, self.name))
+        rng = generator(self.settings.seed, "asked", *round_id, self.name)
+        names = asked(nodes, self.fraction, rng, self.state.reputations.trust)
         self.children.begin(round_id, self.state.weights, self._round.lr_factor)
         self._poll = Poll(self.children, {name: nodes[name] for name in names})
         return self._poll.requests()
@@ -107,8 +109,10 @@ class Aggregator(Strategy):
         """The next model, the means of the clients' metrics, and how many replies got each verdict."""
         self._poll.receive(replies)
         answers = dict(sorted(self._poll.answers.items()))
-        updates = {name: Contribution(a.update, a.examples, a.metrics) for name, a in answers.items() if a.update}
-        self.state, judged, change = aggregate(self.steps, self._round, updates)
+        most = self._most_examples()
+        updates = {n: Contribution(a.update, min(a.examples, most), a.metrics) for n, a in answers.items() if a.update}
+        faulty = [name for name, a in answers.items() if a.verdict == "malformed" or a.reason == FAILED_VALIDATION]
+        self.state, judged, change = aggregate(self.steps, replace(self._round, faulty=faulty), updates)
         self.outcome = Outcome(
             self._poll.verdicts(judged),
             [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below],
@@ -122,6 +126,14 @@ class Aggregator(Strategy):
             self._returned = arrays_of(self.result(), self.model)
         counts = Counter[str](verdict.verdict for verdict in self.outcome.verdicts)
         return self._returned, MetricRecord({**self.outcome.metrics, **counts})
+
+    def _most_examples(self) -> int:
+        """Under `bounded` weights, a device with a fixed number of steps counts for no more rows than they see."""
+        settings, client = self.settings, self.settings.client
+        of_devices = self._round.id.edge or not settings.topology.edges
+        bounded = (settings.edge if self._round.id.edge else settings.server).weighting == "bounded"
+        fixed = not client.epochs and not client.source
+        return (client.steps or DEFAULT_STEPS) * client.batch if of_devices and bounded and fixed else sys.maxsize
 
     def _explain(self, server_round: int) -> None:
         """An ordinary app writes no RUN to look the reasons up in."""
@@ -137,12 +149,13 @@ class Aggregator(Strategy):
         """Put into `store` all that the next round depends on."""
         state = self.state
         if weights:
-            more = {"velocity": state.velocity, "residual": state.residual, "repaired": state.repaired}
+            more = {"velocity": state.velocity, "residual": state.residual}
             store.put(ParentKey.STATE, _saved(**vars(state.weights), **more))
         else:
             store.put(ParentKey.STATE, None)
         if state.average:
             store.put(ParentKey.AVERAGE, _saved(**vars(state.average)))
+        store.put(ParentKey.CHOSEN, state.chosen and _saved(**vars(state.chosen)))
         store.put(ParentKey.REPUTATIONS, pack(state.reputations))
         self.children.save(store)
         for step in self.steps:
@@ -152,10 +165,12 @@ class Aggregator(Strategy):
         state = self.state
         if saved := self._loaded(store.get(ParentKey.STATE)):
             state = State(Weights(saved["parameters"], saved["buffers"]), saved.get("velocity"), saved.get("residual"))
-            state = replace(state, repaired=saved.get("repaired"))
-        average = self._loaded(store.get(ParentKey.AVERAGE))
+        average, chosen = (
+            Weights(**found) if (found := self._loaded(store.get(key))) else None
+            for key in (ParentKey.AVERAGE, ParentKey.CHOSEN)
+        )
         reputations = unpack(store.get(ParentKey.REPUTATIONS) or pack(Reputations()), Reputations)
-        self.state = replace(state, average=Weights(**average) if average else None, reputations=reputations)
+        self.state = replace(state, average=average, chosen=chosen, reputations=reputations)
         self.children.restore(store)
         for step in self.steps:
             step.restore(store)

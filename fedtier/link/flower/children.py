@@ -72,7 +72,8 @@ class OurChildren:
         self.reply_limit = layout.wire.dense_size + (MAX_VERDICTS if edges else 0) + ENVELOPE
         self.way_down = setup.way_down
         up = setup.from_edges if edges else setup.from_devices
-        self._feedback = up is not None  # the children keep residuals, and so must hear of unused updates
+        # Children that keep residuals, or choose their mix of rows, must hear of unused updates.
+        self._feedback = up is not None or bool(setup.settings.client.mix)
         self.feed, self._ledger = Feed(layout, shrunk=self.way_down is not None), _Ledger()
         self._unfrozen: set[str] = set()  # those that said they lack the frozen weights
         self._requests: dict[Hashable, RecordDict] = {}

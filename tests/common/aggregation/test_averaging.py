@@ -59,3 +59,21 @@ def test_a_screening_aggregator_keeps_its_fine_tuning_only_if_that_helps():
     assert serve([sends(1)], overshooting | {"server.screen": True, "client.lr": 0.2}, target=2.0)[0] == pytest.approx(
         1
     )
+
+
+def test_bounded_weights_follow_the_rows_but_a_lie_gains_at_most_twice_the_median():
+    clients = [sends(0, 1), sends(1, 8), sends(2, 10), sends(3, 15), sends(4, 10**6)]
+    weight, _ = serve(clients, {"server.weighting": "bounded"})
+    assert weight == pytest.approx((0.8 * 1 + 1 * 2 + 1.5 * 3 + 2 * 4) / (0.5 + 0.8 + 1 + 1.5 + 2))
+
+
+def test_a_majority_of_liars_counts_for_no_more_rows_than_its_steps_see():
+    weight, _ = serve([sends(0, 48), sends(1, 10**6), sends(1, 10**6)], {"server.weighting": "bounded"})
+    assert weight == pytest.approx(2 / (2 + 48 / 64))
+
+
+@pytest.mark.parametrize(("steps", "expected"), [([1, 4, 9], 4), ([1, 9, 6, 7], 6), ([1, 9, 5], 5)])
+def test_the_runs_model_is_that_of_the_best_round(steps, expected):
+    clients = iter(map(sends, steps))
+    weight, _ = serve([lambda state: next(clients)(state)], {"server.best": True}, target=5, rounds=len(steps))
+    assert weight == pytest.approx(expected)

@@ -61,7 +61,7 @@ def test_each_fault_begins_at_its_threshold(inside, outside, reason):
     [
         (1.0, {"agreement": 0.5}, 1.5 + rule.DOUBT),
         (1.0, {"agreement": -0.9 * rule.CHANCE}, 1.0 + rule.DOUBT),
-        (1.0, {"agreement": -rule.CHANCE}, 1.0 - rule.CHANCE + rule.DOUBT),
+        (1.0, {"agreement": -rule.CHANCE - 2}, 1.0 - 2 + rule.DOUBT),
         (1.0, {"agreement": -0.1, "harm": 2 * rule.SOME_HARM}, 1.0 + rule.DOUBT),
         (1.0, {"agreement": -0.1, "harm": 2 * rule.SOME_HARM, "effect": 1.1 * rule.LONGEST}, 0.0),
         (1.0, {"agreement": -0.5, "length": 100.0}, 0.5 - rule.DOUBT),
@@ -79,13 +79,39 @@ def test_reputation_adds_bounded_evidence_and_harm_earns_none(before, found, aft
     assert reputation_after(before, evidence(**found), Scale(1.0, 1.0)) == pytest.approx(after)
 
 
-def test_updates_that_are_alike_share_a_vote_and_copies_share_less():
-    cosine = (votes.ALIKE + votes.ALIKE_IF_USEFUL) / 2
+def test_updates_that_are_alike_collude_unless_they_are_useful_and_no_copies():
+    cosine = (votes.ALIKE_IF_USEFUL + 1) / 2
     alike = [(0.0, 1.0, 0.0, 0.0), (0.0, cosine, math.sqrt(1 - cosine**2), 0.0)]
     directions = [(1.0, 0.0, 0.0, 0.0), *alike, *[(0.0, 0.0, 0.0, 1.0)] * 3]
-    for agreement, share in ((0.0, 1 / 2), (4.0, 1)):  # updates may resemble each other because they are useful
+    for agreement, pair in ((0.0, [2, 2]), (4.0, [2, 1])):
         found = [evidence(direction=d, agreement=agreement) for d in directions]
-        assert votes.votes(found, 3.0) == pytest.approx([1, share, share, 1 / 9, 1 / 9, 1 / 9])
+        assert votes.crowds(found, torch.eye(6), 3.0) == [[1, 1], pair, pair, *[[3, 3]] * 3]
+
+
+def test_updates_with_the_same_weights_collude_whatever_their_effect():
+    found = [evidence(direction=d) for d in ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))]
+    assert votes.crowds(found, torch.tensor([[1.0, 0], [2, 0.1], [0, 1]]), 3.0) == [[2, 2], [2, 2], [1, 1]]
+
+
+def test_a_sketch_keeps_angles_also_of_sparse_updates_with_a_common_offset():
+    one, other = torch.randn(2, 100_000, generator=torch.Generator().manual_seed(0)) + 0.3
+    places = torch.arange(0, 100_000, 4)
+    updates = [Update(one, None, NOTHING), Update(other, None, NOTHING), Update(one[places], places, NOTHING)]
+    first, second, part = (nn.functional.normalize(votes.sketch(u, 100_000), dim=0) for u in updates)
+    assert float(first @ second) == pytest.approx(0.09 / 1.09, abs=0.07)
+    assert float(first @ part) == pytest.approx(0.5, abs=0.07)
+
+
+def test_trust_falls_at_once_and_returns_slowly():
+    record = Reputations()
+    assert [record.share_after("d", ordinary) for ordinary in (1.0, 0.4, 1.0)] == pytest.approx([1, 0.4**4, 0.5**4])
+
+
+def test_failures_count_against_a_sender_unless_it_has_clearly_helped():
+    record = Reputations({"proven": rule.MOST_EVIDENCE})
+    record.note_failure("proven"), record.note_failure("new")
+    assert record.reputation == {"proven": rule.MOST_EVIDENCE, "new": -rule.MOST_EVIDENCE}
+    assert record.trust == {"proven": 0.5, "new": 0.5}
 
 
 def test_a_sender_that_has_converged_is_not_at_fault_and_waters_nothing_down():
@@ -166,9 +192,9 @@ def test_near_copies_are_found_in_a_fleet_of_several_blocks(monkeypatch):
     )
     values = torch.randn(128, 84, generator=rng)
     values[:8] = values[0] + 1e-4 * values[:8]
-    shares = votes.votes(evaluator.examine([Update(row, None, NOTHING) for row in values]), 3.0)
-    assert shares[8:] == [1] * 120
-    assert sum(shares[:8]) <= 2  # the edge of a block may part them once
+    counts = votes.crowds(evaluator.examine([Update(row, None, NOTHING) for row in values]), values, 3.0)
+    assert counts[8:] == [[1, 1]] * 120
+    assert sum(1 / alike for alike, _ in counts[:8]) <= 2.001  # the edge of a block may part them once
 
 
 def test_each_update_costs_one_pass_over_the_held_rows(monkeypatch):

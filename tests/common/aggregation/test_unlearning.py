@@ -49,7 +49,7 @@ def repaired(model, rows, number=30, steps=10_000):
     round = Round(RoundId(number), "server", settings, model, state, rows.none())
     after = Unlearn(rows)(round, state, {}).state
     assert after.weights is state.weights
-    return after.repaired
+    return after.chosen and after.chosen.parameters
 
 
 def test_a_trigger_is_unlearnt_repeatably_and_the_rest_is_kept():

@@ -90,3 +90,9 @@ def test_default_weighs_public_rows_to_the_fleets_mix_of_classes():
     rows = second_sample(numbered(100, 100), settings, 1)
     assert float(public_weights(spec, rows, settings)[rows.y == 1].sum()) == pytest.approx(4)
     assert second_sample(numbered(900, 100), settings, 1).y.sum() < 20  # drawn at random, not class by class
+
+
+def test_nodes_without_trust_are_asked_seldom_but_not_never():
+    names, trust = [f"d{i}" for i in range(10)], {f"d{i}": 0.05 for i in range(5)}
+    chosen = [name for seed in range(200) for name in asked(names, 0.5, np.random.default_rng(seed), trust)]
+    assert 0.01 < sum(name in trust for name in chosen) / len(chosen) < 0.15
