@@ -19,14 +19,21 @@ WITNESSES = 24  # other columns that are looked at
 FEW_ROWS = 12  # for each value: an ordinary category has more
 MANY_VALUES = 100  # an ordinary category has fewer
 _SUBJECT = re.compile(
-    r"(pat|patient|subj|subject|participant|person|proband|volunteer|individual|resident|user|customer|client|member"
-    r"|student|employee|animal|household|speaker|record|case)(id|no|nr)?|mrn|ssn|usubjid|pid|환자(번호)?|患者"
+    r"(pat|patient|patienten|subj|subject|participant|person|proband|volunteer|individual|resident|user|customer|client"
+    r"|member|student|employee|animal|household|speaker|record|case)(id|no|nr|nummer)?|mrn|ssn|usubjid|pid|ptid|eid"
+    r"|환자(번호)?|患者"
 )
 _ID = {"id", "uid", "uuid", "guid"}
-_QUALIFIERS = {*_ID, "no", "nr", "num", "number", "code", "key", "ref", "name", "medical", "study", "번호"}
-_MEASURE = re.compile(
-    r"type|kind|category|class|status|region|country|zip|postcode|age|year|day|hour|count|height|weight|income|salary"
-    r"|price|cost|amount|score"
+_NUMBER = {"no", "nr", "num", "number", "nummer", "번호"}
+_QUALIFIERS = {*_ID, *_NUMBER, "code", "key", "ref", "name", "medical", "study"}
+_OCCASION = {"trial", "session", "recording", "serial", "chart", "batch", "lot"}  # as often a mere count
+_ALSO_KIND = {"subject", "case", "animal"}  # such as maths, or cat
+# No statistic tells a subject from a category that explains as much, but the column's name does.
+_NO_SUBJECT = re.compile(
+    r"type|kind|category|class|status|state|mode|level|grade|source|disposition|reason|region|country|city|zip|postcode"
+    r"|diag(nosis)?|dx|icd|drg|cpt|atc|loinc|drug|medication|procedure|treatment|department|ward|activity|alarm|fault"
+    r"|error|product|item|article|sku|part|model|brand|material|recipe|program(me)?|age|year|month|week|day|hour|count"
+    r"|height|weight|income|salary|price|cost|amount|score|mm"
 )
 
 
@@ -101,14 +108,15 @@ def _cells(column: Column, rows: Indices | slice) -> np.ndarray:
 
 def _rank(column: Column, witnesses: Sequence[Column], owners: np.ndarray, rows: Indices) -> tuple[int, float] | None:
     """For a repeated id, how clearly its name says so, and how alike its rows are. Otherwise None."""
-    words, text = words_of(column.name), _is_text(column, rows)
-    measure = any(map(_MEASURE.fullmatch, words))
-    named = 2 if names_subjects(column.name) else int(bool(_ID & set(words)) and not measure)
+    words, text = set(words_of(column.name)), _is_text(column, rows)
+    named = 2 if names_subjects(column.name) else int(bool(words & (_ID | _OCCASION)))
+    if named < 2 and any(map(_NO_SUBJECT.fullmatch, words)):
+        return None
     cells = _cells(column, rows)
     values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
-    if len(values) < (20, 10, 5)[named] or (values != values.round()).any() or (measure and not named):
+    if len(values) < (10 if words & _NUMBER else 20, 10, 5)[named] or (values != values.round()).any():
         return None
-    if not named and (4 * counts.max() > counts.sum() or not (text or _looks_numbered(values))):
+    if not named and (4 * counts.max() > counts.sum() or not (text or words & _NUMBER or _looks_numbered(values))):
         return None
     if len(rows) < len(owners) and 2 * len(values) > counts.sum():
         # A sample of the rows misses most repeats, so take every row of some values.
@@ -125,8 +133,12 @@ def _rank(column: Column, witnesses: Sequence[Column], owners: np.ndarray, rows:
     scarce = len(rows) <= FEW_ROWS * distinct or distinct > MANY_VALUES
     texts = [column.texts[code] for code in np.unique(column.codes[rows])[-MANY_VALUES:] if text and code >= 0]
     coded = not text or why_personal("", texts) or 2 * sum(bool(re.search(r"\d", t)) for t in texts) > len(texts)
-    # A category may well settle one other column. Each thing that speaks for a category asks for one more.
-    needed = 0.75 + (not scarce) + (not coded) + (alike[0] == 0) - (0, 2, 4)[named]
+    if named and words <= _ALSO_KIND and not (coded or scarce):
+        return None
+    # A category may well settle one other column. Each thing that speaks for a category asks for more.
+    needed = 0.75 + (1 if named else 1.5) * (not scarce) + (not coded) + (alike[0] == 0) - 2 * named
+    if named == 1 and not words & _ID:
+        needed = max(needed, 0.75)
     if len(np.unique(np.c_[owners, cells], axis=0)) > 0.98 * len(rows):
         # It repeats only between devices. So does a row's number, which moreover every device has.
         needed = max(0.5, needed + 1.5 * (not text and len(rows) > 0.9 * distinct * len(np.unique(owners))))
@@ -137,8 +149,11 @@ def _looks_numbered(values: np.ndarray) -> bool:
     """Whether these distinct whole numbers were counted off, or drawn evenly from a wide range."""
     if values[0] < 0:
         return False
+    steps = np.diff(values)
     uneven = np.abs((values - values[0]) / np.ptp(values) - np.linspace(0, 1, len(values))).max()
-    return bool(np.median(np.diff(values)) <= 10 or (np.median(values) >= 1000 and uneven < 2 / len(values) ** 0.5))
+    long = np.median(values) >= (1000 if np.median(steps) <= 10 or len(values) > MANY_VALUES else 10_000)
+    counted = (steps == steps.min()).mean() > 0.6
+    return bool(counted or (long and (np.median(steps) <= 10 or uneven < 2 / len(values) ** 0.5)))
 
 
 def _likeness(cells: np.ndarray, owners: np.ndarray, others: Sequence[Column], rows: Indices, text: bool) -> np.ndarray:

@@ -67,6 +67,36 @@ def test_categories_and_readings_are_no_ids_however_well_they_predict(rows):
         assert not ids_of({name: cells for name, cells in columns.items() if name != twin} | {"label": label})
 
 
+@pytest.mark.parametrize("rows", [400, 3000])
+@pytest.mark.parametrize(
+    ("name", "kinds", "spell"),
+    [
+        ("dx", 60, lambda n: f"I{n}.9"),
+        ("product_id", 12, lambda n: 100 + n),
+        ("admission_source_id", 17, lambda n: n),
+        ("alarm_code", 40, lambda n: f"E{n}"),
+        ("week", 52, lambda n: n + 1),
+        ("engine", 40, lambda n: 1000 + 47 * n + n * n % 41),
+        ("subject", 6, lambda n: ["maths", "art", "music", "latin", "sport", "history"][n]),
+        ("sorte", 25, lambda n: f"S{n}"),
+    ],
+)
+def test_a_category_that_settles_the_label_and_another_column_stays_a_feature(name, kinds, spell, rows):
+    rng = np.random.default_rng(2)
+    kind = rng.integers(0, kinds, rows)
+    x, label = rng.normal(0, 5, (2, kinds))[:, kind] + rng.normal(size=(2, rows))
+    assert not ids_of({name: [spell(n) for n in kind], "x": x, "label": label})
+
+
+@pytest.mark.parametrize("name", ["eid", "Patientennummer", "unit_number", "serial", "trial"])
+def test_a_dozen_subjects_are_found_under_the_usual_names(name):
+    assert ids_of(visits(12, 50, name)) == [name]
+
+
+def test_a_trials_number_within_each_subject_is_no_id():
+    assert ids_of(visits(30, 40, "subject") | {"trial": np.arange(1200) // 30}) == ["subject"]
+
+
 def test_a_trait_of_people_is_not_taken_for_their_id():
     columns = visits(name="who")
     del columns["who"]
