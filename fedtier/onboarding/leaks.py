@@ -36,8 +36,9 @@ def autocorrelation(values: np.ndarray, groups: np.ndarray, follows: np.ndarray)
     ranks = np.where(known, np.searchsorted(np.sort(values[known]), values), 0.0)
     rest = ranks - (np.bincount(groups, ranks) / np.bincount(groups, known).clip(1))[groups]
     before, after = rest[:-1][pairs], rest[1:][pairs]
-    found = float(before @ after / (np.sqrt((before @ before) * (after @ after)) or 1.0))
-    return found if found > 4 / np.sqrt(pairs.sum()) else 0.0  # less may be chance
+    if before @ after <= 4 * np.linalg.norm(before * after):  # may be chance, as when a rare flag is set twice running
+        return 0.0
+    return float(before @ after / (np.linalg.norm(before) * np.linalg.norm(after)))
 
 
 def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, classification: bool) -> list[str]:

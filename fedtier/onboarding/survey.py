@@ -16,11 +16,14 @@ from fedtier.data.table import Column, Table
 MOST_ROWS = 20_000
 BLOCK = 50  # rows that are sampled together, so that they keep their neighbours
 FEW_VALUES = 10
-# What loggers and questionnaires write for no value.
-SENTINELS = np.array(
-    [sign * (10**digits - 1) for sign in (1, -1) for digits in range(1, 10)]
-    + [99.9, -99.9, 999.9, -999.9, 9999.9, -9999.9, -999.25, -1, -127, -200, -32768, 32767, 65535]
-)
+FEWEST_REPEATS = 3
+# What loggers and questionnaires write for no value, even if only once.
+_SENTINEL = re.compile(r"-?9+|-?9{2,}\.9+|-(1|127|200|999\.25|32768)|32767|65535").fullmatch
+# And what they write if it recurs: 888, 998, −7999, the ends of an integer's or a float's range, a probe's first 85.
+_RECURRING = re.compile(
+    r"-?(7{2,}|8{2,}|9+[678]|[67]999+|327\.?6\.?[78]|655\.?3\.?5|214748364[78]|.*e\+\d+)|-([78]|128|273\.15)"
+    r"|85|255|4294967295"
+).fullmatch
 _ABSENT = re.compile(r"(?i)[-–—.*_/]+|none|nil|missing|unknown|n\.?[ad]\.?|n/d|err(or)?|#.*[!?]|\\N")
 _FAULT = re.compile(
     r"(?i)off(line)?|fail(ed|ure)?|fault|bad|broken|invalid|void|empty|blank|unavailable|undefined|disconnected"
@@ -83,21 +86,38 @@ def missing_spellings(column: Column) -> Iterator[str | int | float]:
         absent = [text for text in texts if _ABSENT.fullmatch(text) or (amounts and text in words)]
         if amounts or absent == texts:
             yield from absent
-    if column.time or not np.isin([numbers.min(), numbers.max()], SENTINELS).any():
-        return
+    if not column.time and any(map(_may_be_code, (numbers.min(), numbers.max()))):
+        yield from (int(code) if code.is_integer() and abs(code) < 1e15 else code for code in _codes(numbers))
+
+
+def _may_be_code(value: float, rows: int = FEWEST_REPEATS) -> bool:
+    text = repr(float(value)).removesuffix(".0")
+    return bool(_SENTINEL(text) or (rows >= FEWEST_REPEATS and _RECURRING(text)))
+
+
+def _codes(numbers: np.ndarray) -> Iterator[float]:
+    """Those that lie far outside the other values, or in a heap just outside them."""
     values, counts = np.unique(numbers, return_counts=True)
-    if len(plain := np.flatnonzero(~np.isin(values, SENTINELS))) < 2:
+    plain = np.ones(len(values), bool)
+    for place in {*range(len(values))[:FEW_VALUES], *range(len(values))[-FEW_VALUES:]}:
+        plain[place] = not _may_be_code(values[place], counts[place])
+    if len(places := np.flatnonzero(plain)) < 2:
         return
-    for sign, edge in ((-1, plain[0]), (1, plain[-1])):
-        inner = plain[::-sign][:FEW_VALUES]  # the values nearest to this end
-        span, spacing = np.ptp(values[plain]), np.median(np.abs(np.diff(values[inner])))
-        for place in range(edge + sign, len(values) if sign > 0 else -1, sign):
-            value, gap = float(values[place]), abs(values[place] - values[edge])
-            heaped = counts[place] >= max(3, 4 * counts[inner].mean())
-            apart = gap > 2 * spacing or value < 0 <= values[edge]
-            just_outside = (heaped and apart) or gap > max(10 * spacing, 10)
-            if gap > max(span, 1) or (len(plain) > FEW_VALUES and just_outside):
-                yield int(value) if value.is_integer() else value
+    for sign, inner in ((-1, places[:FEW_VALUES]), (1, places[::-1][:FEW_VALUES])):  # the values nearest to this end
+        edge, span, spacing = values[inner[0]], np.ptp(values[places]), np.median(np.abs(np.diff(values[inner])))
+        for place in range(inner[0] + sign, len(values) if sign > 0 else -1, sign):
+            value, gap = float(values[place]), abs(values[place] - edge)
+            heaped = counts[place] >= max(FEWEST_REPEATS, 4 * counts[inner].mean())
+            apart = gap > 2 * spacing or value < 0 <= edge
+            usual = value < 0 or _may_be_code(value, rows=1)  # whereas real values may well end at 85 or 6999
+            if len(places) > FEW_VALUES:
+                odd = gap > max(span, 1) or (usual and ((heaped and apart) or gap > max(10 * spacing, 10)))
+            else:
+                odd = gap > max(span, 1) * (1 if usual else 5)
+            if odd:
+                yield value
+            else:
+                edge = value
 
 
 def missing_classes(label: Column) -> list[str]:

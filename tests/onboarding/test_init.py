@@ -94,6 +94,27 @@ def test_codes_for_no_value_are_found_column_by_column(cli):
     assert init(cli, columns, "--set", 'data.missing=["gone"]')[0]["missing"] == found | {"*": ["gone"]}
 
 
+def test_other_loggers_codes_are_found_where_they_recur_far_from_the_values(cli):
+    rng = np.random.default_rng(7)
+    codes = {f"t{i}": [code] for i, code in enumerate([85, -888, -7999, -99.99, 9.9e37, -(2**31), 3276.7, -273.15])}
+    codes["asked"] = [998, 999]
+    columns = {name: np.r_[np.resize(found, 30), rng.normal(20, 3, 570).round(1)] for name, found in codes.items()}
+    real = {
+        "price": np.r_[[6999] * 30, rng.integers(500, 6000, 570)],
+        "saturation": rng.integers(70, 120, 600).clip(max=99),
+        "grey": rng.integers(0, 400, 600).clip(max=255),
+        "speed": rng.choice([10, 20, 30, 85], 600),
+    }
+    assert init(cli, table() | columns | real)[0]["missing"] == codes
+
+
+def test_a_rare_flag_that_is_set_twice_running_makes_no_series(cli):
+    assert (
+        init(cli, table() | {"hot": np.isin(np.arange(600), [50, 51, 400]) * 1, "y": np.arange(600) // 300})[0]["split"]
+        == "rows"
+    )
+
+
 def test_a_word_for_an_unknown_class_is_missing_but_off_is_a_class(cli):
     y = np.resize(["on", "off", "on", "off", "unavailable"], 600)
     assert init(cli, table() | {"y": y})[0]["missing"] == {"y": ["unavailable"]}
