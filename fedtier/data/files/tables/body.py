@@ -13,7 +13,7 @@ Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 COMMENT = re.compile(r"\s*(?:#+|//+|[%;!*]+)(?:\s+(?!\d+\s*$)\S|\s*$)").match  # a mark that stands apart, unlike #12
 _DIGIT = re.compile(r"\d").search
 _UNITS = (
-    r"[kmµμunchMG]?(?:m|g|s|V|A|W|Wh|Pa|Hz|N|J|l|L|bar|mol|[oO]hms?|Ω)[23]?|[CFK]|Nm|mmHg|mb|ft|in|lbs?|kts?|dB\w?|psi|"
+    r"[kmµμunchMG]?(?:m|g|s|V|A|W|Wh|Pa|Hz|N|J|l|L|bar|mol|[oO]hms?|Ω)[23]?|[CFK]|TS|RN|NTU|Nm|mmHg|mb|ft|in|lbs?|kts?|dB\w?|psi|"
     r"(?i:deg.*|volts?|amps?|watts?|met(?:er|re)s?|sec(?:onds?)?|min(?:utes?)?|h|hrs?|hours?|mo|dy|days?|yrs?|years?|"
     r"pp[mbt]|[rb]pm|[mk]ph|lux|pct|percent|celsius|kelvin|counts?|unitless|utc|avg|smp|max|tot|std|"
     r"(?:double|float|int|long)\d*)"
@@ -73,7 +73,7 @@ class Body:
         return 0 < len(self.values) == len(names) + (0 in self.values and not row[0]) and "value" not in map(kind, row)
 
     def units(self, row: Sequence[str]) -> int:
-        return sum(1 for word in self.cells(row, "word") if _UNIT(word))
+        return sum(1 for word in self.cells(row, "word") if _UNIT(word.strip("'")))
 
 
 def body_of(records: Sequence[Record]) -> Body:

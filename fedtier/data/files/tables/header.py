@@ -72,6 +72,8 @@ def find_header(records: Sequence[Record], body: Body, reading: Reading) -> int:
     # The header stands above the first row.
     rows = (i for i, (_, cells) in enumerate(records) if body.is_row(cells) and not COMMENT(cells[0]))
     first = next((i for i in rows if not is_setting(i)), len(records) - 1)
+    if first + 1 < len(records) and body.is_names(records[first + 1][1]):  # a station line may hold only numbers
+        first += known(first + 1) > max(map(known, range(first + 1)))
     below = records[first:][:50] if body.is_row(records[first][1]) else records[-50:]
     found = max(range(first + 1), key=likeness)
     found = [cells for _, cells in records].index(records[found][1])  # not where it is written again

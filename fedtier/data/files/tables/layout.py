@@ -12,6 +12,8 @@ from fedtier.data.table import Reading, key
 
 _MARKS = ("#", "/", "%", ";", "!", "*")
 _HASHED_VALUE = re.compile(r"#\s*[\d#]*|#[A-Z/0_]+[!?]").fullmatch  # #12, and a spreadsheet's #### and #NAME?
+_MESSAGE = re.compile(r"\S +[^\W\d]{3}").search  # several words
+_STATISTIC = re.compile(r"(?i)(min(imum)?|max(imum)?|mean|average|avg|median|std\.? ?(dev)?)[.:]?").fullmatch
 
 
 def _shape(cell: str) -> str:
@@ -46,6 +48,7 @@ class Layout:
         marked = [cell for cell in starts if cell.startswith(_MARKS) and not _HASHED_VALUE(cell)]
         self._hashed = 2 * len(marked) > len(starts) or not all(map(COMMENT, marked))
         self._all_hashed = 2 * sum(1 for cell in marked if COMMENT(cell)) > len(starts)
+        self._phrases_first = 0 not in self.body.values and any(map(_MESSAGE, starts))
         self._digits_first = 0 in self.body.values and not any(
             cell[0].isalpha() and kind(cell) == "value" for cell in starts
         )
@@ -78,7 +81,9 @@ class Layout:
         if again or recurs(cells, others) or any(re.match(r"[<>]\s*\d", word) for word in words):
             return False
         if sum(cell.strip("- ").casefold() not in ("", "text") for cell in cells) <= len(words):
-            return units > 0 or (self.body.is_names(cells) and len(set(words)) > 1)
+            # Where rows have a name or a class, it has none.
+            nameless = bool(words and self.body.used.difference(self.body.values))
+            return units > 0 or nameless or (self.body.is_names(cells) and len(set(words)) > 1)
         # Its other cells may be an id and a class, and L may be a size.
         letters = all(len(word) == 1 and word.isalpha() for word in words)
         return units > letters or (self.body.is_names(cells) and len(set(words)) > 2)
@@ -94,12 +99,15 @@ class Layout:
         marked = first.startswith(("#", "//")) and not self._hashed
         valued = body.has_value(cells)
         if len(cells) < body.width or reach(cells) > max(body.width, len(self._keys)):
-            return comment or marked or (0 in body.values and not valued and not re.match(r"[-+.]?\d", first))
+            message = len(cells) == 1 and bool(body.values and _MESSAGE(first)) and not self._phrases_first
+            wordy = 0 in body.values and not valued and not re.match(r"[-+.]?\d", first)
+            return comment or marked or message or wordy
         if not re.search(r"\w", first) and (0 not in body.values or (first != "#" and filled(cells) > 1)):
             return False
         if 0 in body.values:
             alone = filled(cells) == 1 < body.width and " " in first and first[0].isalpha()
-            return comment or alone or (first.startswith(("#", "//")) and (not valued or ":" in first))
+            summary = body.width > 1 and bool(_STATISTIC(first))
+            return comment or alone or summary or (first.startswith(("#", "//")) and (not valued or ":" in first))
         if valued or recurs(cells, self._rows):
             return False
         return (comment and not (self._hashed and filled(cells) == body.width)) or (

@@ -37,6 +37,9 @@ LOGS = {
     "serial monitor": (BOOT + HEADER, "Sensor timeout\n" + BOOT.replace("12", "7") + HEADER, "all done\n"),
     "annotations": (INFLUX + HEADER, "\n" + INFLUX + HEADER, "\n"),
     "settings above": ("Serial,1234\nRate,10\nChannels,3,,\n\n" + HEADER, "", ""),
+    "a logger's own units": (STATION + HEADER + "RN,,,\n,Smp,Smp,\n", "", ""),
+    "a single unit of any kind": (HEADER + ",FNU,,\n", "", ""),
+    "statistics": (HEADER + "Minimum,0.5,0,\n", "", "Max,9.5,6,\nStd. Dev,2.5,2,\n"),
     "a wrapped header": ('"n","temp\n","wind\r\n",state\n', "", ""),
 }
 
@@ -154,6 +157,8 @@ def test_a_row_is_never_taken_for_a_comment_or_for_units(tmp_path, caplog, usual
         ("moved.csv", "a,b\n1,2\nb,a\n3,4\na,b\n5,6\n", {"a": [1, 4, 5], "b": [2, 3, 6]}),
         ("words.csv", "# a, note\na,b\nx,y\na,b\n# a, note\nz,w\n", {"a": ["x", "z"], "b": ["y", "w"]}),
         ("counts.csv", "# of beds,#staff\n1,2\n", {"# of beds": [1], "#staff": [2]}),
+        ("psql.csv", "bed,x\na,1\nSensor timeout\nb,2\n(2 rows)\n", {"bed": ["a", "b"], "x": [1, 2]}),
+        ("stamped.csv", "t,x\n00:01,1\n00:02 logger restarted\n00:04,4\n", {"t": [60, 240], "x": [1, 4]}),
         ("break.csv", 'a,b\r\n"x\n# y",1\r\nz,2\r\n', {"a": ["x\n# y", "z"], "b": [1, 2]}),
     ],
 )
@@ -184,6 +189,18 @@ def test_the_label_or_the_setting_tells_a_header_from_a_line_of_words(tmp_path):
     assert cells(load(tmp_path, content, label="state")) == cells(load(tmp_path, content, header=2)) == clean
     assert cells(load(tmp_path, rows(0, 3) + HEADER + rows(0, 9), header=4, label="state")) == clean
     assert cells(load(tmp_path, "9,5\n1,2\n", header=1)) == {"9": [1], "5": [2]}
+
+
+@pytest.mark.parametrize("above", ["7246,39.7,-105.1,CO\n", "lat,lon,height,zone\n52.5,13.4,38,0\n\n"])
+def test_the_label_tells_a_header_from_a_station_line_of_numbers(tmp_path, above):
+    assert cells(load(tmp_path, above + HEADER + rows(0, 9), label="state")) == cells(
+        load(tmp_path, HEADER + rows(0, 9))
+    )
+
+
+def test_a_row_cut_short_after_a_name_of_several_words_is_no_message(tmp_path):
+    with pytest.raises(InputError, match="line 3: 1 cells"):
+        load(tmp_path, "ward,x\nnorth wing,1\nsouth wing\nnorth wing,2\n")
 
 
 @pytest.mark.parametrize("label", ["state", "absent"])
