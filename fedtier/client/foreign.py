@@ -7,11 +7,13 @@ from typing import Any
 
 from fedtier.client.arrays import arrays_of, tensors_of
 from fedtier.client.local import Work, finish, self_validation_for
+from fedtier.client.scoring import of_means
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply
 from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.task.sums import FEWEST_ROWS, LOSS, Sums
 from fedtier.common.training.job import Trained
 
 log = logging.getLogger(__name__)
@@ -32,15 +34,13 @@ class ForeignClient:
 
     def reply(self, instruction: TrainInstruction, outbox: Outbox) -> Reply:
         setup, round_id = instruction.setup, instruction.round_id
-        if self._client is None:
-            with Stream(derive(setup.settings.seed, "client", self._name)):
-                self._client = self._made()
+        client = self._made(setup.settings.seed)
         config = {"server_round": round_id.server, "edge_round": round_id.edge}
         try:
             with Stream(derive(setup.settings.seed, "fit", *round_id, self._name)):
-                arrays, examples, metrics = self._client.fit(arrays_of(instruction.weights, setup.model), config)
+                arrays, examples, metrics = client.fit(arrays_of(instruction.weights, setup.model), config)
                 weights = setup.model.layout.weights(tensors_of(arrays, setup.model))  # they may be views of its model
-            figures = {str(name): float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
+            figures = _figures(metrics)
             work = Work(instruction, min(max(0, int(examples)), 2**53), self_validation_for(instruction), outbox)
         except MalformedError as error:
             return Reply(round_id, "failed", reason=f"its fit returned {error}"[:1000])
@@ -50,11 +50,34 @@ class ForeignClient:
             return Reply(round_id, "failed", reason=f"its fit raised {type(error).__name__:.100}")
         return finish([work], [Trained(weights, figures)])[0]
 
-    def _made(self) -> Any:
+    def sums(self, instruction: TrainInstruction) -> Sums | None:
+        """By its `evaluate`, on whichever rows that uses. None if it has none, or if that fails."""
+        setup, round_id = instruction.setup, instruction.round_id
+        if not callable(evaluate := getattr(self._made(setup.settings.seed), "evaluate", None)):
+            return None
+        config = {"server_round": round_id.server, "edge_round": round_id.edge}
         try:
-            made = self._make(self._name, self._path)
+            with Stream(derive(setup.settings.seed, "evaluate", *round_id, self._name)):
+                loss, examples, metrics = evaluate(arrays_of(instruction.weights, setup.model), config)
+            rows, means = min(int(examples), 2**53), _figures(metrics) | {LOSS: float(loss)}
+        except Exception as error:
+            log.exception("the client of %s failed to evaluate: %s", self._name, error)
+            return None
+        return of_means(rows, means) if rows >= FEWEST_ROWS else None
+
+    def _made(self, seed: int) -> Any:
+        if self._client is not None:
+            return self._client
+        try:
+            with Stream(derive(seed, "client", self._name)):
+                made = self._make(self._name, self._path)
         except Exception as error:
             raise InputError(
                 f"client.source raised {error!r} for {self._name}. It must take (name, path) and return a NumPyClient."
             ) from error
-        return as_client(made, "what client.source returns")
+        self._client = as_client(made, "what client.source returns")
+        return self._client
+
+
+def _figures(metrics: Any) -> dict[str, float]:
+    return {str(name): float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}

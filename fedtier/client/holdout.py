@@ -8,6 +8,7 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Examples, Rows
 from fedtier.common.task.sampling import strata
+from fedtier.common.task.sums import FEWEST_ROWS
 from fedtier.data.splits.grouped import holdout
 
 
@@ -26,14 +27,15 @@ def divided(rows: Rows, settings: Settings, name: str) -> DeviceRows:
         return DeviceRows(rows, rows.none(), rows.none())
     rng = generator(settings.seed, "holdout", name)
     training, held = _parted(rows, share, rng)
-    reported, steering = _parted(held, 0.5, rng)
+    # Fewer rows cannot be reported on, so on a small device that purpose comes first.
+    reported, steering = _parted(held, min(0.5, 1 - FEWEST_ROWS / max(FEWEST_ROWS, len(held))), rng)
     return DeviceRows(training, steering, reported)
 
 
 def _parted(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
     """The rest, and about `share` of each class. Groups stay whole, unless there are too few to spare one."""
     chosen = np.zeros(len(rows), bool)
-    if isinstance(rows, Examples) and rows.group is not None and len(rows):
+    if isinstance(rows, Examples) and rows.group is not None and share:
         chosen = holdout(rows.y, rows.group.numpy(), share, rng)
     if not chosen.any() and (count := min(round(share * len(rows)), len(rows) - 1)) > 0:
         # Evenly spaced along the classes: rounding class by class would hold out nothing of a small device.

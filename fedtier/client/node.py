@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.holdout import DeviceRows, divided
 from fedtier.client.local import Prepared, finish, prepare
+from fedtier.client.personal import personal_weights
 from fedtier.client.rows import Loader
+from fedtier.client.scoring import parts_of, sums_of
 from fedtier.common.compression.outbox import Outbox
+from fedtier.common.compression.update import Weights
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
-from fedtier.common.protocol.messages import Reply, Request
+from fedtier.common.protocol.messages import Query, Reply, Request, pack, squeeze
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
+from fedtier.common.protocol.scores import DeviceScores, Parts, quality
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
+from fedtier.common.task.sums import FEWEST_ROWS, Sums
 from fedtier.common.training.trainer import train
 
 Source = Rows | Loader | ForeignClient
@@ -32,6 +39,8 @@ class DeviceNode:
         self.name, self._source, self._install = name, source, install
         self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
         self._rows: DeviceRows | None = None
+        self._steering: Sums | None = None  # of the model that it is training on
+        self.quality: dict[str, dict[str, float]] = {}  # of the final model on this device
 
     @property
     def size(self) -> int:
@@ -40,7 +49,12 @@ class DeviceNode:
 
     def reply(self, request: Request) -> Reply:
         step = self.prepare(request)
-        return step if isinstance(step, Reply) else finish([step], train([step.job]))[0]
+        return self.with_scores(step if isinstance(step, Reply) else finish([step], train([step.job]))[0])
+
+    def with_scores(self, reply: Reply) -> Reply:
+        """The reply to the request that was last prepared, with the scores that go with it."""
+        scores, self._steering = self._steering, None
+        return msgspec.structs.replace(reply, sums=pack(scores)) if scores else reply
 
     def prepare(self, request: Request) -> Prepared | Reply:
         """A job, or the reply if there is nothing for our trainer to do."""
@@ -50,11 +64,46 @@ class DeviceNode:
         if instruction.final:
             self._install(instruction)
             return Reply(instruction.round_id, "stored")
+        if instruction.query:
+            return self._scores(instruction)
+        if instruction.setup.scores_each_round and instruction.round_id.edge <= 1:  # the model is the server's
+            self._steering = self._steering_sums(instruction)
         if isinstance(self._source, ForeignClient):
             return self._source.reply(instruction, self._outbox)
         if not len(rows := self.rows(instruction.setup).training):
             return Reply(instruction.round_id, "abstained", reason="no rows")
         return prepare(instruction, self.name, rows, self._outbox)
+
+    def personal(self, instruction: TrainInstruction) -> Weights | None:
+        """This device's own version of the run's final model. None if the run makes none."""
+        setup, client = instruction.setup, instruction.setup.settings.client
+        if isinstance(self._source, ForeignClient) or not (client.personalise or client.local):
+            return None
+        rows = self.rows(setup)
+        return personal_weights(
+            setup.model, instruction.weights, None, rows.training, rows.steering, setup.settings, self.name
+        )
+
+    def _steering_sums(self, instruction: TrainInstruction) -> Sums | None:
+        if isinstance(self._source, ForeignClient):
+            return self._source.sums(instruction)
+        return sums_of(instruction.setup.model, instruction.weights, self.rows(instruction.setup).steering)
+
+    def _scores(self, instruction: TrainInstruction) -> Reply:
+        model, final = instruction.setup.model, instruction.query == Query.SCORE
+        if isinstance(self._source, ForeignClient):
+            scores = DeviceScores(Parts(self._source.sums(instruction)))
+            reason = f"its client did not evaluate {FEWEST_ROWS} rows"
+        else:
+            rows, own = self.rows(instruction.setup), self.personal(instruction) if final else None
+            shared = parts_of(model, instruction.weights, rows)
+            scores = DeviceScores(shared, parts_of(model, own, rows) if own else Parts())
+            reason = f"fewer than {FEWEST_ROWS} rows to report on"
+        if not scores.shared.reported:
+            return Reply(instruction.round_id, "abstained", reason=reason)
+        if final:
+            self.quality = quality({self.name: scores}, model.spec)
+        return Reply(instruction.round_id, "sums", sums=squeeze(pack(scores)))
 
     def rows(self, setup: RunSetup) -> DeviceRows:
         assert not isinstance(self._source, ForeignClient), "a user's own client keeps its rows to itself"

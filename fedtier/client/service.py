@@ -34,7 +34,9 @@ def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code:
             digest = request.file
             if child.join(request.run):
                 device = fresh()
-            return device.reply(request)
+            reply = device.reply(request)
+            vitals.device_quality = device.quality
+            return reply
 
         while True:
             child.link.check()

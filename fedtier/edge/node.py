@@ -1,5 +1,6 @@
 """An edge as its server sees it: one request in, one update out, and edge rounds in between."""
 
+import functools
 from collections.abc import Mapping
 
 import msgspec
@@ -10,6 +11,7 @@ from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import difference
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import (
+    Query,
     Reply,
     Request,
     RoundId,
@@ -20,11 +22,13 @@ from fedtier.common.protocol.messages import (
     unpack,
 )
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
+from fedtier.common.protocol.scores import quality, read_scores
 from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.flower.children import Children, OurChildren
 from fedtier.link.flower.poll import Exchange
+from fedtier.link.flower.queries import gather
 from fedtier.link.grpc.frames import Final
 
 
@@ -37,6 +41,7 @@ class Progress(msgspec.Struct):
     examples: int = 0
     verdicts: list[Verdict] = []
     metrics: list[dict[str, float]] = []  # of each edge round
+    scores: bytes | None = None  # the devices', of the model received
 
 
 class Edge:
@@ -45,6 +50,7 @@ class Edge:
         self._inbox = Inbox(store, setups)
         self._outbox = Outbox(store)
         self._current: tuple[RunSetup, EdgeStrategy] | None = None
+        self.quality: dict[str, dict[str, float]] = {}  # of the final model at this site
 
     def reply(self, request: Request) -> Exchange[Reply]:
         instruction = self._inbox.open(request)
@@ -53,7 +59,19 @@ class Edge:
         if instruction.final:
             self._store.put(NodeKey.FINAL, pack(msgspec.structs.replace(request, setup_message=None, frozen=None)))
             return Reply(instruction.round_id, "stored")
+        if instruction.query:
+            return (yield from self._scores(instruction, instruction.query))
         return (yield from self._rounds(instruction))
+
+    def _scores(self, instruction: TrainInstruction, query: Query) -> Exchange[Reply]:
+        self._strategy(instruction)
+        route, round_id, spec = instruction.route, instruction.round_id, instruction.setup.model.spec
+        devices = self._children.for_query(query, round_id, instruction.weights, route.base or b"", route.changes)
+        found = yield from gather(devices, self._roster, functools.partial(read_scores, spec=spec, edge=False))
+        scores = {name: each[name] for name, each in found.values.items()}
+        if query == Query.SCORE:
+            self.quality = quality(scores, spec)
+        return found.reply(round_id, scores or None)
 
     def prepare_delivery(self, final: Final) -> Children:
         """Its devices, ready to be sent the final model that it has stored."""
@@ -84,6 +102,7 @@ class Edge:
                 RoundId(progress.server_round, edge_round), self._roster, instruction.lr_factor
             )
             progress.metrics.append(dict(outcome.metrics))
+            progress.scores = pack(outcome.scores) if outcome.scores else progress.scores
             progress.edge_rounds, progress.examples = edge_round, min(progress.examples + outcome.examples, 2**53)
             progress.verdicts += [msgspec.structs.replace(v, edge_round=edge_round) for v in outcome.verdicts]
             # Devices remember one reply, so a round must last before the next is asked. The last lasts with ours.
@@ -96,15 +115,15 @@ class Edge:
         verdicts = progress.verdicts
         self._outbox.settle(instruction)
         report, times = pack_verdicts(verdicts), pack_times(verdicts)
+        reply = Reply(instruction.round_id, "abstained", verdicts=report, times=times, sums=progress.scores)
         if not settings.edge.steps and all(verdict.verdict != "kept" for verdict in verdicts):
-            return Reply(instruction.round_id, "abstained", reason="no usable update", verdicts=report, times=times)
+            return msgspec.structs.replace(reply, reason="no usable update")
         draft = self._outbox.draft(
             instruction, difference(strategy.state.weights, instruction.weights), instruction.setup.from_edges
         )
         self._outbox.sent(instruction, draft)
-        return Reply(
-            instruction.round_id, "update", draft.in_reply(), progress.examples, verdicts=report, times=times
-        ).with_metrics(mean_metrics((1, metrics) for metrics in progress.metrics))
+        reply = msgspec.structs.replace(reply, kind="update", update=draft.in_reply(), examples=progress.examples)
+        return reply.with_metrics(mean_metrics((1, metrics) for metrics in progress.metrics))
 
     def _strategy(self, instruction: TrainInstruction) -> EdgeStrategy:
         setup = instruction.setup

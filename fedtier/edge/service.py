@@ -98,7 +98,9 @@ class EdgeService:
             self._roster.complete(poll, Rules(self._notice.deadline, self._notice.quorum))
             self._report()
 
-        return drive(self._edge.reply(request), complete)
+        reply = drive(self._edge.reply(request), complete)
+        self._child.vitals.device_quality = self._edge.quality
+        return reply
 
     def _deliver(self) -> bool:
         """Serve the final model, if there is one. True when nothing is left to do."""

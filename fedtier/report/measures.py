@@ -12,6 +12,7 @@ from fedtier.report import units
 
 Scores = dict[int, float]  # by seed
 MOST_IN_A_LINE = 8  # metrics
+BESIDE_METRICS = ("rows", "site", "sites", "devices", "capped", "unscored")
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ def measures_in(metrics: Mapping[str, Any], main: Measure) -> list[Measure]:
     return [measure for measure in MEASURES.values() if measure.key in metrics and measure is not LOSS]
 
 
+def of_fleet(device_metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The metrics at the top of a summary's `device_metrics`, or of one of its sites or devices."""
+    return {key: value for key, value in device_metrics.items() if key not in BESIDE_METRICS}
+
+
 def listed(metrics: Mapping[str, Any]) -> str:
     """A user's own metrics, for a terminal."""
     parts = [f"{printable(m.label):.40} {m.phrase(m.of(metrics))}" for m in as_named(metrics)]
@@ -78,7 +84,9 @@ def listed(metrics: Mapping[str, Any]) -> str:
 
 def headline(metrics: Mapping[str, Any], main: Measure) -> str:
     """A model's quality, for a terminal."""
-    if main is LOSS:
+    if not metrics:
+        return "no scores"
+    if main is LOSS or not metrics.keys() & {"rmse", "balanced_accuracy", "recall"}:  # users' clients name their own
         return listed(metrics)
     if main is RMSE:
         return f"RMSE {units.number(RMSE.of(metrics))}, R² {units.number(R2.of(metrics))}"

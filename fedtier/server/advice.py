@@ -28,7 +28,7 @@ GROWN = 2.0  # times a loss, which noise does not reach
 STILL = 1e-4  # share of a loss; training that changes it by less does nothing
 TRIAL_ROWS, TRIAL_STEPS = 500, 50  # at most
 FEW_ROUNDS = 10
-_FAULTY = "Look for a device with faulty data, such as other labels or units than the public rows have"
+_FAULTY = "Look for a device with faulty data, such as other labels or units than the rest have"
 _UNANSWERED = {
     "missing": "Most requests got no answer. Check the devices' connections, or raise the deadlines",
     "failed": "Most devices could not train. Their logs say why",
@@ -46,13 +46,15 @@ def advice(plan: Plan, totals: Totals, run: Path) -> str:
     parts = {"public rows": plan.pools.parts, "test rows": [plan.test]}
     groups = {name: sample_of(some) for name, some in parts.items()} | {"devices' rows": plan.device_sample}
     samples = {name: rows for name, rows in groups.items() if rows}
-    first = evaluate(plan.model, plan.model.initial, plan.test)["loss"]
+    # With no test rows, each round's loss is that of the model which it began with.
+    before = [evaluate(plan.model, plan.model.initial, plan.test)["loss"]] if len(plan.test) else []
+    losses = before + _losses(run) or [math.nan]
     return (
         fault_in(dict([*samples.items()][:1]), plan.model.spec)
         or _wrong_rate(plan, samples)
         or fault_in(samples, plan.model.spec)
-        or _unused_updates(plan, totals, said, first)
-        or _nothing_learnt(plan, totals, samples, [first, *_test_losses(run)])
+        or _unused_updates(plan, totals, said, losses[0])
+        or _nothing_learnt(plan, totals, samples, losses)
     )
 
 
@@ -63,7 +65,7 @@ def _count(said: Counter[str], *starts: str) -> int:
 def _wrong_rate(plan: Plan, samples: Samples) -> str | None:
     """Train as a device does, on rows that the server has. What goes wrong then is no device's fault."""
     model, client, keys = plan.model, plan.settings.client, (plan.settings.seed, "advice")
-    if plan.own.client:
+    if plan.own.client or not (plan.pools.shared or plan.test):
         return None
     rows, rng = plan.pools.shared or plan.test, generator(*keys)
     rows = rows.take(rng.permutation(len(rows))[:TRIAL_ROWS])
@@ -90,19 +92,21 @@ def _wrong_rate(plan: Plan, samples: Samples) -> str | None:
 
 def _unused_updates(plan: Plan, totals: Totals, said: Counter[str], first: float) -> str | None:
     """Also those that were used and did harm."""
-    if 2 * _count(said, "abstained: diverged") > said.total() or not math.isfinite(totals.metrics["loss"]):
-        remedy = "Lower your own client's learning rate, or check its rows" if plan.own.client else _FAULTY
+    last = totals.metrics.get("loss", 0.0)
+    if 2 * _count(said, "abstained: diverged") > said.total() or last is None or not math.isfinite(last):
+        remedy = _FAULTY if plan.pools.shared or plan.test else "Lower client.lr, or look for faulty data"
+        remedy = "Lower your own client's learning rate, or check its rows" if plan.own.client else remedy
         return f"The devices' training leads to numbers that are not finite. {remedy}"
     if 2 * (unused := _count(said, "abstained", "rejected")) > said.total():
         return f"{unused:,} of {said.total():,} updates were rejected or not sent. {_FAULTY}"
     if totals.edge_verdicts and not totals.edge_verdicts.get("kept"):
         return "The devices' updates were kept, but no edge's was. The verdicts in history.jsonl say why"
-    if plan.settings.model.start and totals.metrics["loss"] > first:
+    if plan.settings.model.start and last > first:
         return _FAULTY
     return None
 
 
-def _test_losses(run: Path) -> list[float]:
+def _losses(run: Path) -> list[float]:
     with suppress(InputError):
         losses = [line.metrics.get("loss") for line in HistoryLines(run, Scored).new()]
         return [loss if isinstance(loss, float) else math.nan for loss in losses]
@@ -110,9 +114,9 @@ def _test_losses(run: Path) -> list[float]:
 
 
 def _nothing_learnt(plan: Plan, totals: Totals, samples: Samples, losses: Sequence[float]) -> str:
-    """`losses` are those on the test rows, before the first round and after each."""
+    """`losses` are those before the first round and after each."""
     alone = totals.public_only
-    if alone and not _has_learnt(alone, losses[0], len(plan.test)):
+    if alone and len(plan.test) and not _has_learnt(alone, losses[0], len(plan.test)):
         constant = ", ".join(constant_columns(samples, plan.model.spec))
         remedy = (
             f"Look for a stuck sensor, as there is no change in {constant:.200}"

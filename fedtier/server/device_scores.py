@@ -1,9 +1,41 @@
 """The server's side of the scores that devices give on rows of their own."""
 
+import functools
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
+from fedtier.common.protocol.messages import RoundId, pack, unpack
+from fedtier.common.protocol.scores import DeviceScores, Parts, read_scores, reported
+from fedtier.common.storage.names import RunKey
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.sums import FEWEST_ROWS, Sums, bounded, metrics_of, pooled
+from fedtier.common.task.supervised import Metrics
+from fedtier.link.flower.poll import Poll, drive
+from fedtier.link.flower.queries import gather
+from fedtier.server import device_gate
+from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Plan
+from fedtier.server.strategy import ServerStrategy
 
 HOLDOUT = 0.2
+UNSCORED = (
+    f"no device could score it, which takes {FEWEST_ROWS} held-out rows or an `evaluate` in your own client. "
+    "Raise client.holdout, give data.test, or set client.holdout = 0 to deliver a model unscored"
+)
+
+
+class FleetScores(msgspec.Struct):
+    """What the devices said after the last round, as the checkpoint keeps it. Each dict is by device."""
+
+    rounds: int
+    final: dict[str, DeviceScores]
+    sites: dict[str, str]  # the edge that passed each on
+    unscored: dict[str, str]  # why
+    first: dict[str, DeviceScores] = {}  # of the model that training began with, if the gate needs them
+    public_only: dict[str, DeviceScores] = {}
 
 
 def with_holdout(plan: Plan) -> Settings:
@@ -12,3 +44,86 @@ def with_holdout(plan: Plan) -> Settings:
     if client.holdout is None and (client.personalise or client.local or not len(plan.test)):
         return settings.model_copy(update={"client": client.model_copy(update={"holdout": HOLDOUT})})
     return settings
+
+
+def fleet_scores(
+    strategy: ServerStrategy,
+    plan: Plan,
+    folder: RunFolder,
+    roster: Mapping[str, int],
+    complete: Callable[[Poll], None],
+    public_only: Callable[[], Weights | None],
+) -> FleetScores | None:
+    """Asked for once for each end of a run. None if the devices keep no rows to score on."""
+    rounds, edges, spec = folder.totals.rounds, bool(plan.settings.topology.edges), plan.model.spec
+    if (saved := folder.store.get(RunKey.SCORES)) and (scores := unpack(saved, FleetScores)).rounds == rounds:
+        return scores
+    holdout, own_clients = with_holdout(plan).client.holdout, plan.own.client or plan.settings.client.source
+    # Users' own clients hold out what they like. Release 0.1 did not ask them, and its fleet may be gone by now.
+    if not (holdout or (holdout is None and own_clients and not folder.released)):
+        return None
+
+    def ask(weights: Weights | None) -> FleetScores:
+        children = strategy.for_scoring(RoundId(rounds), weights)
+        found = drive(gather(children, roster, functools.partial(read_scores, spec=spec, edge=edges)), complete)
+        # Of a name that two edges pass on, the one counts through which it last trained.
+        passed = [(edge, name, each) for edge, devices in found.values.items() for name, each in devices.items()]
+        passed.sort(key=lambda one: (one[1], folder.totals.edges.get(one[1]) == one[0]))
+        final, sites = {name: each for _, name, each in passed}, {name: edge for edge, name, _ in passed if edges}
+        said = {v.node: v.reason or v.verdict for v in (found.below if edges else found.verdicts)}
+        unscored = dict.fromkeys(folder.totals.nodes, "missing") | said
+        return FleetScores(rounds, final, sites, {name: unscored[name] for name in sorted(unscored.keys() - final)})
+
+    scores = ask(None)
+    if (plan.settings.client.local or not len(plan.test)) and (total := pooled(reported(scores.final, "shared"))):
+        if plan.settings.model.start or not device_gate.can_tell_guessing(total):
+            scores.first = ask(plan.model.initial).final
+        if not len(plan.test) and (weights := public_only()):
+            scores.public_only = ask(weights).final
+    folder.store.put(RunKey.SCORES, pack(scores))
+    folder.store.commit()
+    return scores
+
+
+def objection(scores: FleetScores, plan: Plan) -> str | None:
+    """Under `client.local` the shared model is only a part of each device's, so those are judged."""
+
+    def judged(one: DeviceScores) -> Parts:
+        return one.personal if plan.settings.client.local and one.personal.reported else one.shared
+
+    ours, first = ({name: judged(one) for name, one in found.items()} for found in (scores.final, scores.first))
+    return device_gate.objection(ours, first, has_start=bool(plan.settings.model.start))
+
+
+def fleet_metrics(devices: Mapping[str, DeviceScores], spec: TaskSpec) -> Metrics:
+    return metrics_of(pooled(reported(devices, "shared")), spec)
+
+
+def summarised(scores: FleetScores, model: str, spec: TaskSpec) -> Metrics:
+    """The fleet's metrics of the `shared` or the `personal` model, with its sites and devices beneath."""
+    devices, by_site = reported(scores.final, model), dict[str, dict[str, Sums]]()
+    if not devices:
+        return {}
+    for name in sorted(devices.keys() & scores.sites):
+        by_site.setdefault(scores.sites[name], {})[name] = devices[name]
+
+    def together(parts: Mapping[str, Sums]) -> Metrics:
+        total = pooled(parts)
+        return metrics_of(total, spec) | {"rows": round(total.rows) if total else 0}
+
+    capped = bounded(devices)
+    # A device's own names for its metrics are shown only if the fleet shares them.
+    own = {name: msgspec.structs.replace(sums, totals=_among(sums, capped[name])) for name, sums in devices.items()}
+    return together(devices) | {
+        "sites": {site: together(parts) for site, parts in sorted(by_site.items())},
+        "devices": {
+            name: together({name: sums}) | ({"site": scores.sites[name]} if name in scores.sites else {})
+            for name, sums in own.items()
+        },
+        "capped": [name for name, sums in own.items() if sums.totals != _among(capped[name], sums)],
+        "unscored": scores.unscored,
+    }
+
+
+def _among(sums: Sums, other: Sums) -> dict[str, float]:
+    return {name: total for name, total in sums.totals.items() if name in other.totals}

@@ -242,7 +242,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out."
             )
-        if made["format"] == 1:
+        self.released: bool = made["format"] == 1
+        if self.released:
             plan.model.assume(msgspec.structs.replace(plan.model.traits, constants=()))
         if not copy:
             self.store.put(RunKey.IDENTITY, content)

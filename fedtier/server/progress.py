@@ -14,7 +14,7 @@ from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.text import printable
 from fedtier.report.files import read
-from fedtier.report.measures import LOSS, MEASURES, headline, listed
+from fedtier.report.measures import LOSS, MEASURES, headline, listed, of_fleet
 from fedtier.report.page import REPORT_FILE
 from fedtier.report.units import number
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
@@ -68,10 +68,18 @@ def _suspects(nodes: dict[str, NodeSummary]) -> str:
 
 def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
-    measure, alone = MEASURES[(read(out / DETAILS_FILE, Details) or Details()).measure], summary["public_only"]
+    details = read(out / DETAILS_FILE, Details) or Details()
+    measure, alone = MEASURES[details.measure], summary["public_only"]
     built_in = measure is not LOSS
+
+    def scored(found: Metrics) -> str:
+        loss = f", loss {number(LOSS.of(found))}" * (built_in and measure.key in found)
+        return headline(of_fleet(found), measure) + loss if found else ""
+
     lines = {
-        "test": headline(metrics, measure) + f", loss {number(metrics['loss'])}" * built_in,
+        "test": scored(metrics) if details.test_rows else "",
+        "held out": scored(summary.get("device_metrics", {})),
+        "personal": scored(summary.get("personal_metrics", {})),
         "public": f"{headline(alone, measure)}, from the public rows alone" if alone else "",
         "clients": listed(summary.get("client_metrics", {})),
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",

@@ -1,4 +1,4 @@
-"""The server's loop: a round, its score on the test data, a checkpoint."""
+"""The server's loop: a round, its score, a checkpoint."""
 
 import logging
 import math
@@ -17,12 +17,14 @@ from fedtier.common.storage.names import SERVER_SCOPE
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.fingerprints import repeatable
+from fedtier.common.task.sums import metrics_of
 from fedtier.common.task.supervised import Metrics, Regression
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
 from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
+from fedtier.server import device_scores
 from fedtier.server.advice import advice
-from fedtier.server.device_scores import with_holdout
+from fedtier.server.device_scores import UNSCORED, FleetScores, fleet_metrics, fleet_scores, summarised, with_holdout
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.gate import objection
 from fedtier.server.plan import Plan
@@ -39,7 +41,9 @@ Watcher = Callable[[Totals, Metrics], None]
 class Summary(TypedDict):
     """The content of summary.json."""
 
-    metrics: Metrics  # on the test rows
+    metrics: Metrics  # on the test rows or, with none, on the rows that the devices report on
+    device_metrics: NotRequired[Metrics]  # on the latter: the fleet's, with its `sites` and `devices` beneath
+    personal_metrics: NotRequired[Metrics]  # the same, of each device's own model
     public_only: Metrics | None  # of a model trained on the public rows alone
     client_metrics: NotRequired[dict[str, float]]  # that the user's own clients reported in the last round
     rounds: int
@@ -58,10 +62,12 @@ class Summary(TypedDict):
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
-    strategy = ServerStrategy.for_fleet(folder.run, with_holdout(plan), plan.model, plan.pools, plan.own)
+    strategy = ServerStrategy.for_fleet(
+        folder.run, with_holdout(plan), plan.model, plan.pools, plan.own, tested=bool(len(plan.test))
+    )
     strategy.restore(Scope(folder.store, SERVER_SCOPE))
     # No fingerprint covers a model's code, but a change in that code shows in the test loss.
-    if (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
+    if len(plan.test) and (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
         now = evaluate(plan.model, strategy.result(), plan.test)["loss"]
         if not math.isclose(now, was, rel_tol=1e-3, abs_tol=1e-5):
             raise InputError(
@@ -81,13 +87,16 @@ def run_rounds(
     attackers: Sequence[str] | None = None,
 ) -> Summary:
     """Go on to the last round, and write the results. `complete` gets a poll answered over the transport."""
-    _score_public_rows(plan, folder)
+    tested, spec = bool(len(plan.test)), plan.model.spec
+    if tested and folder.totals.public_only is None and (alone := _public_only(plan)):
+        folder.totals.public_only = evaluate(plan.model, alone, plan.test)  # committed with the next round
+        folder.note(public_only=folder.totals.public_only)
     looked = -math.inf
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
         outcome = drive(strategy.round(RoundId(number), roster, lr_factor(plan.settings, number)), complete)
         weights = strategy.result()
-        metrics = evaluate(plan.model, weights, plan.test)
+        metrics = evaluate(plan.model, weights, plan.test) if tested else metrics_of(outcome.scores, spec)
         if plan.backdoor:
             metrics["attack_success"] = evaluate(plan.model, weights, plan.backdoor)["accuracy"]
         strategy.save(Scope(folder.store, SERVER_SCOPE))
@@ -98,23 +107,26 @@ def run_rounds(
             _note_errors(plan, folder, weights)
             looked = time.perf_counter()
 
-    summary, weights = _summary(plan, folder), strategy.result()
+    scores = fleet_scores(strategy, plan, folder, roster, complete, lambda: _public_only(plan))
+    if scores and scores.public_only:
+        folder.totals.public_only = fleet_metrics(scores.public_only, spec)
+        folder.note(public_only=folder.totals.public_only)
+    summary, weights = _summary(plan, folder, scores), strategy.result()
     if attackers is not None:
         summary["attackers"] = sorted(attackers)
     _note_errors(plan, folder, weights)
-    if reason := untrained(summary) or _objection(plan, weights):
-        summary["withheld"] = f"{reason}. {advice(plan, folder.totals, folder.path)}"
+    if reason := untrained(summary) or _objection(plan, weights, scores):
+        summary["withheld"] = reason if reason == UNSCORED else f"{reason}. {advice(plan, folder.totals, folder.path)}"
         log.warning("the model is not fit to deliver: %s", summary["withheld"])
     folder.finish(saved_model(plan.model, weights, plan.settings.model, file_digest(folder.path / MODEL_FILE)), summary)
     return summary
 
 
-def _score_public_rows(plan: Plan, folder: RunFolder) -> None:
-    """Score the baseline that the fleet has to beat. It goes into the checkpoint with the next round."""
-    if folder.totals.public_only is None and len(rows := joined(plan.pools.parts)) and _baseline_wanted(plan, rows):
-        weights = trained_alone(plan.model, rows, plan.settings, "public-only")
-        folder.totals.public_only = evaluate(plan.model, weights, plan.test)
-        folder.note(public_only=folder.totals.public_only)
+def _public_only(plan: Plan) -> Weights | None:
+    """The baseline that the fleet has to beat."""
+    if len(rows := joined(plan.pools.parts)) and _baseline_wanted(plan, rows):
+        return trained_alone(plan.model, rows, plan.settings, "public-only")
+    return None
 
 
 def _baseline_wanted(plan: Plan, rows: Rows) -> bool:
@@ -130,7 +142,7 @@ def _baseline_wanted(plan: Plan, rows: Rows) -> bool:
 
 
 def _note_errors(plan: Plan, folder: RunFolder, weights: Weights) -> None:
-    if isinstance(plan.model.task, Regression):
+    if isinstance(plan.model.task, Regression) and len(plan.test):
         folder.note(errors=errors_of(plan.model, weights, plan.test))
 
 
@@ -143,12 +155,17 @@ def untrained(summary: Summary) -> str | None:
     return None
 
 
-def _objection(plan: Plan, weights: Weights) -> str | None:
+def _objection(plan: Plan, weights: Weights, scores: FleetScores | None) -> str | None:
+    # The server lacks the values of `client.local`, so only the devices can judge such a model.
+    if scores and scores.final and (plan.settings.client.local or not len(plan.test)):
+        return device_scores.objection(scores, plan)
     held = joined([plan.pools.edge_held, plan.pools.server_held])
-    return objection(plan.model, weights, held, plan.test, has_start=bool(plan.settings.model.start))
+    if len(held) or len(plan.test):
+        return objection(plan.model, weights, held, plan.test, has_start=bool(plan.settings.model.start))
+    return UNSCORED if scores else None
 
 
-def _summary(plan: Plan, folder: RunFolder) -> Summary:
+def _summary(plan: Plan, folder: RunFolder, scores: FleetScores | None) -> Summary:
     totals, nodes = folder.totals, folder.totals.by_node()
     summary: Summary = {
         "metrics": totals.metrics,
@@ -166,4 +183,12 @@ def _summary(plan: Plan, folder: RunFolder) -> Summary:
     }
     if totals.client_metrics:
         summary["client_metrics"] = totals.client_metrics
+    if scores:
+        spec = plan.model.spec
+        if not len(plan.test):
+            summary["metrics"] = fleet_metrics(scores.final, spec)
+        if shared := summarised(scores, "shared", spec):
+            summary["device_metrics"] = shared
+        if personal := summarised(scores, "personal", spec):
+            summary["personal_metrics"] = personal
     return summary

@@ -18,6 +18,7 @@ from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage import status
 from fedtier.common.storage.files import write_atomically
 from fedtier.common.storage.names import RunKey
+from fedtier.common.task.sums import figures
 from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll
 from fedtier.link.grpc.client import PATIENCE
@@ -29,6 +30,7 @@ from fedtier.link.monitoring.vitals import Vitals, rounds_log
 from fedtier.link.pki.enrolment import Fleet
 from fedtier.report.files import last_scored
 from fedtier.report.live import Show
+from fedtier.report.measures import of_fleet
 from fedtier.server.folder import RunFolder, Totals
 from fedtier.server.plan import Plan
 from fedtier.server.progress import progress_bar
@@ -96,6 +98,8 @@ class ServerService:
         store.put(RunKey.STARTED, None)  # more rounds wait for the fleet again
         store.commit()
 
+        found = {"shared": summary.get("device_metrics", {}), "personal": summary.get("personal_metrics", {})}
+        self._vitals.device_quality = {model: figures(of_fleet(each)) for model, each in found.items()}
         if withheld := summary.get("withheld"):
             self._warnings["model"] = f"the model was withheld, and devices keep theirs: {withheld}."
         digest = "" if withheld else file_digest(folder.path / MODEL_FILE)
@@ -142,8 +146,7 @@ class ServerService:
     def _count(self, totals: Totals) -> None:
         vitals = self._vitals
         vitals.round, vitals.timed, vitals.seconds = totals.rounds, totals.rounds, totals.seconds
-        # Metrics by class are left out: class names are private data, and there can be any number of them.
-        vitals.quality = {k: math.nan if v is None else v for k, v in totals.metrics.items() if not isinstance(v, dict)}
+        vitals.quality = figures(totals.metrics)
         vitals.train_loss = last.train_loss if (last := last_scored(self._folder.path)) else None
         vitals.run_bytes, vitals.verdicts = totals.bytes, {"device": totals.verdicts, "edge": totals.edge_verdicts}
 
@@ -153,7 +156,7 @@ class ServerService:
             self._folder.run,
             totals.rounds,
             totals.seconds - vitals.seconds,
-            metrics={k: v for k, v in totals.metrics.items() if not isinstance(v, dict) and math.isfinite(v)},
+            metrics={k: v for k, v in figures(totals.metrics).items() if math.isfinite(v)},
             bytes={link: size - vitals.run_bytes[link] for link, size in totals.bytes.items()},
             verdicts=Counter(totals.verdicts) - Counter(vitals.verdicts["device"]),
             edge_verdicts=Counter(totals.edge_verdicts) - Counter(vitals.verdicts["edge"]),

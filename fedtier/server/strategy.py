@@ -12,6 +12,7 @@ from fedtier.common.compression.update import Weights, difference
 from fedtier.common.config.settings import Settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.feed import digest_of_weights
+from fedtier.common.protocol.messages import Query, RoundId
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup, frozen_digest
 from fedtier.common.task.datasets import portable
@@ -58,6 +59,12 @@ class ServerStrategy(Aggregator):
             return average or last, None
         return published(last, difference(average, last), self.model.layout, rate)[:2]
 
+    def for_scoring(self, round_id: RoundId, rival: Weights | None = None) -> OurChildren:
+        """The children, ready to be asked to score the run's model as it will be delivered, or a `rival`."""
+        assert isinstance(self.children, OurChildren), "ordinary clients evaluate in Flower's own way"
+        (weights, change), query = ((rival, None), Query.SCORE_RIVAL) if rival else (self._final(), Query.SCORE)
+        return self.children.for_query(query, round_id, weights, self.children.feed.anchor, [change] if change else [])
+
     def prepare_delivery(self, final: Final) -> Children:
         """The children, ready to be sent the run's model. No round may follow."""
         assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
@@ -68,9 +75,11 @@ class ServerStrategy(Aggregator):
         return self.children
 
     @classmethod
-    def for_fleet(cls, run: str, settings: Settings, model: Model, pools: Pools, own: OwnCode) -> Self:
-        """For edges, or devices, that run fedtier."""
-        setup = RunSetup(settings, model, pools.shared, pools.edge_held, frozen_digest(model))
+    def for_fleet(
+        cls, run: str, settings: Settings, model: Model, pools: Pools, own: OwnCode, *, tested: bool = True
+    ) -> Self:
+        """For edges, or devices, that run fedtier. `tested`: the server has test rows."""
+        setup = RunSetup(settings, model, pools.shared, pools.edge_held, frozen_digest(model), not tested)
         return cls(settings, model, pools, OurChildren(run, setup, edges=bool(settings.topology.edges)), own)
 
     @classmethod

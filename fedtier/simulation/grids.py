@@ -62,7 +62,10 @@ class DeviceGrid(ThinGrid):
         prepared = [step for step in steps if isinstance(step, Prepared)]
         finished = iter(self._finish(prepared, train([step.job for step in prepared])) if prepared else ())
         replies = [step if isinstance(step, Reply) else next(finished) for step in steps]
-        return [answer_in_process(message, reply) for (message, *_), reply in zip(chunk, replies, strict=True)]
+        return [
+            answer_in_process(message, device.with_scores(reply))
+            for (message, device, _), reply in zip(chunk, replies, strict=True)
+        ]
 
 
 class EdgeGrid(ThinGrid):

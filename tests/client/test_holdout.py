@@ -26,7 +26,7 @@ def test_the_draw_follows_from_the_name():
 
 @pytest.mark.parametrize(
     ("rows", "share", "sizes"),
-    [(0, 0.2, [0, 0, 0]), (1, 0.9, [1, 0, 0]), (2, 0.9, [1, 0, 1]), (20, 0.2, [16, 2, 2]), (20, None, [20, 0, 0])],
+    [(0, 0.2, [0, 0, 0]), (1, 0.9, [1, 0, 0]), (2, 0.9, [1, 0, 1]), (35, 0.2, [28, 2, 5]), (20, None, [20, 0, 0])],
 )
 def test_a_small_device_keeps_rows_to_train_on(rows, share, sizes):
     assert [len(part) for part in parts(torch.arange(float(rows)), share)] == sizes

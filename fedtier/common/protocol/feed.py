@@ -4,6 +4,7 @@ The server's models are *lasting*: every child keeps the latest that it has seen
 on as they are, and adds *passing* ones of its own for its later edge rounds, which the next server round discards.
 """
 
+import copy
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,11 @@ class Feed:
             encoded = encode_weights(self._whole, self._layout)
             self._whole = shrink(encoded) if self._shrunk else encoded
         return self._whole
+
+    def copy(self) -> "Feed":
+        other = copy.copy(self)
+        other._path, other._changes = copy.deepcopy(self._path), list(self._changes)
+        return other
 
     def save(self, store: Store) -> None:
         wanted = dict(enumerate(self._changes, self._path.dropped))

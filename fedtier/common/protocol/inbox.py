@@ -8,7 +8,7 @@ from fedtier.common.compression.serialising import decode, decode_weights
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import digest_of_weights
-from fedtier.common.protocol.messages import Lack, Reply, Request, RoundId, Route, Unused, pack, unpack
+from fedtier.common.protocol.messages import Lack, Query, Reply, Request, RoundId, Route, Unused, pack, unpack
 from fedtier.common.protocol.run_setup import Known, RunSetup, RunSetups
 from fedtier.common.storage.store import ChildKey, Store
 
@@ -27,6 +27,7 @@ class TrainInstruction:
     route: Route = field(default_factory=Route)
     unused: Unused | None = None
     lr_factor: float = 1.0
+    query: Query | None = None
 
 
 class Inbox:
@@ -65,6 +66,7 @@ class Inbox:
             request.route,
             request.unused,
             request.lr_factor,
+            request.query,
         )
 
     def _set_up(self, request: Request) -> RunSetup | Reply:
@@ -127,6 +129,8 @@ class Inbox:
 
             return setup.known(digest, make)
 
+        if request.query:  # training may go on from the models that are kept now
+            return after(route.digest, changes).weights
         keep: dict[Cached, Known] = {}
         if cached.get("lasting") != anchor and (lasting or start == anchor):
             keep["lasting"] = after(anchor, changes[:lasting])

@@ -49,6 +49,14 @@ class Unused(Wire, frozen=True):
     rejected: bool  # that round's; any other came too late
 
 
+class Query(StrEnum):
+    """A request beside training. Its reply holds sums, and it changes nothing that training depends on."""
+
+    DESCRIBE = "describe"  # your rows. It comes before there is a model
+    SCORE = "score"  # the run's final model, and your own
+    SCORE_RIVAL = "rival"  # a model to compare that with
+
+
 class Request(Wire, frozen=True):
     run: RunId
     round_id: RoundId
@@ -60,6 +68,8 @@ class Request(Wire, frozen=True):
     unused: Unused | None = None
     file: FileDigest = ""  # with `final`: of the RUN's model file
     lr_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # where the schedule stands
+    query: Query | None = None
+    question: bytes = b""  # what a query needs, apart from a model
 
 
 class Lack(StrEnum):
@@ -72,7 +82,7 @@ class Lack(StrEnum):
 
 class Reply(Wire, frozen=True):
     round_id: RoundId
-    kind: Literal["update", "abstained", "failed", "lacks", "stored"]
+    kind: Literal["update", "abstained", "failed", "lacks", "stored", "sums"]
     update: memoryview | None = None
     examples: Natural = 0
     reason: Reason = ""
@@ -81,6 +91,7 @@ class Reply(Wire, frozen=True):
     times: bytes = b""  # a byte for each of the verdicts
     train_loss: float | None = None  # apart from the other metrics, so that its name need not travel
     metrics: Annotated[dict[MetricName, float], msgspec.Meta(max_length=MOST_METRICS)] | None = None
+    sums: bytes | None = None  # a query's answer, compressed; or, after training, the scores of the model received
 
     def with_metrics(self, metrics: Mapping[str, float]) -> "Reply":
         others = [(name[:LONGEST_METRIC], value) for name, value in metrics.items() if name != TRAIN_LOSS]

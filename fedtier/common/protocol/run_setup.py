@@ -45,6 +45,7 @@ class SetupMessage(Wire, frozen=True):
     rows: bytes  # safetensors: `x` and `y` of each pool
     traits: Traits = Traits()
     trees: dict[str, list[bytes]] = msgspec.field(default_factory=dict)  # a user's rows by pool, in place of `x`
+    scores_each_round: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,7 @@ class RunSetup:
     shared: Rows
     held: Rows  # an edge's; never a device's
     frozen_digest: bytes
+    scores_each_round: bool = False  # the server has no test rows, so devices send scores with their updates
     _known: dict[bytes, Known] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -117,7 +119,14 @@ class RunSetup:
         settings = self.settings.without_paths().model_dump_json(exclude=_LEFT_OUT, exclude_defaults=True)
         model, rows = self.model, safetensors.torch.save(tensors)
         message = SetupMessage(
-            settings, model.spec, model.layout.signature, self.frozen_digest, rows, model.traits, trees
+            settings,
+            model.spec,
+            model.layout.signature,
+            self.frozen_digest,
+            rows,
+            model.traits,
+            trees,
+            self.scores_each_round,
         )
         return squeeze(pack(message))
 
@@ -175,7 +184,7 @@ class RunSetups:
             )
         tensors = load_tensors(setup_message.rows)
         shared, held = (_pool(setup_message, tensors, pool) for pool in ("shared", "held"))
-        return RunSetup(settings, model, shared, held, setup_message.frozen)
+        return RunSetup(settings, model, shared, held, setup_message.frozen, setup_message.scores_each_round)
 
     def _built(self, settings: Settings, message: SetupMessage) -> Model:
         spec = message.spec

@@ -14,6 +14,8 @@ class RunKey(StrEnum):
     TOTALS = "totals"
     STARTED = "started"  # present once enough of a deployed fleet has joined
     FINISHED = "finished"  # the number of rounds for which the results were written
+    SCORES = "scores"  # the devices', after the last round
+    DESCRIPTION = "description"  # the sum of the devices', from which the schema was made
 
 
 class NodeKey(StrEnum):

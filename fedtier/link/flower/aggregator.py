@@ -23,10 +23,12 @@ from fedtier.common.config.settings import DEFAULT_STEPS, Settings
 from fedtier.common.errors import RunError
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
+from fedtier.common.protocol.scores import round_scores
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.store import ParentKey, Store
 from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import asked
+from fedtier.common.task.sums import Sums
 from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.children import Children
 from fedtier.link.flower.messages import NamedNodes, wait_for_nodes
@@ -40,6 +42,7 @@ class Outcome:
     below: list[Verdict] = field(default_factory=list)  # its edges' verdicts on their devices
     examples: int = 0  # claimed by the updates that were kept
     metrics: Mapping[str, float] = field(default_factory=dict)  # of the devices' training, as means
+    scores: Sums | None = None  # of the model sent out, on the devices' steering rows
 
 
 class Aggregator(Strategy):
@@ -118,6 +121,7 @@ class Aggregator(Strategy):
             [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below],
             sum(updates[verdict.node].examples for verdict in judged if verdict.verdict == "kept"),
             mean_metrics((one.examples, one.metrics) for one in updates.values()),
+            round_scores({name: answer.sums for name, answer in answers.items()}, self.model.spec),
         )
         self.children.conclude(self.outcome.verdicts, change, self.state.weights)
         del self._poll, self._round  # and with them the round's updates

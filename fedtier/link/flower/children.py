@@ -1,7 +1,8 @@
 """A parent's side of the protocol: what each child must be sent, and what its reply amounts to."""
 
+import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import msgspec
@@ -13,7 +14,7 @@ from fedtier.common.compression.top_k import Rate
 from fedtier.common.compression.update import Update, Weights
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.feed import Feed, digest_of_weights
-from fedtier.common.protocol.messages import Lack, Request, RoundId, Unused, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.messages import Lack, Query, Reply, Request, RoundId, Unused, pack, unpack, unpack_verdicts
 from fedtier.common.protocol.run_setup import RunSetup, frozen_bytes
 from fedtier.common.storage.store import ParentKey, Store
 from fedtier.link.flower.messages import record, reply_in
@@ -21,6 +22,7 @@ from fedtier.link.grpc.frames import Final
 
 ENVELOPE = 1 << 16  # with room for a client's own metrics
 MAX_VERDICTS = 1 << 22  # compressed
+MAX_SUMS = 1 << 25  # of the reply to a query
 
 
 @dataclass(frozen=True)
@@ -33,22 +35,38 @@ class Answer:
     reason: str = ""
     below: Sequence[Verdict] = ()  # an edge's verdicts on its devices
     metrics: Mapping[str, float] = field(default_factory=dict)
+    sums: bytes | None = None  # not yet checked
 
 
-class Children(Protocol):
+def _without_result(said: Reply, *, edge: bool) -> Answer:
+    below = unpack_verdicts(said.verdicts, said.times) if edge and said.verdicts else ()
+    return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
+
+
+def answer_to_query(said: Reply, *, edge: bool) -> Answer:
+    answer = _without_result(said, edge=edge)
+    return Answer(below=answer.below, sums=said.sums) if said.kind == "sums" and said.sums else answer
+
+
+class Asked(Protocol):
+    """What a poll needs to know of those that it asks."""
+
     reply_limit: int  # bytes that no honest reply exceeds
+
+    def request(self, name: str) -> RecordDict: ...
+
+    def read(self, name: str, reply: Message) -> Answer | None:
+        """None: the child must be asked again. Raises MalformedError."""
+
+
+class Children(Asked, Protocol):
     way_down: Rate | None  # how far the model's changes are compressed for them
 
     def begin(self, round_id: RoundId, weights: Weights, lr_factor: float) -> None:
         """Start a round in which `weights` are sent out to train on."""
 
-    def request(self, name: str) -> RecordDict: ...
-
     def conclude(self, verdicts: Iterable[Verdict], change: bytes | None, weights: Weights) -> None:
         """End the round. On a compressed link, `change` leads the children to `weights`."""
-
-    def read(self, name: str, reply: Message) -> Answer | None:
-        """None: the child must be asked again. Raises MalformedError."""
 
     def save(self, store: Store) -> None: ...
 
@@ -70,6 +88,8 @@ class OurChildren:
         self._run, self._setup, self._edges = run, setup, edges
         layout = setup.model.layout
         self.reply_limit = layout.wire.dense_size + (MAX_VERDICTS if edges else 0) + ENVELOPE
+        self.reply_limit += 32 * len(setup.model.spec.classes) * setup.scores_each_round  # three counts of each
+        self._query: Query | None = None
         self.way_down = setup.way_down
         up = setup.from_edges if edges else setup.from_devices
         # Children that keep residuals, or choose their mix of rows, must hear of unused updates.
@@ -90,6 +110,17 @@ class OurChildren:
         """Have the children keep `weights` as the run's model."""
         self.begin(RoundId(final.rounds), weights, 1.0)
         self._final, self._file = True, final.file
+
+    def for_query(
+        self, query: Query, round_id: RoundId, weights: Weights, base: bytes, changes: Sequence[bytes]
+    ) -> "OurChildren":
+        """A copy that asks about `weights`, to which `changes` lead from `base`. This one stays as it is."""
+        other = copy.copy(self)
+        other.feed, other._ledger, other._unfrozen = self.feed.copy(), copy.deepcopy(self._ledger), set()
+        other._query, other.reply_limit = query, MAX_SUMS
+        other.feed.follow(base, changes, digest_of_weights(weights), weights)
+        other.begin(round_id, weights, 1.0)
+        return other
 
     def request(self, name: str) -> RecordDict:
         """Children that need the same are sent the same bytes."""
@@ -113,6 +144,7 @@ class OurChildren:
                 needs[3],
                 self._file,
                 self._lr_factor,
+                self._query,
             )
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
@@ -132,16 +164,18 @@ class OurChildren:
             else:
                 self._ledger.holds[name] = said.holds
             return None
+        if self._query:
+            return answer_to_query(said, edge=self._edges)
         if self.way_down and said.kind != "failed":
             self._ledger.holds[name] = tuple(dict.fromkeys([self.feed.anchor, self.feed.tip]))
-        below = unpack_verdicts(said.verdicts, said.times) if self._edges and said.verdicts else ()
+        answer = replace(_without_result(said, edge=self._edges), sums=said.sums)
         if said.kind != "update":
-            return Answer(verdict="failed" if said.kind == "failed" else "abstained", reason=said.reason, below=below)
+            return answer
         try:
             update = received(said, self._setup.model.layout)
-            return Answer(update, said.examples, below=below, metrics=said.all_metrics())
+            return Answer(update, said.examples, below=answer.below, metrics=said.all_metrics(), sums=said.sums)
         except MalformedError as error:
-            return Answer(verdict="malformed", reason=str(error), below=below)
+            return Answer(verdict="malformed", reason=str(error), below=answer.below)
 
     def conclude(self, verdicts: Iterable[Verdict], change: bytes | None, weights: Weights) -> None:
         unused = self._ledger.unused

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.errors import MalformedError
 from fedtier.common.runtime.threads import each
-from fedtier.link.flower.children import Answer, Children
+from fedtier.link.flower.children import Answer, Asked
 from fedtier.link.flower.messages import instruction, size_of
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,9 @@ MAX_ASKS = 4  # a child may lack the run set-up, the frozen weights and the mode
 
 
 class Poll:
-    def __init__(self, children: Children, nodes: Mapping[str, int]) -> None:
-        self._children, self.reply_limit = children, children.reply_limit
+    def __init__(self, children: Asked, nodes: Mapping[str, int], wanted: str = "update") -> None:
+        """`wanted` is what the log calls a good answer."""
+        self._children, self.reply_limit, self._wanted = children, children.reply_limit, wanted
         self.nodes: dict[str, int] = {}
         self.answers: dict[str, Answer] = {}
         self.waiting: set[str] = set()  # asked or still to be asked, and not answered
@@ -80,7 +81,7 @@ class Poll:
                 if answer.verdict == "failed":
                     self._failed.add(name)
                 if answer.verdict in ("malformed", "failed"):
-                    log.warning("no update from %s, %s: %r", name, answer.verdict, answer.reason)
+                    log.warning("no %s from %s, %s: %r", self._wanted, name, answer.verdict, answer.reason)
             else:
                 self.to_ask.append(name)
 

@@ -115,6 +115,7 @@ class Child:
 
     def _reply_once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
         asked = pack((request.run, request.round_id, request.final, request.route.digest))
+        asked += pack((request.query, request.question)) if request.query else b""
         # A final model that comes again is stored again, for its file may have been lost.
         if (
             not request.final
@@ -141,7 +142,7 @@ class Child:
 
     def _count(self, request: Request, reply: Reply, seconds: float) -> None:
         self.vitals.replied(reply.kind)
-        if reply.kind in ("update", "abstained"):
+        if reply.kind in ("update", "abstained") and not request.query:
             fields: dict[str, object] = {"reply": reply.kind, "bytes": len(reply.update or b"")}
             fields |= {"reason": reply.reason} if reply.reason else {}
             fields |= {"edge_round": request.round_id.edge} if request.round_id.edge else {}

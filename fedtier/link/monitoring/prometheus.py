@@ -43,6 +43,13 @@ def _of_any_node(vitals: Vitals) -> Iterator[Metric]:
         (peer, way): size for peer, link in links.items() if link for way, size in vars(link.traffic).items()
     }
     yield _by(["peer", "direction"], "link_bytes", "Frames on its own connections, before TLS.", traffic)
+    # A label for each device would have no bound, so each node gives the figure of the devices at and below it.
+    scores: dict[tuple[str, ...], float] = {
+        (model, name): value for model, found in vitals.device_quality.items() for name, value in found.items()
+    }
+    if scores:
+        meaning = "The final model, on the held-out rows of this device, site or fleet."
+        yield _by(["model", "metric"], "device_quality", meaning, scores, counter=False)
 
 
 def _of_a_child(vitals: Vitals) -> Iterator[Metric]:
@@ -72,7 +79,9 @@ def _of_a_server(vitals: Vitals) -> Iterator[Metric]:
         yield _gauge("rounds_planned", "server.rounds.", vitals.rounds)
         yield _gauge("model_withheld", "1 once the run has ended with a model not fit to deliver.", vitals.withheld)
         quality: dict[tuple[str, ...], float] = {(name,): value for name, value in vitals.quality.items()}
-        yield _by(["metric"], "quality", "On the test rows, after the last round.", quality, counter=False)
+        yield _by(
+            ["metric"], "quality", "On the test rows, or else the devices', in the last round.", quality, counter=False
+        )
         if vitals.train_loss is not None:
             yield _gauge("train_loss", "The mean that the devices reported in the last round.", vitals.train_loss)
         yield _by(["link"], "run_bytes", "The whole fleet's messages.", {(k,): n for k, n in vitals.run_bytes.items()})

@@ -34,6 +34,7 @@ class Vitals:
     last_seconds: float = 0.0
     last_success: float = 0.0  # in seconds since 1970
     quality: Mapping[str, float] = field(default_factory=dict)
+    device_quality: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by model and metric
     train_loss: float | None = None
     run_bytes: Mapping[str, int] = field(default_factory=dict)  # by link, as in summary.json
     verdicts: dict[str, Mapping[str, int]] = field(default_factory=dict)  # on "device" and "edge", by kind

@@ -120,7 +120,9 @@ def _share(simulation: Simulation) -> Any:
 
     trial, own = simulation.trial, simulation.plan.own
     arrays = {
-        name: (rows.x.numpy(), rows.y.numpy()) for name, rows in trial.devices.items() if isinstance(rows, Examples)
+        name: [t.numpy() for t in vars(rows).values() if t is not None]
+        for name, rows in trial.devices.items()
+        if isinstance(rows, Examples)
     }
     lazy = {name: rows for name, rows in trial.devices.items() if name not in arrays}
     try:
@@ -142,7 +144,7 @@ def _fleet(shared: Any) -> Fleet:
     arrays, paths, sources, code = ray.get(shared)
     provide(sources)
     with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
-        rows = {name: Examples(torch.from_numpy(x), torch.from_numpy(y)) for name, (x, y) in arrays.items()}
+        rows = {name: Examples(*map(torch.from_numpy, each)) for name, each in arrays.items()}
     own, lazy = pickle.loads(code)
     return Fleet(rows | lazy, paths, RunSetups(own))
 

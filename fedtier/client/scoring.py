@@ -1,0 +1,59 @@
+"""A device's scores of a model on its own rows, as sums from which no single row's value follows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.client.holdout import DeviceRows
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.metrics import outputs_and_labels, row_metrics
+from fedtier.common.model.model import Model
+from fedtier.common.protocol.scores import Parts
+from fedtier.common.task import sums
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.sums import FEWEST_ROWS, Sums
+
+DOMINANT = 0.9  # share of the labels' spread, above which their sums would give one label away
+
+
+def parts_of(model: Model, weights: Weights, rows: DeviceRows) -> Parts:
+    return Parts(sums_of(model, weights, rows.reported), sums_of(model, weights, rows.steering))
+
+
+def sums_of(model: Model, weights: Weights, rows: Rows) -> Sums | None:
+    """None for too few rows."""
+    if model.supervised and not model.spec.classes:
+        rows = _without_dominant_labels(rows)
+    if len(rows) < FEWEST_ROWS:
+        return None
+    if not (task := model.supervised):
+        return of_means(len(rows), {k: float(v.double().mean()) for k, v in row_metrics(model, weights, rows).items()})
+    outputs, y = outputs_and_labels(model, weights, rows)
+    values: dict[str, Tensor] = {sums.LOSS: task.losses(outputs, y)}
+    classes: dict[str, Tensor] = {}
+    if model.spec.classes:
+        predicted = outputs.argmax(1)
+        classes = {sums.HITS: y[predicted == y], sums.ACTUAL: y, sums.PREDICTED: predicted}
+    else:
+        values |= {sums.ERROR: (outputs[:, 0] - y).abs(), sums.LABEL: y, sums.LABEL_SQUARED: y.double().square()}
+    return Sums(
+        len(y),
+        {name: float(each.double().sum()) for name, each in values.items()},
+        {name: torch.bincount(each, minlength=model.spec.outputs).tolist() for name, each in classes.items()},
+    )
+
+
+def of_means(rows: int, means: dict[str, float]) -> Sums:
+    """`means` has the loss, and any metrics of the user's own."""
+    named = list(({sums.LOSS: means[sums.LOSS]} | means).items())[: sums.MOST_TOTALS]
+    return Sums(rows, {name[: sums.LONGEST_NAME]: rows * mean for name, mean in named})
+
+
+def _without_dominant_labels(rows: Rows) -> Rows:
+    """Among labels that are all but equal, one that stands out could be read off their sum."""
+    while len(rows) >= FEWEST_ROWS:
+        spread = (rows.y.double() - rows.y.median()).square()
+        if not spread.max() > DOMINANT * spread.sum():
+            break
+        rows = rows.take(np.delete(np.arange(len(rows)), int(spread.argmax())))
+    return rows

@@ -1,0 +1,57 @@
+"""What a device says of a model that it was asked to score, and how a parent reads that."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fedtier.common.aggregation.verdicts import Name
+from fedtier.common.errors import MalformedError
+from fedtier.common.protocol.messages import Wire, unpack, unsqueeze
+from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.sums import Sums, checked, figures, metrics_of, pooled
+
+MAX_SCORES = 1 << 26  # bytes of an edge's, unpacked
+
+
+class Parts(Wire, frozen=True):
+    """One model on a device's held-out rows. A part with too few rows is not sent."""
+
+    reported: Sums | None = None
+    steering: Sums | None = None
+
+
+class DeviceScores(Wire, frozen=True):
+    shared: Parts  # of the model that it was sent
+    personal: Parts = Parts()  # of its own, if the run makes one
+
+
+ByDevice = dict[Name, DeviceScores]  # an edge passes each device's sums on, because each gets a figure of its own
+
+
+def read_scores(data: bytes, name: str, spec: TaskSpec, *, edge: bool) -> ByDevice:
+    """From the child of that name. Raises MalformedError."""
+    data = unsqueeze(data, MAX_SCORES)
+    found = unpack(data, ByDevice) if edge else {name: unpack(data, DeviceScores)}
+    for scores in found.values():
+        for parts in (scores.shared, scores.personal):
+            for sums in filter(None, (parts.reported, parts.steering)):
+                checked(sums, spec)
+    return found
+
+
+def round_scores(sent: Mapping[str, bytes | None], spec: TaskSpec) -> Sums | None:
+    """The total of the sums that came with the children's updates. A bad one costs only itself."""
+    found = {}
+    for name, data in sent.items():
+        with suppress(MalformedError):
+            found |= {name: checked(unpack(data, Sums), spec)} if data else {}
+    return pooled(found)
+
+
+def reported(devices: Mapping[str, DeviceScores], model: str) -> dict[str, Sums]:
+    """By device, the sums of the `shared` or the `personal` model on the reported rows."""
+    return {name: sums for name, scores in devices.items() if (sums := getattr(scores, model).reported)}
+
+
+def quality(devices: Mapping[str, DeviceScores], spec: TaskSpec) -> dict[str, dict[str, float]]:
+    """By model, the figures of these devices together."""
+    return {model: figures(metrics_of(pooled(reported(devices, model)), spec)) for model in ("shared", "personal")}
