@@ -14,6 +14,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.storage.files import names_in
 from fedtier.common.task.datasets import own_spec, rows_of, spec_of, with_labels
+from fedtier.common.task.description import Description
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.task import Task
@@ -25,6 +26,8 @@ from fedtier.data.trial import Trial, assemble, cut, tree_of
 # These say how to read a table or a folder of images.
 _FOR_FILES = (
     "label",
+    "classes",
+    "schema",
     "device",
     "site",
     "drop",
@@ -68,7 +71,14 @@ def entries(settings: Settings) -> dict[str, str]:
     return {path.stem if distinct else path.name: str(path) for path in paths}
 
 
-def trial_of_loader(settings: Settings, loader: Callable[[str], Any], task: Task | None, *, devices: bool) -> Trial:
+def trial_of_loader(
+    settings: Settings,
+    loader: Callable[[str], Any],
+    task: Task | None,
+    *,
+    devices: bool,
+    fleet: Description | None = None,
+) -> Trial:
     """Without `devices`, the source is read only if rows must be cut from it."""
     data = settings.data
     given = {
@@ -85,11 +95,13 @@ def trial_of_loader(settings: Settings, loader: Callable[[str], Any], task: Task
         train = {name: loaded(loader, path, "data.source", task) for name, path in paths.items()}
         train = train or loaded(loader, str(data.source), "data.source", task)
     test, public = given.get("test"), given.get("public")
-    if test is None:
+    if not train and not given:
+        raise InputError("data.loader's rows are not described, so a server needs data.public or data.test as a path.")
+    if test is None and data.has_test:
         train, test = _taken_out(train, lambda y, owners: _test_rows(y, owners, settings))
-    if public is None and isinstance(train, dict):
+    if public is None and isinstance(train, dict) and train:
         train, public = _taken_out(train, lambda y, _: np.isin(np.arange(len(y)), public_rows(y, settings)))
-    return trial_of(settings, task, None, train, test, public)
+    return trial_of(settings, task, None, train, test, public, fleet)
 
 
 def _test_rows(y: torch.Tensor, owners: np.ndarray, settings: Settings) -> np.ndarray:
@@ -115,8 +127,9 @@ def trial_of(
     task: Task | None,
     module: nn.Module | None,
     train: Rows | Mapping[str, Rows],
-    test: Rows,
+    test: Rows | None,
     public: Rows | None,
+    fleet: Description | None = None,
 ) -> Trial:
     """`train` is divided as the settings say, unless it has the rows of each device. Empty: they keep their rows."""
     data, by_device = settings.data, train if isinstance(train, Mapping) else {"train": train}
@@ -124,20 +137,19 @@ def trial_of(
         raise InputError(
             f"{', '.join(idle)} would have no effect on a dataset, only on a table or images. Remove that."
         )
-    parts = {**by_device, "test": test} | ({} if public is None else {"public": public})
-    filled = {place: rows for place, rows in parts.items() if len(rows)}
-    if "test" not in filled or (by_device and not filled.keys() & by_device.keys()):
+    filled = {place: rows for place, rows in {**by_device, "test": test, "public": public}.items() if rows}
+    if not filled or (test is not None and not test) or (by_device and not filled.keys() & by_device.keys()):
         raise InputError("train and test must both have rows.")
+    test = test or next(iter(filled.values())).none()
     if not task:
         if data.kind and test.y.is_floating_point() != (data.kind == "regression"):
             labels = "floats" if data.kind == "regression" else "whole numbers"
             raise InputError(f"data.task = {data.kind!r} needs a dataset whose labels are {labels}. Convert them.")
         spec = spec_of(filled, module)
     else:
-        # The devices' rows are left out of it: they may be too many to read, and a deployed server has none.
-        spec = (
-            own_spec([rows for rows in (test, public) if rows]) if module is None else TaskSpec((), (), own_task=True)
-        )
+        # The devices' rows come last: they may be too many to read, and a deployed server has none.
+        seen = [rows for rows in (test, public) if rows] or list(filled.values())
+        spec = own_spec(seen) if module is None else TaskSpec((), (), own_task=True)
     if data.asks_for_balance and (task or not spec.classes):
         raise InputError("data.balance and data.shares weigh the classes of a built-in classification. Remove that.")
     dividing = [f"data.{key}" for key in ("dirichlet", "labels") if getattr(data, key)]
@@ -153,7 +165,7 @@ def trial_of(
             f"topology.devices = {settings.topology.devices}, but there are {len(train)} datasets. Remove the setting."
         )
     devices = {name: rows if len(rows) else test.none() for name, rows in train.items()}
-    return assemble(spec, test, public or test.none(), devices, settings, sites=[])
+    return assemble(spec, test, public or test.none(), devices, settings, sites=[], fleet=fleet)
 
 
 def with_clients(trial: Trial, settings: Settings, paths: Mapping[str, str | None]) -> Trial:

@@ -12,14 +12,17 @@ from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory
 from fedtier.common.runtime.threads import each, one_thread_per_operation
+from fedtier.common.task.description import Description, added
 from fedtier.common.task.examples import Examples, Indices
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
+from fedtier.data.describing import describe, describe_labels
 from fedtier.data.files import find, read
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
-from fedtier.data.schema.encoding import labels, tamed
+from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, tamed
+from fedtier.data.schema.fleet import spec_of_fleet
 from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.inputs import cells_of, inputs
 from fedtier.data.schema.levels import levels_of
@@ -50,6 +53,7 @@ class Cut:
     owners: Owners  # with the devices that have no row to train on
     data: Data  # with the group that was found, if the settings name none
     group: Indices | None  # of every row
+    fleet: Description | None = None  # what the devices tell of their rows, if the schema was made from that
 
 
 def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None = None) -> Cut:
@@ -72,7 +76,7 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
         return None if group is None else group[rows]
 
     tested = np.zeros(len(raw), bool)
-    if not isinstance(data.test, str):
+    if not isinstance(data.test, str) and data.has_test:
         tested = held_out(raw, owners.of_rows[rows], owners.sites, data.test or TEST_SHARE, settings, groups_of(rows))
         if group is not None and (tested.all() or not tested.any()):
             raise _too_few(data, group[rows], "test")
@@ -83,26 +87,44 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     needed = 0 if isinstance(data.public, str) or data.public == 0 else 1 if raw.is_floating_point() else 2  # labels
     if group is not None and len(np.unique(raw.numpy()[taken])) < min(needed, len(np.unique(raw.numpy()))):
         raise _too_few(data, group[rows], "public")
-    # With no public rows at all, which only a trial can do, the devices' rows stand in for them.
+    # With no public rows, release 0.1 let the devices' rows stand in for them.
     basis = rest[taken] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
 
     def usual(name: str) -> set[str]:
         column = replace(whole, columns={name: whole.columns[key(name)]}, tensor=None)
         return widespread(take(column, rest).columns[name], owners.of_rows[rest])
 
-    spec = known or infer_spec(take(whole, basis), data, raw.is_floating_point(), usual)
+    left = np.delete(rest, taken)
+
+    def divided(usable: npt.NDArray[np.bool_]) -> tuple[dict[str, Indices], list[str] | None]:
+        if owners.known:
+            return _own_devices(left, usable, owners, settings)
+        shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings, groups_of(left))
+        return {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
+
+    fleet = None
+    if known or len(taken) or data.released:
+        spec = known or infer_spec(take(whole, basis), data, raw.is_floating_point(), usual)
+    else:
+        fleet = added(describe(take(whole, own), data) for own in divided(np.ones(whole.rows, bool))[0].values())
+        spec = spec_of_fleet(fleet, data)
+        check_no_class_is_lost(take(whole, left), spec)
     admit(tables, spec)
 
     y, usable = labels(whole, spec, "data.source")
-    left = np.delete(rest, taken)
-    if owners.known:
-        devices, sites = _own_devices(left, usable, owners, settings)
-    else:
-        shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings, groups_of(left))
-        devices, sites = {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
+    devices, sites = divided(usable)
     if not devices:
-        raise InputError("data.source: no device has a row with a label that the public data knows. Check data.label.")
-    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners, data, group)
+        raise InputError("data.source: no device has a row with a label that the model knows. Check data.label.")
+    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners, data, group, fleet)
+
+
+def description_of(cut: Cut, settings: Data) -> Description:
+    """What the devices would tell a deployed server."""
+    keys, subjects = class_keys(cut.spec), cut.group if settings.group else None
+    shares = (rows[cut.usable[rows]] for rows in cut.devices.values())
+    return cut.fleet or added(
+        describe_labels(cut.y[rows], keys, None if subjects is None else subjects[rows]) for rows in shares
+    )
 
 
 def _too_few(data: Data, group: Indices, setting: str) -> InputError:
@@ -124,7 +146,7 @@ def _own_devices(
     if not usable.all():
         labelled = np.bincount(owners.of_rows[usable], minlength=len(owners.names))
         if unlabelled := [name for name, count in zip(owners.names, labelled, strict=True) if not count]:
-            log.warning("no row has a label that the public data knows, so these stay out: %s", _listed(unlabelled))
+            log.warning("no row has a label that the model knows, so these stay out: %s", _listed(unlabelled))
     if kept and settings.topology.devices not in (None, len(kept)):
         raise InputError(
             f"topology.devices = {settings.topology.devices}, but the data has {len(kept)}. Remove the setting."

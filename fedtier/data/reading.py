@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
@@ -12,8 +13,18 @@ from fedtier.common.task.examples import Examples
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
-from fedtier.data.schema.encoding import examples, lacks, misfits, reading_for, tamed, usable_examples
+from fedtier.data.schema.encoding import (
+    check_no_class_is_lost,
+    examples,
+    lacks,
+    misfits,
+    reading_for,
+    tamed,
+    usable_examples,
+)
 from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
+from fedtier.data.schema.inputs import inputs
+from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.notation import agreed, stated
 from fedtier.data.splits.subjects import names_subjects, with_group
 from fedtier.data.stacking import stack, take
@@ -31,7 +42,7 @@ class Labelled:
     usable: np.ndarray  # which rows of `whole` those are
 
 
-def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
+def reading_of(settings: Data, known: TaskSpec | None = None, *, growing: bool = False) -> Reading:
     names = [label_name(settings), settings.device, settings.site, settings.group, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
     skipped = frozenset(map(key, settings.drop)) - spelt
@@ -52,7 +63,8 @@ def reading_of(settings: Data, known: TaskSpec | None = None) -> Reading:
             notations=stated(settings),
         )
     spelt |= reading.spelt
-    return dataclasses.replace(reading, spelt=spelt, skipped=skipped, owners=owners, released=settings.released)
+    reading = dataclasses.replace(reading, spelt=spelt, skipped=skipped, owners=owners, growing=growing)
+    return dataclasses.replace(reading, released=settings.released)
 
 
 def check_names(table: Table, settings: Data, *, whole: bool) -> None:
@@ -76,10 +88,13 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
         raise InputError(*problems)
 
 
-def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Examples]:
-    """For public data in files of its own, which settles the task unless an earlier run has."""
-    reading = reading_of(settings, start)
-    tables = agreed([read(path, reading) for path in find(source)], reading, known=bool(start))
+def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Examples] | None:
+    """For public data in files of its own, which settles the task unless an earlier run has. None: it has no labels."""
+    tables = _public_tables(source, settings, start)
+    name = key(start.schema.label if start else label_name(settings))
+    labelled = any(name in table.columns and levels_of(table.columns[name]).keys for table in tables)
+    if not labelled and any(table.rows for table in tables):
+        return None
     if not start:
         wanted = {name: column.name for table in tables for name, column in table.columns.items()}
         absent = [(table, [wanted[name] for name in wanted if name not in table.columns]) for table in tables]
@@ -88,8 +103,25 @@ def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tupl
         check_names(whole := stack(tables), settings, whole=False)
         y, rows = raw_labels(whole, settings, None)
         start = infer_spec(take(whole, rows), with_group(settings, whole), y.is_floating_point())
-    whole = _fitting(tables, start)
+    whole = fitting(tables, start)
     return start, tamed(examples(whole, start), whole, start)
+
+
+def _public_tables(source: str, settings: Data, known: TaskSpec | None) -> list[Table]:
+    reading = reading_of(settings, known)
+    return agreed([read(path, reading) for path in find(source)], reading, known=bool(known))
+
+
+def unlabelled_examples(source: str, settings: Data, spec: TaskSpec) -> Examples:
+    """With zeros as their labels."""
+    whole = fitting(_public_tables(source, settings, spec), spec, labelled=False)
+    log.warning("data.public has no labels in a column %r, so its rows serve as inputs alone", spec.schema.label)
+    return Examples(inputs(whole, spec), no_rows(spec).y.new_zeros(whole.rows))
+
+
+def no_rows(spec: TaskSpec) -> Examples:
+    y = torch.empty(0, dtype=torch.int64 if spec.classes else torch.float32)
+    return Examples(torch.empty(0, *spec.stored_shape, dtype=spec.dtype), y)
 
 
 def warn_of_overlap(public: str, test: str) -> None:
@@ -100,19 +132,21 @@ def warn_of_overlap(public: str, test: str) -> None:
 def file_examples(source: str, spec: TaskSpec, *, growing: bool = False) -> Examples:
     """Files that are `growing` are a device's, to train on."""
     found = labelled_files(source, spec, reading_for(spec, growing=growing))
+    if growing:
+        check_no_class_is_lost(found.whole, spec)
     return tamed(found.rows, found.whole, spec) if growing else found.rows
 
 
 def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
     files = agreed([read(path, reading) for path in find(source)], reading, known=True)
-    whole = _fitting(files, spec)
+    whole = fitting(files, spec)
     warn_of_oddities(whole, spec.schema)
     return Labelled(files, whole, *usable_examples(whole, spec))
 
 
-def _fitting(tables: Sequence[Table], spec: TaskSpec) -> Table:
+def fitting(tables: Sequence[Table], spec: TaskSpec, *, labelled: bool = True) -> Table:
     """Each file is checked by itself: once they are stacked, one's dates would pass for another's numbers."""
-    if problems := [problem for table in tables for problem in misfits(table, spec)]:
+    if problems := [problem for table in tables for problem in misfits(table, spec, labelled=labelled)]:
         raise InputError(*problems[:MOST_PROBLEMS])
     return stack(tables)

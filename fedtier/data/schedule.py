@@ -1,15 +1,15 @@
 """Training settings that suit the size of the user's table, where the user has chosen none."""
 
 import math
-from dataclasses import replace
 
 import torch
 
 from fedtier.common.config.settings import Settings
-from fedtier.common.training.decay import decay_for, effective_rows, follows_data
+from fedtier.common.training.decay import decay_for, effective_of, follows_data
+from fedtier.data.census import Census, class_rows
 from fedtier.data.trial import Trial
 
-UNKNOWN_DECAY = 0.001  # where the server does not see the devices' rows
+UNKNOWN_DECAY = 0.001  # where the server is told nothing of the devices' rows
 STEPS = (20, 200)  # for a device of average size: at least, and at most
 
 
@@ -17,17 +17,17 @@ def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
     if not follows_data(settings, trial.spec):
         return settings
-    if trial.paths:  # their rows are unknown
-        trial = replace(trial, devices={})
-    y = torch.cat([rows.y for rows in (trial.pools.shared, *trial.devices.values())])
-    effective = effective_rows(y, bool(trial.spec.shares))
+    census = Census() if trial.paths else trial.census  # the rows of the user's own clients are unknown
+    shared = trial.pools.shared.none() if trial.spec.unlabelled_public else trial.pools.shared
+    effective = float(sum(census.sizes) + len(shared))
+    if trial.spec.shares:
+        effective = effective_of(torch.from_numpy(census.classes + class_rows(shared, trial.spec)))
     if client.decay is None:
-        chosen["decay"] = decay_for(effective) if trial.devices else UNKNOWN_DECAY
-    if client.steps is None and client.epochs is None and trial.devices:
-        passes = [len(rows) / client.batch for rows in trial.devices.values()]
-        usual = sum(passes) / len(passes)
+        chosen["decay"] = decay_for(effective) if census.sizes else UNKNOWN_DECAY
+    if client.steps is None and client.epochs is None and census.sizes:
+        usual = census.mean_rows / client.batch
         # Whole passes, so that a device with more rows moves the model further without being believed about them.
-        if usual <= STEPS[1] and max(passes) <= 10 * STEPS[1]:
+        if usual <= STEPS[1] and census.largest / client.batch <= 10 * STEPS[1]:
             chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
         else:
             chosen["steps"] = STEPS[1]

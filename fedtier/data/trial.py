@@ -6,20 +6,26 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
-import torch
 
 from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.model.architectures import Factory
+from fedtier.common.task.description import Description, added
 from fedtier.common.task.examples import Examples, Indices, Pools, Rows
 from fedtier.common.task.sampling import split_public
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.text import printable
+from fedtier.data import integers, own, reading
 from fedtier.data.builtin import SOURCES, Source
+from fedtier.data.census import Census, census_of, class_rows, counted
+from fedtier.data.describing import describe_labels
+from fedtier.data.schema.encoding import class_keys
+from fedtier.data.schema.fleet import spec_of_fleet
 from fedtier.data.schema.inference import taken_over, with_shares
 from fedtier.data.splits.cutting import Site, public_rows
 from fedtier.data.splits.partition import made_up
+from fedtier.data.splits.sites import held_out_sites, named_sites
 
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
@@ -35,12 +41,25 @@ class Trial:
     edges: dict[str, list[str]]  # the devices of each; empty in a flat topology
     sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
     paths: dict[str, str | None] = field(default_factory=dict)  # of the devices that are the user's own clients
+    told: Census | None = None  # by the devices, where their rows are not simply counted
+
+    @property
+    def census(self) -> Census:
+        return self.told or counted(self.devices.values(), self.spec)
 
 
 def load_trial(
-    settings: Settings, start: TaskSpec | None = None, *, devices: bool = True, own: Factory | None = None
+    settings: Settings,
+    start: TaskSpec | None = None,
+    *,
+    devices: bool = True,
+    own: Factory | None = None,
+    fleet: Description | None = None,
 ) -> Trial:
-    """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it."""
+    """`start` is the task of an earlier run. Without `devices`, the source is read only if rows must be cut from it.
+
+    `fleet` is what deployed devices have told of their rows.
+    """
     data = settings.data
     if data.source in SOURCES and data.kind == "regression":
         raise InputError(f"data.task cannot apply to the built-in {data.source}. Remove that, or set data.source.")
@@ -51,7 +70,7 @@ def load_trial(
         if start and (start.shape, start.classes) != (source.spec.shape, source.spec.classes):
             raise InputError(f"model.start was trained for other inputs or classes than {data.source}'s. Remove it.")
         return cut(source, settings)
-    return _from_files(settings, start, devices or not data.has_own_files, own)
+    return _from_files(settings, start, devices or not data.has_own_files, own, fleet)
 
 
 def described(data: Data, devices: bool) -> str:
@@ -63,47 +82,70 @@ def described(data: Data, devices: bool) -> str:
     return printable(", ".join([source, *others]))
 
 
-def _from_files(settings: Settings, spec: TaskSpec | None, with_devices: bool, factory: Factory | None) -> Trial:
-    from fedtier.data import integers, own, reading  # DuckDB, which a built-in source has no need of
-    from fedtier.data.splits.sites import held_out_sites, named_sites
+def settled_by_server(
+    settings: Settings, start: TaskSpec | None, factory: Factory | None
+) -> tuple[TaskSpec | None, Examples | None]:
+    """The task, as far as it is known without the devices' rows, and the public files' rows if they have labels."""
+    data = settings.data
+    spec = SOURCES[data.source]().spec if data.source in SOURCES else start and taken_over(start, data)
+    if not isinstance(data.public, str):
+        return spec, None
+    settled = settings if spec else integers.with_integers(settings, factory)
+    return reading.public_examples(data.public, settled.data, spec) or (spec, None)
 
-    data, public, test = settings.data, None, None
-    source = SOURCES[data.source]() if data.source in SOURCES else None
-    spec = source.spec if source else spec and taken_over(spec, data)
-    if isinstance(data.public, str):
-        settled = settings if spec else integers.with_integers(settings, factory)
-        spec, public = reading.public_examples(data.public, settled.data, spec)
-        if isinstance(data.test, str):
-            reading.warn_of_overlap(data.public, data.test)
+
+def _from_files(
+    settings: Settings, start: TaskSpec | None, with_devices: bool, factory: Factory | None, fleet: Description | None
+) -> Trial:
+    data = settings.data
+    test: Rows | None = None
+    spec, public = settled_by_server(settings, start, factory)
+    unlabelled = isinstance(data.public, str) and public is None
+    if isinstance(data.public, str) and isinstance(data.test, str):
+        reading.warn_of_overlap(data.public, data.test)
+    if data.source in SOURCES:
+        source = SOURCES[data.source]()
+        test = reading.file_examples(data.test, source.spec) if isinstance(data.test, str) else source.test
+        trial = cut(Source(source.spec, source.train, test), settings, test.none() if unlabelled else public)
+        return _with_unlabelled(trial, data) if unlabelled else trial
     devices: dict[str, Examples] = {}
     sites: list[str] | None = []
     divided = None
-    if source:
-        test = reading.file_examples(data.test, source.spec) if isinstance(data.test, str) else source.test
-        return cut(Source(source.spec, source.train, test), settings, public)
     if with_devices:
         if data.source is None:
             raise InputError(
                 "data.source is not set, so there are no rows to cut up. "
-                "Set it or, for a server, give data.public and data.test as paths of its own."
+                "Set it or, for a server, give data.public and data.test as paths of its own, or neither."
             )
         divided = own.cut_source(settings, spec, factory)
         own.warn_of_shared_groups(divided)
         test, taken, devices = own.encode_cut(divided)
         spec, sites, public = divided.spec, divided.sites, public or taken
-    assert spec and public is not None, "either the source or data.public has been read"
+        fleet = None if data.released else own.description_of(divided, data)
+    elif not spec:
+        if not fleet:
+            raise InputError("nothing gives a schema. Set data.schema, or data.public to a file of labelled rows.")
+        spec = spec_of_fleet(fleet, data)
+    assert spec
+    public, tested = public or reading.no_rows(spec), {}
     if isinstance(data.test, str):
         files = reading.labelled_files(data.test, spec, replace(reading.reading_of(data, spec), skipped=frozenset()))
         test, tested = files.rows, named_sites(divided, files, data) if divided else {}
-    else:
-        tested = held_out_sites(divided) if divided else {}
-    if not test:
+    elif divided and test:
+        tested = held_out_sites(divided)
+    if not test and data.has_test:
         raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
-    if names_code(data.task):  # the user's loss is taken as it is, unless the settings ask
-        spec = msgspec.structs.replace(spec, shares=())
-    else:
-        spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), data)
-    return replace(assemble(spec, test, public, devices, settings, sites), sites=tested)
+    if data.schema is not None:
+        fleet = Description()
+    weighted = not names_code(data.task)  # the user's loss is taken as it is, unless the settings ask
+    trial = assemble(spec, test or reading.no_rows(spec), public, devices, settings, sites, fleet, weighted=weighted)
+    return replace(_with_unlabelled(trial, data) if unlabelled else trial, sites=tested)
+
+
+def _with_unlabelled(trial: Trial, data: Data) -> Trial:
+    rows = reading.unlabelled_examples(str(data.public), data, trial.spec)
+    spec = msgspec.structs.replace(trial.spec, unlabelled_public=True)
+    return replace(trial, spec=spec, pools=Pools(rows, rows.none(), rows.none()))
 
 
 def device_share(settings: Settings, spec: TaskSpec, partition: int) -> tuple[str, Rows]:
@@ -115,8 +157,6 @@ def device_share(settings: Settings, spec: TaskSpec, partition: int) -> tuple[st
         return name, train.take(rows)
     if not data.source:
         raise UnfitError("--partition needs a CONFIG whose data.source names the files that the server cuts up.")
-    from fedtier.data import own
-
     return numbered(own.encode_cut(own.cut_source(settings, spec))[2], partition)
 
 
@@ -137,7 +177,8 @@ def cut(source: Source, settings: Settings, public: Rows | None = None) -> Trial
     """Take the public rows out of the source, unless they are given, and divide the rest."""
     taken, shares = _divided(source.train, settings, public is None)
     devices = {name: source.train.take(rows) for name, rows in shares.items()}
-    return assemble(source.spec, source.test, source.train.take(taken) if public is None else public, devices, settings)
+    test = source.test.none() if settings.data.test == 0 else source.test
+    return assemble(source.spec, test, source.train.take(taken) if public is None else public, devices, settings)
 
 
 def assemble(
@@ -147,18 +188,33 @@ def assemble(
     devices: Mapping[str, Rows],
     settings: Settings,
     sites: Sequence[str] | None = None,
+    fleet: Description | None = None,
+    *,
+    weighted: bool = False,
 ) -> Trial:
-    """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges."""
-    if settings.data.asks_for_balance and not spec.shares:
-        spec = with_shares(spec, torch.cat([rows.y for rows in (public, *devices.values())]), settings.data)
+    """`sites` has each device's, or an empty name if it has none. None: the devices are made up, and so are edges.
+
+    Sizes and shares are the `fleet`'s, if it is given. Classes are `weighted` even if the settings do not ask for it.
+    """
+    data = settings.data
+    if fleet is None and data.loader and not data.released:
+        fleet = added(describe_labels(rows.y, class_keys(spec)) for rows in devices.values())
+    census = counted(devices.values(), spec) if fleet is None else census_of(fleet, spec)
+    stored = (spec.prior or spec.shares) if data.schema is not None else ()
+    if weighted or data.asks_for_balance:
+        counts = np.array(stored) / min(stored) if stored else census.classes + class_rows(public, spec)
+        spec = with_shares(spec, counts, data)
+    elif names_code(data.task):
+        spec = msgspec.structs.replace(spec, shares=())
     if spec.classes:
-        counts = torch.full((spec.outputs,), 0.5, dtype=torch.float64)
-        for rows in devices.values():
-            counts += torch.bincount(rows.y, minlength=spec.outputs)
-        prior = spec.shares or tuple((counts / counts.sum()).tolist())
-        spec = msgspec.structs.replace(spec, prior=prior if devices or (spec.shares and settings.data.shares) else ())
+        counts = census.classes + np.full(spec.outputs, 0.5)
+        prior = spec.shares or stored or tuple((counts / counts.sum()).tolist())
+        known = census.sizes or stored or (spec.shares and data.shares)
+        spec = msgspec.structs.replace(spec, prior=prior if known else ())
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
-    return Trial(spec, test, split_public(public, settings.seed), dict(devices), tree)
+    return Trial(
+        spec, test, split_public(public, settings.seed), dict(devices), tree, told=None if fleet is None else census
+    )
 
 
 def tree_of(names: Sequence[str], sites: Sequence[str] | None, edges: int | None) -> dict[str, list[str]]:

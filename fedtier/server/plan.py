@@ -22,12 +22,14 @@ from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.storage.status import Role
 from fedtier.common.task.datasets import portable
+from fedtier.common.task.description import Description
 from fedtier.common.task.examples import Examples, Pools, Rows
 from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.job import check_optimizer
 from fedtier.data.datasets import entries, trial_of_loader, with_clients
 from fedtier.data.schedule import suited
-from fedtier.data.trial import Trial, described, load_trial
+from fedtier.data.trial import Trial, described, load_trial, settled_by_server
 from fedtier.link.flower.stock import stock_step
 from fedtier.report.files import read
 from fedtier.server.odd_inputs import sample_of
@@ -68,21 +70,27 @@ class Origin:
     datasets: Callable[[Settings], Trial] | None = None  # for data that was given in Python
     opaque: bool = False  # as in `Plan`
 
-    def trial(self, settings: Settings, *, devices: bool = True) -> Trial:
+    def earlier_spec(self, settings: Settings) -> TaskSpec | None:
+        """That of `model.start` or `data.schema`."""
+        if settings.data.schema:
+            return load_saved(Path(settings.data.schema)).spec
+        return self.start.spec if self.start else None
+
+    def trial(self, settings: Settings, *, devices: bool = True, fleet: Description | None = None) -> Trial:
         if self.datasets:
             return self.datasets(settings)
         log.info("data: %s", described(settings.data, devices))
         if not self.own.client:
-            return self._read(settings, devices)
+            return self._read(settings, devices, fleet)
         if not settings.data.has_own_files and settings.data.source not in BUILT_IN:
             raise InputError("client.source keeps the devices' rows, so give data.public and data.test as paths.")
         return with_clients(self._read(settings, False), settings, entries(settings))
 
-    def _read(self, settings: Settings, devices: bool) -> Trial:
+    def _read(self, settings: Settings, devices: bool, fleet: Description | None = None) -> Trial:
         if self.own.loader:
-            return trial_of_loader(settings, self.own.loader, self.own.task, devices=devices)
+            return trial_of_loader(settings, self.own.loader, self.own.task, devices=devices, fleet=fleet)
         with one_thread_per_operation():  # each device's copy is small, and threads would spin between them
-            return load_trial(settings, self.start.spec if self.start else None, devices=devices, own=self.own.model)
+            return load_trial(settings, self.earlier_spec(settings), devices=devices, own=self.own.model, fleet=fleet)
 
 
 def origin_of(settings: Settings, folder: Path, given: OwnCode | None = None, role: Role | None = None) -> Origin:
@@ -105,8 +113,31 @@ class _Ending(msgspec.Struct):
     withheld: str = ""
 
 
-def load_plan(settings: Settings, folder: Path) -> Plan:
-    """For a deployed server, which has no use for the devices' rows if it knows how many devices there are."""
+def wants_descriptions(settings: Settings) -> bool:
+    """Whether a deployed server asks the devices to describe their rows before it can make its plan."""
+    data = settings.data
+    unseen = data.has_own_files and bool(settings.topology.devices) and data.source not in BUILT_IN
+    return unseen and not (data.released or data.schema is not None or settings.client.source)
+
+
+def known_spec(settings: Settings, folder: Path) -> TaskSpec | None:
+    """What a server that `wants_descriptions` sends with its request. None: the schema is to come from the devices."""
+    origin = _deployed_origin(settings, folder)
+    if origin.own.loader:
+        return origin.trial(settings, devices=False).spec
+    return settled_by_server(settings, origin.earlier_spec(settings), origin.own.model)[0]
+
+
+def load_plan(settings: Settings, folder: Path, fleet: Description | None = None) -> Plan:
+    """For a deployed server, which has no use for the devices' rows if it knows how many devices there are.
+
+    `fleet` is the sum of the devices' descriptions. A run that resumes must be given the one that it began with.
+    """
+    origin = _deployed_origin(settings, folder)
+    return plan_for(settings, origin.trial(settings, devices=not settings.topology.devices, fleet=fleet), origin)
+
+
+def _deployed_origin(settings: Settings, folder: Path) -> Origin:
     if settings.attack.kind:
         raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
     origin = origin_of(settings, folder, role="server")
@@ -118,7 +149,7 @@ def load_plan(settings: Settings, folder: Path) -> Plan:
         )
     if settings.data.has_own_files and not settings.topology.devices and not settings.data.source:
         raise InputError("topology.devices is not set, and the server's files do not tell. Set it, and topology.edges.")
-    return plan_for(settings, origin.trial(settings, devices=not settings.topology.devices), origin)
+    return origin
 
 
 def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
@@ -129,7 +160,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     check_optimizer(settings, own.task)
     module = build(settings.model, spec, settings.seed, own.model)
     module = origin.start.fill(module) if origin.start else module
-    model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=trial.test)
+    model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=_sample(trial))
     if problems := list(conflicts(settings)):  # again, now that the data has fixed the topology
         raise InputError(*problems)
     for tier in TIERS:
@@ -152,9 +183,20 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],
     }
     fingerprints |= _of_optimizer(model)
-    device_rows = sum(map(len, trial.devices.values())) / max(1, len(trial.devices))
+    if trial.told and (not trial.devices or settings.data.schema):  # no rows of the server's need show a change
+        fingerprints["schemas"] = hashlib.sha256(msgspec.json.encode(spec)).hexdigest()[:16]
+    device_rows = trial.census.mean_rows
     plan = Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
     return replace(plan, coded=rows if spec.coding else {}, device_sample=sample_of(rows["devices' rows"]))
+
+
+def _sample(trial: Trial) -> Rows | None:
+    """To try a user's task on. For rows from files, zeros serve a server that has none."""
+    if rows := trial.test or trial.pools.shared:
+        return rows
+    if isinstance(none := trial.test, Examples):
+        return Examples(none.x.new_zeros(2, *none.x.shape[1:]), none.y.new_zeros(2))
+    return next(filter(None, trial.devices.values()), None)
 
 
 def _of_optimizer(model: Model) -> dict[str, str]:

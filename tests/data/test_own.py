@@ -104,9 +104,7 @@ def test_a_device_that_lacks_all_of_a_column_or_has_a_stuck_one_trains_and_is_na
     assert "'b' is missing throughout on 'q'" in caplog.text and "'b' is constant on 'r'" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("label", "cause"), [("other", "public data lacks ('other')"), ("", "40 rows without a label")]
-)
+@pytest.mark.parametrize(("label", "cause"), [("other", "model lacks ('other')"), ("", "40 rows without a label")])
 def test_a_device_with_no_label_to_learn_from_is_named_and_stays_out(caplog, label, cause):
     source = fleet("p", "q", "r", "public", r={"label": [label] * 40})
     trial = trial_of(source=source, public="fleet/public.csv")

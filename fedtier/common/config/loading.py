@@ -23,7 +23,8 @@ MAX_CONFIG_BYTES = 1 << 20
 MAX_KEY_PARTS = 8  # no setting has more than 3, and tomllib's memory grows with the square of their number
 MAX_UNKNOWN_KEYS = 20  # named in one message
 KEYS = list(Settings().flattened())
-PATH_KEYS = ("data.source", "data.public", "data.test", "model.start")
+PATH_KEYS = ("data.source", "data.public", "data.test", "data.schema", "model.start")
+_OF_OWN_FILES = ("label", "device", "site", "group", "drop", "categories", "values", "classes", "schema", "image")
 # Of each pair only one can hold: a higher layer that sets one clears the other.
 EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels"), ("client.density", "client.budget")]
 # Closing quotes are optional, so that a search never starts over inside a string.
@@ -108,7 +109,8 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
 
 def _absent_paths(settings: Settings, places: Mapping[str, str]) -> Iterator[str]:
     paths = {f"data.{name}": path for name, path in settings.data.paths().items()} | {
-        "model.start": settings.model.start
+        "model.start": settings.model.start,
+        "data.schema": settings.data.schema,
     }
     if settings.data.has_own_files:
         paths.pop("data.source", None)  # it may be on the devices alone
@@ -117,9 +119,7 @@ def _absent_paths(settings: Settings, places: Mapping[str, str]) -> Iterator[str
             built_in = difflib.get_close_matches(Path(path).name, BUILT_IN) if key == "data.source" else []
             remedy = f"Did you mean {built_in[0]}?" if built_in else "Correct the path."
             if key in ("data.source", "data.public") and not built_in:
-                remedy = (
-                    "Correct the path. A server without the devices' rows needs data.public and data.test as paths."
-                )
+                remedy = "Correct the path. A server without the devices' rows needs no data.source."
             yield f"{places[key]}: {key}: there is no {path}. {remedy}"
 
 
@@ -148,9 +148,9 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
             remedy = "is only an entry of `compare`. To run it, use preset fedavg with server.momentum = 0.7."
         problems.append(f"{places['preset']}: preset = {preset!r:.80} {remedy}")
     values = preset_for(preset, given.get("client.optimizer")) | _displaced(given) | given
-    if not any(key in given for key in ("data.source", "data.label", "data.loader")) and not isinstance(
-        given.get("data.test"), str
-    ):
+    test = given.get("data.test")
+    own_rows = given.keys() & {"data.source", "data.label", "data.loader", "data.classes", "data.schema"}
+    if not own_rows and not isinstance(test, str) and test != 0:
         values["data.source"] = "digits"
     try:
         settings = _validated(values)
@@ -321,13 +321,13 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield f"attack.edges = {attack.edges} is above topology.edges = {edges}. Use fewer."
     data = settings.data
     if data.source in BUILT_IN:
-        idle = [
-            f"data.{key}"
-            for key in ("label", "device", "site", "group", "drop", "categories", "values", "image", "loader")
-            if getattr(data, key)
-        ]
-        if idle := idle + ["data.test"] * isinstance(data.test, float):
+        idle = [f"data.{key}" for key in (*_OF_OWN_FILES, "loader") if getattr(data, key)]
+        if idle := idle + ["data.test"] * (isinstance(data.test, float) and data.test > 0):
             yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
+    if data.schema and settings.model.start:
+        yield "data.schema and model.start both give a schema. Remove one."
+    if data.classes and data.task == "regression":
+        yield 'data.classes has no effect under data.task = "regression". Remove one.'
     if data.group and data.loader:
         yield "data.group names a column, and data.loader gives none. Remove it, and give data.test as a path."
     if data.image and data.image[0] not in (1, 3):

@@ -1,5 +1,6 @@
 """Every setting, with its type, range, default and meaning. The defaults are plain FedAvg: presets add the method."""
 
+import warnings
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,6 +24,9 @@ StockName = Literal[
     "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan",
 ]  # fmt: skip
 
+# `data.schema` takes the name of a method that pydantic has deprecated.
+warnings.filterwarnings("ignore", 'Field name "schema" in "Data"', UserWarning)
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -32,11 +36,15 @@ class Section(BaseModel):
 
 class Data(Section):
     source: str | None = None
-    """`digits`, `fashion-mnist`, or a file, folder or glob. Unset: `digits`, unless `public` and `test` are paths."""
+    """`digits`, `fashion-mnist`, or a file, folder or glob. Unset: `digits`, unless `label` or `test` is set."""
     label: str | None = None
     """The column to predict. Unset: `label`."""
     task: Literal["classification", "regression"] | Code | None = None
     """`classification`, `regression`, or `module:Class` for a `fedtier.Task`. Unset: inferred, where that is clear."""
+    classes: Annotated[list[str | int | float], Field(max_length=10_000)] = Field(default_factory=list)
+    """Every class of the label, as a list. Rows of any other are skipped. Unset: those that the rows show."""
+    schema: str | None = None  # type: ignore[assignment]
+    """A RUN or a model file whose schema and class shares are taken, so that devices do not describe their rows."""
     loader: Code | None = None
     """`module:function` that turns a path into a dataset, in place of our own readers."""
     device: str | None = None
@@ -67,8 +75,8 @@ class Data(Section):
     """[channels, height, width] to which images are brought. Unset: their commonest size, at most 64 a side."""
     integers: Literal["ids", "amounts"] | None = None
     """Whether an .npz array holds `ids`, which stay as they are, or `amounts`. Unset: as the model uses them."""
-    test: Annotated[float, Field(gt=0, lt=1)] | str | None = None
-    """A path, or the share to hold out, above 0 and below 1. Unset: 0.2; a built-in source has its own."""
+    test: Annotated[float, Field(ge=0, lt=1)] | str | None = None
+    """A path, or the share to hold out, from 0 to below 1. Unset: 0.2, or 0 with no source; a built-in has its own."""
     split: Literal["rows", "devices", "last"] = "rows"
     """How a share is held out: `rows` at random, whole `devices`, or each device's `last` rows."""
     public: Count | str | None = None
@@ -76,7 +84,7 @@ class Data(Section):
     balance: bool = True
     """Whether classes are weighted to count the same. Unset: only for a table or images under a built-in task."""
     shares: dict[str, Rate] = Field(default_factory=dict)
-    """How common each class is in the fleet, for probabilities. Unset: as in the rows that the server sees."""
+    """How common each class is in the fleet, for probabilities. Unset: as the devices describe their rows."""
     dirichlet: Rate | None = None
     """Concentration of a made-up partition: the smaller, the more skewed."""
     labels: Positive | None = None
@@ -100,7 +108,14 @@ class Data(Section):
     @property
     def has_own_files(self) -> bool:
         """Whether the server can do without the devices' rows."""
-        return isinstance(self.public, str) and isinstance(self.test, str)
+        return all(isinstance(rows, str) or self._is_none(rows) for rows in (self.public, self.test))
+
+    @property
+    def has_test(self) -> bool:
+        return not self._is_none(self.test)
+
+    def _is_none(self, rows: float | str | None) -> bool:
+        return rows == 0 or (rows is None and self.source is None)
 
     @property
     def categorical(self) -> list[str]:
@@ -108,10 +123,10 @@ class Data(Section):
 
     @property
     def kind(self) -> Literal["classification", "regression"] | None:
-        """What the label is, if `task` says so."""
-        return (
-            "classification" if self.task == "classification" else "regression" if self.task == "regression" else None
-        )
+        """What the label is, if `task` or `classes` says so."""
+        if self.task == "regression":
+            return "regression"
+        return "classification" if self.task == "classification" or self.classes else None
 
     @property
     def asks_for_balance(self) -> bool:
@@ -132,7 +147,8 @@ class Data(Section):
 
     def with_paths_of(self, other: "Data") -> Self:
         """With the paths of `other`, or empty ones where that has none."""
-        return self.model_copy(update={name: other.paths().get(name, "") for name in self.paths()})
+        paths = {name: other.paths().get(name, "") for name in self.paths()}
+        return self.model_copy(update=paths | ({"schema": other.schema or ""} if self.schema else {}))
 
 
 class Architecture(Section):

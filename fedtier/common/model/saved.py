@@ -75,7 +75,7 @@ def saved_model(model: Model, weights: Weights, architecture: Architecture, like
     Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
     """
     spec = model.spec
-    is_new = spec.own_task or spec.raw_bytes or spec.schema.is_new
+    is_new = spec.own_task or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new
     card = Card(FORMAT if is_new else 1, architecture.source, architecture.hidden, spec)
     tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
     if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):

@@ -1,4 +1,4 @@
-"""How a fleet turns the columns of any file into the same inputs. Its figures come from the public rows."""
+"""How a fleet turns the columns of any file into the same inputs. Its figures come from public rows or the fleet."""
 
 import re
 from typing import Literal
@@ -54,9 +54,12 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     levels: tuple[str, ...] = ()  # what the classes are matched by, if their names do not tell: 1.5 for `1,5`
     header: int | None = None
     notations: tuple[tuple[str, Notation], ...] = ()  # by the key of the column
+    fleet_classes: bool = False  # the classes are those that the devices named, which leaves out any that few rows have
 
     @property
     def is_new(self) -> bool:
         """Whether release 0.1 would refuse it or, for codes with leading zeros, misread it."""
         levels = [*self.levels, *(name for feature in self.features for name in feature.categories)]
-        return bool(self.header or self.notations) or any(re.match("0[0-9]", name) for name in levels)
+        return bool(self.header or self.notations or self.fleet_classes) or any(
+            re.match("0[0-9]", name) for name in levels
+        )

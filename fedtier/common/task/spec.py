@@ -32,6 +32,7 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     raw_bytes: bool = False  # the model takes uint8 as it is
     own_task: bool = False  # a `Task` of the user's gives the loss
     label_width: int = 1  # values in one label, under such a task
+    unlabelled_public: bool = False  # the public rows are all in the shared pool, and their `y` means nothing
 
     @property
     def outputs(self) -> int:

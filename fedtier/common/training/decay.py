@@ -21,9 +21,11 @@ def follows_data(settings: Settings, spec: TaskSpec) -> bool:
 
 def effective_rows(y: torch.Tensor, weighted: bool) -> float:
     """Weighted rows count for less: a few dozen positives are a small data set, among however many negatives."""
-    if not weighted:
-        return len(y)
-    counts = torch.bincount(y).double()
+    return effective_of(torch.bincount(y).double()) if weighted else len(y)
+
+
+def effective_of(counts: torch.Tensor) -> float:
+    """The same, from the rows of each class."""
     return float(counts.count_nonzero() ** 2 / (1 / counts[counts > 0]).sum())
 
 

@@ -11,12 +11,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from fedtier.common.errors import UnfitError
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import CLIP, Feature
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.levels import MISSING, UNSEEN, levels_of, look_up, loosely
 from fedtier.data.schema.outliers import IN_LABELS, outliers
+from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key
 
@@ -101,11 +103,16 @@ def _tensor_misfits(table: Table, spec: TaskSpec) -> Iterator[str]:
         yield f"{table.path} has values from {tensor.min()} to {tensor.max()}, but the model takes bytes. Use uint8."
 
 
+def class_keys(spec: TaskSpec) -> Sequence[str]:
+    """What the classes are matched by."""
+    return spec.schema.levels or list(map(loosely, spec.classes))
+
+
 def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
     """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
     column = table.columns[key(spec.schema.label)]
     if spec.classes:
-        codes = look_up(column, spec.schema.levels or list(map(loosely, spec.classes)))
+        codes = look_up(column, class_keys(spec))
         y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
     else:
         y = torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32))
@@ -124,11 +131,20 @@ def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArra
     if unseen.any():
         names = levels_of(take(table, np.flatnonzero(unseen)).columns[key(spec.schema.label)]).spellings
         log.warning(
-            "%s: skipped %d rows whose label the public data lacks (%.200s), the first at %s. Add public rows of it",
+            "%s: skipped %d rows whose label the model lacks (%.200s), the first at %s. List it in data.classes",
             where, unseen.sum(), ", ".join(map(repr, names)), table.place(int(unseen.argmax())),
         )  # fmt: skip
         warn_of_twins(column.name, [*spec.classes, *names], among=names)
     return y, ~(absent | unseen)
+
+
+def check_no_class_is_lost(table: Table, spec: TaskSpec) -> None:
+    """For a device's rows. A class that is rare on every device is in no description, and only they can tell."""
+    if spec.schema.fleet_classes and (look_up(table.columns[key(spec.schema.label)], class_keys(spec)) == UNSEEN).any():
+        raise UnfitError(
+            f"some rows have a class that no device could name, as fewer than {FEWEST_ROWS} rows or subjects there "
+            'have it. List every class in data.classes or, if the label is an amount, set data.task to "regression".'
+        )
 
 
 def _word_for_none(column: Column) -> str:

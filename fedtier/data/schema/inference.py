@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Literal
 
@@ -19,7 +19,7 @@ from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import Feature, Scaling, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files.tables.spelling import PADDED, TRUTH
-from fedtier.data.schema.encoding import column_misfits, warn_of_twins
+from fedtier.data.schema.encoding import class_keys, column_misfits, warn_of_twins
 from fedtier.data.schema.levels import level, levels_of, loosely
 from fedtier.data.schema.notation import stated, to_save
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
@@ -36,7 +36,7 @@ YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
 _BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
-_TO_USE = "(list it in data.categories to use it)"
+TO_USE = "(list it in data.categories to use it)"
 # Gives the values of a column that are common in the whole fleet. Only a trial can know them.
 Usual = Callable[[str], set[str]]
 
@@ -61,7 +61,7 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
     if counted or coded or (not whole and len(values) <= 5):
         remedy = 'Set data.task to "classification" or "regression".'
         if settings.task:  # which names the user's own task
-            remedy = "Under a task of your own, write classes as words, or read the rows with a data.loader."
+            remedy = "Under a task of your own, list classes in data.classes, or read amounts with a data.loader."
         raise InputError(
             f"data.label: the {len(values)} values of {label.name!r} could be classes or amounts. {remedy}"
         )
@@ -102,13 +102,13 @@ def _categories(column: Column, listed: bool, usual: Usual | None) -> tuple[str,
     counts = counts_of(column)
     if not listed:
         if reason := why_personal(column.name, column.texts):
-            return f"it {reason} {_TO_USE}"
+            return f"it {reason} {TO_USE}"
         if sum(map(bool, map(_WITH_UNIT.fullmatch, counts))) > 10:
             log.warning("column %r is taken as categories. If it holds amounts, remove their unit", column.name)
         rare = {value for value, rows in counts.items() if rows < FEWEST_ROWS}
         rare -= usual(column.name) if rare and usual else set()
         if 2 * sum(counts[value] for value in rare) > counts.total():
-            return f"most of its values are in fewer than {FEWEST_ROWS} public rows, as names and notes are {_TO_USE}"
+            return f"most of its values are in fewer than {FEWEST_ROWS} public rows, as names and notes are {TO_USE}"
         if rare:
             log.warning(
                 "column %r: %d of its %d values are left out, as each is in fewer than %d public rows and may point to "
@@ -140,7 +140,7 @@ def _usual_numbers(column: Column, share: float) -> np.ndarray:
     return np.compress(~far, numbers)
 
 
-def _has_categories(column: Column) -> bool:
+def has_categories(column: Column) -> bool:
     """Whether it has texts, flags or codes such as 0042 beside 042, and not many numbers beside them."""
     spelt = column.codes >= 0
     texts = np.unique(column.codes[np.isnan(column.numbers) & spelt]).size
@@ -149,22 +149,44 @@ def _has_categories(column: Column) -> bool:
     return bool(texts or TRUTH.keys() & set(map(key, column.texts))) or len(levels_of(column).keys) > numbers
 
 
+def listed_feature(name: str, settings: Data, gaps: bool) -> Feature | None:
+    """For a column of `data.values`."""
+    given = [level(str(v)) for column, values in settings.values.items() if key(column) == key(name) for v in values]
+    return Feature(name, "category", categories=tuple(dict.fromkeys(given)), gaps=gaps) if given else None
+
+
+def number_feature(
+    name: str,
+    kind: Literal["number", "date", "clock"],
+    centre: float,
+    spread: float,
+    low: float,
+    high: float,
+    *,
+    timed: bool,
+    gaps: bool,
+    exact: bool,
+) -> Feature:
+    """`timed`: not all values are at midnight. Unless `exact`, the range is widened to round numbers."""
+    # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
+    scale = max(spread, high / 8 - low / 8) if high > low else max(abs(centre), 1.0)
+    cycles = {DAY: timed, 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if kind != "number" else {}
+    periods = tuple(period for period, seen in cycles.items() if seen)
+    return Feature(name, kind, centre, scale, *((low, high) if exact else _widened(low, high)), (), periods, gaps)
+
+
 def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Feature | str:
     """The feature, or why the column is none."""
     numbers = column.numbers[~np.isnan(column.numbers)]
     present = ~np.isnan(column.numbers) | (column.codes >= 0)
     gaps, listed = not present.all(), key(column.name) in map(key, settings.categories)
-    if given := [
-        value for name, values in settings.values.items() if key(name) == key(column.name) for value in values
-    ]:
-        return Feature(
-            column.name, "category", categories=tuple(dict.fromkeys(level(str(v)) for v in given)), gaps=gaps
-        )
+    if given := listed_feature(column.name, settings, gaps):
+        return given
     if not present.any():
         return "it is missing in every public row"
     if not listed and is_identifier(column):
-        return f"it looks like an id {_TO_USE}"
-    if listed or _has_categories(column):
+        return f"it looks like an id {TO_USE}"
+    if listed or has_categories(column):
         found = _categories(column, listed or not settings.redact, usual)
         if not (listed or settings.redact) and (
             why_personal(column.name, column.texts) or min(counts_of(column).values()) < FEWEST_ROWS
@@ -183,17 +205,36 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
     ):
         return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
     numbers = _usual_numbers(column, IN_INPUTS)
-    low, high, centre = float(numbers.min()), float(numbers.max()), float(numbers.mean())
-    # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
-    scale = max(float(numbers.std()), (high - low) / 8) if high > low else max(abs(centre), 1.0)
-    cycles = (
-        {DAY: (numbers % DAY).any(), 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if column.time else {}
-    )
-    periods = tuple(period for period, seen in cycles.items() if seen)
-    # Other dates are clipped at the ends of their range, which must therefore be exact.
-    if settings.redact and (column.time != "date" or _BIRTH & set(words_of(column.name))):
-        low, high = _widened(low, high)
-    return Feature(column.name, column.time or "number", centre, scale, low, high, cycles=periods, gaps=gaps)
+    moments = float(numbers.mean()), float(numbers.std()), float(numbers.min()), float(numbers.max())
+    # Dates are clipped at the ends of their range, which must therefore be exact, unless they are birthdays.
+    exact = not settings.redact or (column.time == "date" and not _BIRTH & set(words_of(column.name)))
+    timed = bool((numbers % DAY).any())
+    return number_feature(column.name, column.time or "number", *moments, timed=timed, gaps=gaps, exact=exact)
+
+
+def class_names(
+    settings: Data, found: Callable[[], tuple[Sequence[str], Sequence[str]]]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """`TaskSpec.classes` and `Schema.levels`: those of `data.classes`, or else the keys and spellings `found`."""
+    given = {level(str(name)): str(name).strip() for name in settings.classes}
+    if settings.classes and (len(given) < max(2, len(settings.classes)) or "" in given):
+        raise InputError("data.classes must list two classes or more, each once. Correct it.")
+    keys, classes = (list(given), list(given.values())) if given else found()
+    return tuple(classes), () if list(keys) == list(map(loosely, classes)) else tuple(keys)
+
+
+def schema_of(
+    columns: Sequence[Column],
+    features: tuple[Feature, ...],
+    scaling: Scaling | None,
+    levels: tuple[str, ...],
+    settings: Data,
+    *,
+    fleet_classes: bool = False,
+) -> Schema:
+    """`columns` are the label's and then the features'."""
+    spelling, notations = (settings.missing_spellings(), settings.dates, settings.decimal), to_save(columns, settings)
+    return Schema(columns[0].name, features, scaling, *spelling, levels, settings.header, notations, fleet_classes)
 
 
 def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | None = None) -> TaskSpec:
@@ -207,13 +248,12 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
         centre, scale = float(amounts.mean()), float(amounts.std()) or 1.0
     else:
         found = levels_of(label)
-        classes = tuple(found.spellings)
-        levels = () if found.keys == list(map(loosely, classes)) else tuple(found.keys)
+        classes, levels = class_names(settings, lambda: (found.keys, found.spellings))
         warn_of_twins(label.name, classes)
     if not regression and not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
-            "Check the column and data.task, or give more public rows."
+            "Check the column and data.task, give more public rows, or set data.classes."
         )
     features = _features(public, settings, usual) if public.tensor is None else ()
     shape, pixel_max, scaling = (sum(feature.width for feature in features),), None, None
@@ -226,50 +266,56 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
             pixel_max = max(1, int(tensor.max()))
         else:
             scaling = _scaling(tensor, settings)
-    notations = to_save([label, *(public.columns[key(feature.name)] for feature in features)], settings)
-    spelling = settings.missing_spellings(), settings.dates, settings.decimal
-    schema = Schema(label.name, features, scaling, *spelling, levels, settings.header, notations)
+    columns = [label, *(public.columns[key(feature.name)] for feature in features)]
+    schema = schema_of(columns, features, scaling, levels, settings)
     return TaskSpec(shape, classes, pixel_max, public.has_ids, schema=schema, centre=centre, scale=scale)
 
 
 def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
     """An earlier run's task, which learns how the new files spell things: devices and `predict` read by it alone."""
     schema, problems = start.schema, []
+    origin = "model.start" if settings.schema is None else "data.schema"
     kind = "classification" if start.classes else "regression"
     if key(label_name(settings)) != key(schema.label):
-        problems.append(f"model.start predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
+        problems.append(f"{origin} predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
     if settings.kind not in (None, kind):
-        problems.append(f"model.start was trained for {kind}, not {settings.kind}. Remove it, or data.task.")
+        problems.append(f"{origin} was trained for {kind}, not {settings.kind}. Remove it, or data.task.")
+    if settings.classes and {level(str(name)) for name in settings.classes} != set(class_keys(start)):
+        problems.append(f"{origin} has other classes than data.classes. Remove one.")
     if settings.integers not in (None, taken := "ids" if start.integers or start.raw_bytes else "amounts"):
-        problems.append(f"model.start takes {taken}, not {settings.integers}. Remove it, or data.integers.")
+        problems.append(f"{origin} takes {taken}, not {settings.integers}. Remove it, or data.integers.")
     dropped = set(map(key, settings.drop))
     if needed := [repr(feature.name) for feature in schema.features if key(feature.name) in dropped]:
-        problems.append(f"model.start needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
+        problems.append(f"{origin} needs the columns {', '.join(needed):.200}. Take them out of data.drop.")
     if problems:
         raise InputError(*problems)
     listed = set(map(key, settings.categorical))
     for feature in schema.features:
         if key(feature.name) not in listed and (reason := why_personal(feature.name, feature.categories)):
             log.warning(
-                "model.start: column %r %s, and its values pass into the new model. Train without model.start to be "
-                "rid of them", feature.name, reason,
+                "%s: column %r %s, and its values pass into the new model. Train without %s to be rid of them",
+                origin, feature.name, reason, origin,
             )  # fmt: skip
     schema = msgspec.structs.replace(
         schema,
+        fleet_classes=False,
         missing=tuple(dict.fromkeys(schema.missing + settings.missing_spellings())),
         dates=settings.dates or schema.dates,
         decimal=settings.decimal or schema.decimal,
         header=settings.header,
         notations=tuple(stated(settings, schema.notations).items()),
     )
-    return msgspec.structs.replace(start, schema=schema)
+    return msgspec.structs.replace(start, schema=schema, unlabelled_public=False)
 
 
-def with_shares(spec: TaskSpec, y: Tensor, settings: Data) -> TaskSpec:
-    """Note how common each class is, so that training can weigh it and probabilities can undo that."""
+def with_shares(spec: TaskSpec, rows: np.ndarray, settings: Data) -> TaskSpec:
+    """Note how common each class is, so that training can weigh it and probabilities can undo that.
+
+    `rows` are those of each class.
+    """
     if not spec.classes or not settings.balance:
         return msgspec.structs.replace(spec, shares=())
-    counts = torch.bincount(y, minlength=len(spec.classes)).double().clamp(min=0.5)
+    counts = torch.from_numpy(rows).double().clamp(min=0.5)
     if settings.shares:
         given = {level(name): share for name, share in settings.shares.items()}
         if absent := [name for name in spec.classes if level(name) not in given]:
@@ -278,9 +324,14 @@ def with_shares(spec: TaskSpec, y: Tensor, settings: Data) -> TaskSpec:
     return msgspec.structs.replace(spec, shares=tuple((counts / counts.sum()).tolist()))
 
 
-def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
+def unused_columns(settings: Data) -> set[str]:
+    """The keys of those that the settings make no feature."""
     roles = label_name(settings), settings.device, settings.site, settings.group, *settings.drop
-    others = {key(name) for name in roles if name is not None}
+    return {key(name) for name in roles if name is not None}
+
+
+def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
+    others = unused_columns(settings)
     features = []
     for name in sorted(public.columns.keys() - others):  # sorted: no file's order of columns matters
         found = feature_of(public.columns[name], settings, usual)
@@ -294,13 +345,17 @@ def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Featu
     return tuple(features)
 
 
-def _scaling(tensor: np.ndarray, settings: Data) -> Scaling:
-    """The channels are the shortest axis, if that is short."""
+def channels_of(tensor: np.ndarray) -> tuple[int, Sequence[np.ndarray]]:
+    """The axis of one input that has the channels, and a view of each. It is the shortest axis, if that is short."""
     sizes = [size if size > 1 else np.inf for size in tensor.shape[1:]]
     axis = int(np.argmin(sizes))
-    over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or sizes[axis] > MOST_CHANNELS)
+    return axis, [tensor] if sizes[axis] > MOST_CHANNELS else list(np.moveaxis(tensor, axis + 1, 0))
+
+
+def _scaling(tensor: np.ndarray, settings: Data) -> Scaling:
     values = tensor.astype(np.float64)
-    by_channel = np.moveaxis(values, axis + 1, 0) if axis + 1 not in over else [values]
+    axis, by_channel = channels_of(values)
+    over = tuple(i for i in range(tensor.ndim) if i != axis + 1 or len(by_channel) == 1)
     for number, channel in enumerate(() if settings.released else by_channel):
         if (far := outliers(channel)).any():
             log.warning(

@@ -60,6 +60,12 @@ def levels_of(column: Column) -> Levels:
     return Levels(ordered, [spelt[name] for name in ordered], _recoded(cells, keys, ordered))
 
 
+def column_of(names: Sequence[str]) -> Column:
+    """A column with one row for each of these levels."""
+    numbers = np.array([_order(name)[0] for name in names], float)
+    return Column("", np.where(np.isfinite(numbers), numbers, np.nan), np.arange(len(names), dtype=np.int32), [*names])
+
+
 def look_up(column: Column, known: Sequence[str]) -> Codes:
     """Each row's place among the levels `known`, or UNSEEN, or MISSING. Leading zeros count if one has them."""
     cells, _, keys = _cells(column)

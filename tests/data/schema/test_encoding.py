@@ -39,7 +39,7 @@ def test_rows_with_no_label_or_an_unknown_one_are_skipped_and_counted(caplog):
     rows = examples(table_of({"n": [10, 12, 14, 16, 18], "label": ["YES", "", "maybe", "no", "?"]}), spec_of(NUMBER))
     assert (rows.x[:, 0].tolist(), rows.y.tolist()) == ([0, 3], [1, 0])
     assert "2 rows without a label, the first at table.csv, line 3" in caplog.text
-    assert "1 rows whose label the public data lacks ('maybe'), the first at table.csv, line 4" in caplog.text
+    assert "1 rows whose label the model lacks ('maybe'), the first at table.csv, line 4" in caplog.text
 
 
 def test_amounts_are_centred_and_scaled_but_never_clipped():

@@ -98,11 +98,11 @@ def test_an_unclear_task_is_asked_for(cells):
 
 def test_every_class_weighs_the_same_unless_that_is_turned_off():
     spec, y = TaskSpec((1,), ("No", "Yes")), torch.tensor([0, 0, 0, 1])
-    weighted = with_shares(spec, y, Data())
+    weighted = with_shares(spec, np.bincount(y), Data())
     assert weighted == msgspec.structs.replace(spec, shares=(0.75, 0.25))
     assert weighted.row_weights(y).tolist() == pytest.approx([2 / 3, 2 / 3, 2 / 3, 2])
     assert weighted.row_weights(y[:3]).tolist() == [1, 1, 1]
-    assert with_shares(weighted, y, Data(balance=False)).row_weights(y).tolist() == [1, 1, 1, 1]
-    assert with_shares(spec, y, Data(shares={"yes": 1.0, "no": 9.0})).shares == (0.9, 0.1)
+    assert with_shares(weighted, np.bincount(y), Data(balance=False)).row_weights(y).tolist() == [1, 1, 1, 1]
+    assert with_shares(spec, np.bincount(y), Data(shares={"yes": 1.0, "no": 9.0})).shares == (0.9, 0.1)
     with pytest.raises(InputError, match="lacks the classes No"):
-        with_shares(spec, y, Data(shares={"yes": 1.0}))
+        with_shares(spec, np.bincount(y), Data(shares={"yes": 1.0}))

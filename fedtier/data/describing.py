@@ -1,0 +1,188 @@
+"""A device's rows as the counts that it tells the fleet. Nothing in them rests on fewer than five rows or subjects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from fedtier.common.config.settings import Data
+from fedtier.common.errors import InputError, MalformedError, UnfitError
+from fedtier.common.task.description import LONGEST_TEXT, MOST_ENTRIES, MOST_TEXTS, WEIGHT, Cohort, Description, Tally
+from fedtier.common.task.examples import Indices
+from fedtier.common.task.spec import TaskSpec
+from fedtier.data.files import find, read
+from fedtier.data.reading import check_names, fitting, reading_of
+from fedtier.data.schema.encoding import class_keys, column_misfits, labels
+from fedtier.data.schema.fleet import ARRAY, LEVEL, channel_key
+from fedtier.data.schema.grid import CELLS, histogram, shared
+from fedtier.data.schema.inference import (
+    DAY,
+    MOST_CATEGORIES,
+    channels_of,
+    has_categories,
+    is_identifier,
+    label_name,
+    unused_columns,
+)
+from fedtier.data.schema.levels import levels_of
+from fedtier.data.schema.notation import STYLES, agreed
+from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
+from fedtier.data.schema.personal import FEWEST_ROWS, why_personal
+from fedtier.data.splits.subjects import group_numbers, with_group
+from fedtier.data.stacking import stack, take
+from fedtier.data.table import Column, Table, key
+
+LONGEST_LEVEL = LONGEST_TEXT - len(LEVEL)
+FEW_NUMBERS = 10  # a column with no more may be one of categories on another device
+CHANNEL_VALUES = 100_000  # that are looked at
+
+
+def describe_files(source: str, settings: Data, known: TaskSpec | None = None) -> Description:
+    """For a device's `--data`. Of the errors, only an UnfitError's text may leave the device: others quote cells."""
+    reading = reading_of(settings, known, growing=True)
+    tables = agreed([read(path, reading) for path in find(source)], reading, known=bool(known))
+    table = fitting(tables, known) if known else stack(tables)
+    check_names(table, settings.model_copy(update={"categories": [], "values": {}}) if known else settings, whole=False)
+    if settings.group and key(settings.group) not in table.columns:
+        raise UnfitError(f"its rows lack the column {settings.group!r} of data.group. Add it.")
+    if not (description := describe(table, settings, known)).devices:
+        raise InputError(f"--data {source}: no row has a label that the run knows. Check the label column.")
+    return description
+
+
+def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Description:
+    """One device's labelled rows. If the task is `known`, only their number and their classes."""
+    if known:
+        y, usable = labels(table, known, str(table.path))
+        subjects = group_numbers(table, settings)
+        return describe_labels(y[usable], class_keys(known), None if subjects is None else subjects[usable])
+    label = table.columns[key(label_name(settings))]
+    if settings.kind == "regression" and (problems := list(column_misfits(table, label, "number"))):
+        raise InputError(*problems)
+    if not len(rows := np.flatnonzero(_present(label))):
+        return Description()
+    table = take(table, rows)
+    label, guessed = table.columns[key(label.name)], with_group(settings, table)
+    subjects, unused, ids = group_numbers(table, guessed), unused_columns(settings), unused_columns(guessed)
+    names = [] if table.tensor is not None else sorted(table.columns.keys() - unused)
+    cells = min(CELLS, max(4, MOST_ENTRIES // (4 * len(names) + 4)))
+    columns = {name: _column(table.columns[name], subjects, settings, name in ids, cells) for name in names}
+    columns |= {} if table.tensor is None else _array(table.tensor, subjects)
+    columns[key(label.name)], classes = _label(label, subjects, settings)
+    description = Description(_sized(table.rows, classes), columns)
+    try:
+        description.check()
+    except MalformedError:
+        raise UnfitError(
+            "its rows have too many columns, or too long a name, to be described. Set data.drop, or data.schema."
+        ) from None
+    return description
+
+
+def describe_labels(y: Tensor, classes: Sequence[str], subjects: Indices | None = None) -> Description:
+    """For a task that is known, such as that of a `data.loader`. `classes` are its `class_keys`."""
+    rows = shared(y.numpy(), subjects, len(classes))[: len(classes)] if classes else np.empty(0)
+    named = {classes[i]: int(rows[i]) for i in np.flatnonzero(rows) if len(classes[i]) <= LONGEST_LEVEL}
+    return Description(_sized(len(y), named) if len(y) else {})
+
+
+def _sized(rows: int, classes: dict[str, int]) -> dict[int, Cohort]:
+    """Rounded, or the size less the common classes would be the count of a rare one."""
+
+    def rounded(count: int) -> int:
+        return max(1, FEWEST_ROWS * round(count / FEWEST_ROWS))
+
+    return {rounded(rows): Cohort(1, {name: rounded(n) for name, n in classes.items()}, dict.fromkeys(classes, 1))}
+
+
+def _present(column: Column) -> np.ndarray:
+    return np.asarray(~np.isnan(column.numbers) | (column.codes >= 0))
+
+
+def _enough(rows: np.ndarray, subjects: Indices | None) -> bool:
+    """Whether five rows, or five subjects, are in this mask."""
+    return bool(shared(rows - 1, subjects, 1)[0])
+
+
+def _tally(cells: dict[float, int], rows: dict[str, int], total: int, answers: dict[str, str]) -> Tally:
+    if cells:
+        answers = answers | {"first cell": repr(min(cells)), "last cell": repr(max(cells))}
+    texts = {text: weight for text, count in rows.items() if (weight := count * WEIGHT // total)}
+    return Tally(cells, texts, {question: {answer: 1} for question, answer in answers.items()})
+
+
+def _cells(numbers: np.ndarray, subjects: Indices | None, share: float, cells: int) -> dict[float, int]:
+    usual = np.isfinite(numbers) & ~outliers(numbers, share)
+    return histogram(numbers[usual], None if subjects is None else subjects[usual], cells)
+
+
+def _levels(column: Column, subjects: Indices | None, most: int) -> tuple[dict[str, int], dict[str, str], int]:
+    """The rows and the spellings of the commonest levels that may be named, and how many levels there are."""
+    found = levels_of(column)
+    rows = shared(found.codes, subjects, len(found.keys))
+    told = [i for i in np.argsort(-rows, kind="stable")[:most] if rows[i]]
+    told = [i for i in told if max(len(found.keys[i]), len(found.spellings[i])) <= LONGEST_LEVEL]
+    spellings = {LEVEL + found.keys[i]: found.spellings[i] for i in told}
+    return {found.keys[i]: int(rows[i]) for i in told}, spellings, len(found.keys)
+
+
+def _notation(column: Column, named: dict[str, int]) -> dict[str, str]:
+    """A word such as NA is a cell's text, so it is told only as one of the levels that are `named`."""
+    answers = {"name": column.name}
+    for question in (*STYLES, "unusual"):
+        if found := sorted(value for what, value in column.shown if what == question):
+            answers[question] = " ".join(found)
+    if words := sorted(word for what, word in column.shown if what == "names" and key(word) in named):
+        answers["names"] = " ".join(words)
+    return answers
+
+
+def _column(column: Column, subjects: Indices | None, settings: Data, is_id: bool, cells: int) -> Tally:
+    numbers, present = column.numbers, _present(column)
+    listed = key(column.name) in map(key, settings.categorical)
+    kind = "category" if listed or has_categories(column) else column.time or "number"
+    if not listed and (is_id or is_identifier(column)):
+        kind = "id"
+    elif kind == "category" and not listed and why_personal(column.name, column.texts):
+        kind = "personal"
+    few = kind == "number" and len(np.unique(numbers[present])) <= FEW_NUMBERS
+    rows, spellings, _ = _levels(column, subjects, MOST_CATEGORIES) if few or kind == "category" else ({}, {}, 0)
+    answers = _notation(column, rows) | dict.fromkeys(spellings, "")
+    if _enough(present, subjects):
+        answers["kind"] = "few numbers" if few else kind
+    if _enough(~present, subjects):
+        answers["gaps"] = ""
+    if column.time and _enough(numbers % DAY > 0, subjects):
+        answers["times of day"] = ""
+    found = _cells(numbers, subjects, IN_INPUTS, cells) if kind not in ("id", "personal") and not column.doubt else {}
+    return _tally({} if listed else found, rows, max(1, int(present.sum())), answers)
+
+
+def _label(column: Column, subjects: Indices | None, settings: Data) -> tuple[Tally, dict[str, int]]:
+    """Both as classes and as amounts, unless the settings say which. Also the rows of each class."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    rows, spellings, count = _levels(column, subjects, MOST_TEXTS) if settings.kind != "regression" else ({}, {}, 0)
+    answers = _notation(column, rows) | spellings
+    if _enough(_present(column), subjects):
+        amounts = count > 20 or _enough(column.numbers % 1 > 0, subjects)
+        answers["kind"] = "category" if 2 * len(numbers) < len(column.numbers) else "number" if amounts else "whole"
+    cells = _cells(column.numbers, subjects, IN_LABELS, CELLS) if settings.kind != "classification" else {}
+    return _tally(cells, rows, len(column.numbers), answers), rows
+
+
+def _array(tensor: np.ndarray, subjects: Indices | None) -> dict[str, Tally]:
+    tensor = tensor[:, None] if tensor.ndim == 3 and tensor.dtype != np.int64 else tensor
+    whose = np.arange(len(tensor)) if subjects is None else subjects
+    answers = {"form": " ".join(map(str, [tensor.dtype, *tensor.shape[1:]]))}
+    tallies = {}
+    if tensor.dtype == np.uint8:
+        peaks = tensor.reshape(len(tensor), -1).max(1)
+        # A power of two, so that pixels from 0 to 16 are not taken for a dark image.
+        if reached := [bits for bits in range(9) if _enough(peaks > 2**bits // 2, whose)]:
+            answers["white"] = str(min(255, 2 ** max(reached)))
+    elif tensor.dtype != np.int64:
+        step = max(1, min(tensor[0].size * len(tensor) // CHANNEL_VALUES, len(tensor) // 100))
+        for number, channel in enumerate(channels_of(tensor[::step])[1]):
+            cells = _cells(channel.astype(np.float64).ravel(), whose[::step].repeat(channel[0].size), IN_INPUTS, CELLS)
+            tallies[channel_key(number)] = _tally(cells, {}, 1, {})
+    return tallies | {ARRAY: _tally({}, {}, 1, answers)}
