@@ -156,7 +156,9 @@ def _at_best_depth(files: Sequence[Path], shape: Shape, deep: Array) -> Array:
     values = tensor if deep.all() else tensor[deep]
     top, sixteen = values.max(), values.min() >= 0 and values.max() < 1 << 16
     if deep.all():
-        low, high = np.percentile(values[:: len(values) // 1000 + 1], [5, 95])  # whatever a few hot pixels say
+        some = values[:: len(values) // 1000 + 1]
+        inner = some[(some > some.min()) & (some < some.max())]  # a masked or saturated area says nothing of the rest
+        low, high = np.percentile(inner if inner.size and np.ptp(inner) else some, [5, 95])  # nor do a few hot pixels
         whole_range = sixteen and high - low >= WIDE and not any(map(_has_fractions, files))
     elif not (whole_range := sixteen and top >= WIDE) and not 1 < top <= 255:
         raise InputError(

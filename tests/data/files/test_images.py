@@ -119,6 +119,13 @@ def test_depths_are_mixed_only_on_one_scale(tmp_path, caplog):
     assert "nearly black" in caplog.text
 
 
+@pytest.mark.parametrize("mask", [0, 65535])
+def test_a_masked_area_does_not_make_a_small_range_look_wide(tmp_path, mask):
+    pixels = [[mask, mask, *range(30_000, 30_008)]]
+    Image.fromarray(np.array(pixels, np.uint16)).save(tmp_path / "a.png")
+    assert read(tmp_path, Reading()).tensor.tolist() == [[pixels]]
+
+
 def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path):
     Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)).save(tmp_path / "a.png")
     assert read(tmp_path, Reading()).tensor.ravel().tolist() == [0, 128, 255]
