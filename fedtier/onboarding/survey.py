@@ -9,7 +9,7 @@ import numpy as np
 from fedtier.common.task.examples import Indices
 from fedtier.data.schema.inference import MOST_CATEGORIES, is_identifier
 from fedtier.data.schema.levels import levels_of
-from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal
+from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal, words_of
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Table
 
@@ -56,10 +56,6 @@ def sample_of(table: Table, by_device: Sequence[Indices]) -> Sample:
     owners = np.searchsorted(np.cumsum([len(rows) for rows in by_device]), places, "right")
     follows = (np.diff(places) == 1) & (np.diff(owners) == 0)
     return Sample(take(table, order[places]), owners, follows, order[places])
-
-
-def _words(column: Column) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", column.name)}
 
 
 def _numbers(column: Column) -> np.ndarray:
@@ -160,9 +156,10 @@ def _is_running(column: Column, sample: Sample) -> bool:
         return False
     if column.time == "clock":  # once it has gone round, it tells the time of day
         return bool((steps >= 0).all() or (steps <= 0).all())
-    if not column.time and not _words(column) <= _POSITION and (_words(column) & _WEAR or _resets(column, sample)):
+    words = set(words_of(column.name))
+    if not column.time and not words <= _POSITION and (words & _WEAR or _resets(column, sample)):
         return False
-    if column.time or _words(column) & _CLOCK:
+    if column.time or words & _CLOCK:
         return True
     # A measurement by which the file is sorted rises too, but across devices, and with ties or uneven steps.
     across = np.diff(column.numbers[np.argsort(sample.rows)])
@@ -185,7 +182,7 @@ def why_useless(column: Column, sample: Sample) -> str | None:
 
 def is_category(column: Column) -> bool:
     """Whether its numbers are codes. Two values need no such treatment, and texts get it anyway."""
-    numbers, words = _numbers(column), _words(column)
+    numbers, words = _numbers(column), set(words_of(column.name))
     has_words = (np.isnan(column.numbers) & (column.codes >= 0)).any()
     if column.time or has_words or words & _AMOUNT or (numbers != numbers.round()).any():
         return False

@@ -131,6 +131,7 @@ def test_the_headers_line_is_passed_on(cli):
 def test_a_counter_that_resets_is_a_feature(cli, rows):
     place = np.arange(rows) % (rows // 3)
     counters = {"used": place % 120 * 2, "time since oiling": place % (rows // 5) / 2, "left": 500 - place % 110}
+    counters["마모"] = place % 130
     data, _ = init(cli, table(rows) | counters | {"line": place, "uptime": place % 200})
     assert data["drop"] == ["line", "uptime"] and "group" not in data
 
