@@ -25,6 +25,7 @@ from fedtier.common.training.job import Job, Trained, job_under, whitening_under
 from fedtier.common.training.whitening import Whitening
 
 REFERENCE_ROWS = 500
+WHITENING_ROWS = 200  # where there is no first sample
 _thread = threading.local()
 
 
@@ -39,12 +40,20 @@ class SelfValidation:
 
     sample: ValidationSet
     quality: float
-    settings: Client
+    setup: RunSetup
 
     @functools.cached_property
     def whitening(self) -> Whitening:
-        """Only on demand, as users' own clients train without it."""
-        return whitening_under(self.settings, self.sample.model, self.sample.base, self.sample.rows)
+        """By the first sample, or else by public rows without labels. Users' own clients never ask for it."""
+        return whitening_by(self.sample.rows if len(self.sample.rows) else self.setup.shared, self)
+
+
+def whitening_by(rows: Rows, validation: SelfValidation, *keys: int | str) -> Whitening:
+    setup, client = validation.setup, validation.setup.settings.client
+    if client.whiten and len(rows) > (most := client.sample or WHITENING_ROWS):
+        rng = generator(setup.settings.seed, "whitening", *keys)
+        rows = rows.take(np.sort(rng.choice(len(rows), most, replace=False)))
+    return whitening_under(client, setup.model, validation.sample.base, rows)
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,8 @@ def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox
     validation = self_validation_for(instruction)
     rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
     unlike = outbox.balance_after(-2 if rejected else 0) < 0 and has_sound_labels(rows, validation.sample)
-    job = replace(job_for(instruction, name, rows, validation.sample.rows, unlike), whitening=validation.whitening)
+    whitening = validation.whitening or whitening_by(rows, validation, name, *instruction.round_id)
+    job = replace(job_for(instruction, name, rows, validation.sample.rows, unlike), whitening=whitening)
     return Prepared(instruction, len(rows), validation, outbox, job)
 
 
@@ -88,9 +98,9 @@ def has_sound_labels(rows: Rows, sample: ValidationSet) -> bool:
 def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> SelfValidation:
     rows = first_sample(setup.shared, setup.settings, server_round)
     if not len(rows):
-        return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0, setup.settings.client)
+        return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0, setup)
     sample = validation_set(setup.model, weights, rows, public_weights(setup.model.spec, rows, setup.settings))
-    return SelfValidation(sample, sample.qualities([sample.unchanged()])[0], setup.settings.client)
+    return SelfValidation(sample, sample.qualities([sample.unchanged()])[0], setup)
 
 
 def self_validation_for(instruction: TrainInstruction) -> SelfValidation:
@@ -126,8 +136,7 @@ def job_for(instruction: TrainInstruction, name: str, own: Rows, sample: Rows, u
         batches = batches_by_steps(len(rows), settings.batch, settings.steps or DEFAULT_STEPS, generator(*keys))
     model = instruction.setup.model
     job = job_under(settings, model, instruction.weights, rows, batches, derive(*keys), instruction.lr_factor)
-    # Without the first sample, a device with one class would have nothing to tell it from, and would learn nothing.
-    if settings.calibrate and len(sample) and model.supervised:
+    if settings.calibrate and model.supervised:
         offsets, importance = model.supervised.calibration(rows.y, len(own))
         job = replace(job, offsets=offsets, importance=importance)
     return replace(job, l1=strength(settings, len(own)), l1_once=settings.l1_once, proximal=settings.proximal)

@@ -11,7 +11,7 @@ import torch
 
 from fedtier.common.compression.top_k import Rate, most_bytes
 from fedtier.common.config.importing import names_code
-from fedtier.common.config.loading import conflicts, public_users
+from fedtier.common.config.loading import conflicts, public_users, without_public_rows
 from fedtier.common.config.settings import BUILT_IN, Architecture, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import build, own_factory
@@ -156,6 +156,8 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     topology, pools = settings.topology, trial.pools
     size = (len(trial.edges), len(trial.devices)) if trial.devices else (topology.edges or 0, topology.devices or 1)
     settings = suited(settings.with_topology(*size).model_copy(update={"model": origin.architecture}), trial)
+    if not len(pools.edge_held) + len(pools.server_held):
+        settings = without_public_rows(settings)
     own, spec = origin.own, msgspec.structs.replace(trial.spec, own_task=origin.own.task is not None)
     check_optimizer(settings, own.task)
     module = build(settings.model, spec, settings.seed, own.model)
@@ -172,10 +174,11 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
             raise InputError(
                 f"client.budget = {budget} leaves no room for an update. This model needs {least} or more."
             )
-    if users := public_users(settings):
-        if not all(map(len, pools.parts)):
-            raise InputError(f"{', '.join(users)} need 4 public rows or more. Give public data, or use preset fedavg.")
+    if labelled := all(map(len, pools.parts)):
         _warn_of_scarce_classes(pools, model)
+    elif users := public_users(settings, needed=True):
+        raise InputError(f"{', '.join(users)} need 4 labelled public rows or more. Give those, or set data.public = 0.")
+    if public_users(settings) or (settings.client.whiten and not labelled):
         pools = Pools(*(portable(part, spec) for part in pools.parts))
     rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
     fingerprints = {key: fingerprint(*parts) for key, parts in rows.items()} | {

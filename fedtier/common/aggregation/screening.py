@@ -1,4 +1,4 @@
-"""Which updates to believe, when most may be bad. Held rows decide; no majority does."""
+"""Which updates to believe. Held rows decide, and a majority only where there are none."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
+from fedtier.common.aggregation.majority import ByMajority
 from fedtier.common.aggregation.reputation import MOST_EVIDENCE, MOST_REPUTATION, Reputations, Scale
 from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
@@ -43,17 +44,26 @@ class Screen(Step):
         reputations, passed = state.reputations.copy(), Screened({}, {}, {})
         for name in round.faulty:
             reputations.note_failure(name)
-        if updates:
-            evaluator = evaluator_for(round.validation)
-            if due(reputations.scale, round.id.server):
-                reference = reference_update(round, round.validation.rows)
-                reputations.scale = scale_of(evaluator, reference, round.id.server)
-            passed = screen(evaluator, {name: one.update for name, one in updates.items()}, reputations)
+        if each := {name: one.update for name, one in updates.items()}:
+            passed = screen(_evaluator(round, each, reputations), each, reputations)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
             for name, update in passed.updates.items()
         }
         return StepResult(replace(state, reputations=reputations), kept, Measurements(passed.reasons))
+
+
+def _evaluator(round: Round, updates: Mapping[str, Update], reputations: Reputations) -> UpdateEvaluator:
+    """It brings the scale in `reputations` up to date."""
+    if not len(round.held):
+        peers = [u for name, u in updates.items() if reputations.reputation.get(name, 0.0) >= LEAST_REPUTATION]
+        majority = ByMajority(ValidationSet(round.model, round.start.weights, round.held), peers or [*updates.values()])
+        reputations.scale, reputations.length = majority.scale(round.id.server), 0.0
+        return majority
+    evaluator = evaluator_for(round.validation)
+    if due(reputations.scale, round.id.server):
+        reputations.scale = scale_of(evaluator, reference_update(round, round.validation.rows), round.id.server)
+    return evaluator
 
 
 def reference_update(round: Round, rows: Rows) -> Update:

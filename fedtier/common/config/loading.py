@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, DEMO, PRESETS, RELEASED_BOLD_RATE, Layer, preset_for
+from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, NEED_PUBLIC_ROWS, DEMO, PRESETS, RELEASED_BOLD_RATE, Layer, preset_for
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.storage.names import RUN_FILE
@@ -82,15 +82,10 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return settings  # the RUN is new, or whoever opens it will name the damage
     then, now, preset = Settings().flattened() | stored, settings.flattened(), PRESETS[settings.preset]
-    for key in CHANGED_SINCE_RELEASE:
-        if key in preset and now[key] == preset[key] and then["preset"] == settings.preset:
-            section, name = key.split(".")
-            settings = settings.model_copy(
-                update={section: getattr(settings, section).model_copy(update={name: then[key]})}
-            )
+    same = [key for key in CHANGED_SINCE_RELEASE if key in preset and now[key] == preset[key]]
+    settings = with_values(settings, {key: then[key] for key in same if then["preset"] == settings.preset})
     if then["client.lr"] == RELEASED_BOLD_RATE and "lr" not in settings.client.model_fields_set:
-        client = settings.client.model_copy(update={"lr": RELEASED_BOLD_RATE})
-        settings = settings.model_copy(update={"client": client})
+        settings = with_values(settings, {"client.lr": RELEASED_BOLD_RATE})
     return settings if settings.data.source in BUILT_IN else as_released(settings)
 
 
@@ -291,9 +286,9 @@ def conflicts(settings: Settings) -> Iterator[str]:
     edges, devices = settings.topology.edges, settings.topology.devices
     if edges and devices and edges > devices:
         yield f"topology.edges = {edges} is above topology.devices = {devices}. Every edge needs a device."
-    if settings.data.public == 0 and (users := public_users(settings)):
+    if settings.data.public == 0 and (users := public_users(without_public_rows(settings), needed=True)):
         yield NoPublicRows(
-            f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset fedavg or sparse."
+            f"data.public = 0, but {', '.join(users)} need public rows. Raise it, or use preset default without them."
         )
     if settings.server.strategy and settings.server.keep != "all":
         yield "server.keep has no effect beside server.strategy. Remove one."
@@ -336,16 +331,25 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
 
 
-def public_users(settings: Settings) -> list[str]:
-    """The settings in force that draw on public data."""
-    uses = {
-        "client.sample": settings.client.sample > 0,
-        "edge.steps": settings.edge.steps > 0,
-        "edge.screen": settings.edge.screen and settings.topology.edges != 0,
-        "server.screen": settings.server.screen,
-        "server.keep": settings.server.keep != "all",
-        "server.shrink": settings.server.shrink,
-        "server.best": settings.server.best,
-        "server.unlearn": settings.server.unlearn,
-    }
-    return [key for key, used in uses.items() if used]
+def without_public_rows(settings: Settings) -> Settings:
+    """`default` and `lean` do without the parts that need labelled public rows. What the user has asked for stays."""
+    preset, now = PRESETS[settings.preset], settings.flattened()
+    if settings.preset not in ("default", "lean"):
+        return settings
+    plain = Settings().flattened()
+    return with_values(settings, {key: plain[key] for key in NEED_PUBLIC_ROWS if now[key] == preset[key]})
+
+
+def with_values(settings: Settings, values: Layer) -> Settings:
+    """By the dotted keys of sections. The values are not checked."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        settings = settings.model_copy(update={section: getattr(settings, section).model_copy(update={name: value})})
+    return settings
+
+
+def public_users(settings: Settings, *, needed: bool = False) -> list[str]:
+    """The settings in force that draw on labelled public rows or, if `needed`, that cannot do without them."""
+    now, plain = settings.flattened(), Settings().flattened()
+    screens = [] if needed else ["server.screen", *["edge.screen"] * (settings.topology.edges != 0)]
+    return [key for key in (*NEED_PUBLIC_ROWS, *screens) if now[key] != plain[key]]

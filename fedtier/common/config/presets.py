@@ -49,6 +49,8 @@ PRESETS: dict[str, Layer] = {
     | _sending("server", 0.06, 2, 8000),
 }
 
+NEED_PUBLIC_ROWS = ("client.sample", "edge.steps", "server.keep", "server.shrink", "server.best", "server.unlearn")
+
 CHANGED_SINCE_RELEASE = (
     "client.mix", "client.whiten", "server.keep", "server.reweight", "server.shrink", "server.unlearn",
     "server.best", "server.weighting", "edge.weighting",

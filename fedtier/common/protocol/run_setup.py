@@ -102,11 +102,12 @@ class RunSetup:
 
     @functools.cached_property
     def for_devices(self) -> bytes:
-        return self._message(self.shared if self.settings.client.sample else self.shared.none(), self.held.none())
+        needed = self.settings.client.sample or self.settings.client.whiten
+        return self._message(self.shared if needed else self.shared.none(), self.held.none())
 
     @functools.cached_property
     def for_edges(self) -> bytes:
-        needed = self.settings.client.sample or self.settings.edge.steps
+        needed = self.settings.client.sample or self.settings.client.whiten or self.settings.edge.steps
         return self._message(
             self.shared if needed else self.shared.none(), self.held if self.settings.edge.screen else self.held.none()
         )

@@ -151,7 +151,7 @@ def _layer(weight: int, bias: int | None, inputs: Tensor, share: float) -> Layer
     width, total = a.shape[1], a.square().sum()
     rank = min(RANK, *a.shape)
     if not 1e-20 < total < math.inf:  # such as behind a layer that starts from zero
-        nothing = a.new_zeros(1, width, rank)
+        nothing = a.new_zeros(1, width, min(RANK, width))
         return Layer(weight, bias, nothing, nothing, a.new_ones(1, 1, 1))
     # One round of subspace iteration, from some of the inputs themselves, finds the largest directions well enough.
     basis = torch.linalg.qr(a.T @ (a @ a[:: len(a) // rank][:rank].T)).Q
@@ -162,5 +162,6 @@ def _layer(weight: int, bias: int | None, inputs: Tensor, share: float) -> Layer
     damping = total / width  # the mean eigenvalue
     kept = (rest + damping) / (values + damping)
     gain = share * total / (values @ kept + rest * (width - rank))
-    directions = basis @ rotation
-    return Layer(weight, bias, directions[None], (directions * (kept - 1))[None], gain.view(1, 1, 1))
+    directions, lacking = (basis @ rotation)[None], (0, min(RANK, width) - rank)  # so that all jobs have one shape
+    padded = (functional.pad(part, lacking) for part in (directions, directions * (kept - 1)))
+    return Layer(weight, bias, next(padded), next(padded), gain.view(1, 1, 1))

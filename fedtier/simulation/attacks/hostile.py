@@ -73,7 +73,8 @@ class Attacker(DeviceNode):
         if not self._trains:
             return unchecked([step], [Trained(step.instruction.weights, {})])[0]
         rows = self.rows(step.instruction.setup).training
-        return dataclasses.replace(step, job=job_for(step.instruction, self.name, rows, rows.none()))
+        job = job_for(step.instruction, self.name, rows, rows.none())
+        return dataclasses.replace(step, job=dataclasses.replace(job, whitening=step.job.whitening))
 
 
 def unchecked(
