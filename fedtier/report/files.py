@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import filelock
 import msgspec
@@ -20,11 +20,31 @@ T = TypeVar("T")
 Metrics = dict[str, float | dict[str, float] | None]  # a dict is by class, and None stands for what is not finite
 
 
+class _Counted(msgspec.Struct):
+    rows: int
+
+
+class _ByDevice(_Counted):
+    """What a summary's `device_metrics` has beside the metrics."""
+
+    sites: dict[str, _Counted]
+    devices: dict[str, _Counted]
+    capped: list[str]
+    unscored: dict[str, str]
+
+
 class Ending(msgspec.Struct):
     """Part of summary.json."""
 
     rounds: int
     missing: list[str] = []
+    metrics: Metrics = {}
+    device_metrics: dict[str, Any] = {}
+    personal_metrics: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        for found in filter(None, (self.device_metrics, self.personal_metrics)):
+            msgspec.convert(found, _ByDevice)
 
 
 @contextmanager

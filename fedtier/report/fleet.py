@@ -77,10 +77,15 @@ def alerts(entries: Sequence[Entry]) -> list[Content]:
     found: list[Content] = []
     for flag, meaning in (("suspect", "Found at fault more often than not"), ("missing", "Missing at the end")):
         if names := [entry.name for entry in everyone if entry.flag == flag]:
-            more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
-            listed = ", ".join(f"{name:.64}" for name in names[:MOST_NAMED])
-            found.append(notice(f"{meaning}: {listed}{more}.", tone="bad" if flag == "suspect" else "warn"))
+            found.append(naming(meaning, names, "bad" if flag == "suspect" else "warn"))
     return found
+
+
+def naming(meaning: str, names: Sequence[str], tone: str = "warn") -> Content:
+    """A notice of the nodes that something is true of, if there are any."""
+    more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
+    listed = ", ".join(f"{name:.64}" for name in names[:MOST_NAMED])
+    return notice(f"{meaning}: {listed}{more}.", tone=tone) if names else None
 
 
 def verdicts_by_round(rounds: Sequence[Round]) -> Content:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtier.common.storage.files import write_atomically
+from fedtier.report.device_scores import device_cards, device_tiles
 from fedtier.report.fleet import alerts, fleet_size, tree, tree_card, tree_data, verdicts_by_round
 from fedtier.report.html.markup import Content, card, document, heading, notice, side_by_side, tag, tiles
 from fedtier.report.html.script import SCRIPT
@@ -42,10 +43,11 @@ def page(record: RunFiles, *, live: bool = False) -> bytes:
         heading(record.name, _subtitle(record), _badge(record, live)),
         tag("p", lost, class_="notice warn", id="lost", hidden="") if live else None,
         *_troubles(record),
-        tiles([*quality_tiles(record), *_costs(record)]),
+        tiles([*quality_tiles(record), *device_tiles(record), *_costs(record)]),
         futility(record),
         *alerts(entries),
         side_by_side(*curves(record)),
+        *device_cards(record),
         *lower,
         tree_card(),
         tree_data(entries),

@@ -31,12 +31,20 @@ FEW_CLASSES = 4  # which leave room for their precision
 MOST_CHARTS = 6  # of a task's own metrics, and of those that clients report
 
 
-def _last(record: RunFiles) -> Metrics:
-    return record.history.rounds[-1].metrics if record.history.rounds else {}
+def _measure(record: RunFiles) -> Measure:
+    """With no test rows, users' own clients may give only a loss, and a small fleet no balanced accuracy."""
+    measure, last = MEASURES[record.details.measure], record.metrics
+    if record.details.by_devices and last and measure.key not in last:
+        return ACCURACY if ACCURACY.key in last else LOSS
+    return measure
+
+
+def _rows(record: RunFiles) -> str:
+    return "held-out rows" if record.details.by_devices else "test rows"
 
 
 def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
-    measure, last = MEASURES[record.details.measure], _last(record)
+    measure, last = _measure(record), record.metrics
     if last:
         other = ACCURACY if measure is BALANCED else BALANCED
         others = {LOSS: measures_in(last, LOSS)[1:3], RMSE: BESIDE_RMSE}
@@ -51,8 +59,8 @@ def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
 
 def futility(record: RunFiles) -> Content:
     """A warning, if the finished run gained nothing."""
-    measure = MEASURES[record.details.measure]
-    fleet, alone = measure.of(_last(record)), measure.of(record.public_only or {})
+    measure = _measure(record)
+    fleet, alone = measure.of(record.metrics), measure.of(record.public_only or {})
     if record.health or math.isnan(alone) or measure.sign * (fleet - alone) > 0:
         return None
     scores = f"{measure.label} {measure.phrase(fleet)} against {measure.phrase(alone)}"
@@ -64,13 +72,15 @@ def _alone(record: RunFiles, measure: Measure) -> list[Level]:
 
 
 def curves(record: RunFiles) -> list[Content]:
-    measure, rounds = MEASURES[record.details.measure], record.history.rounds
+    measure, rounds = _measure(record), record.history.rounds
     y, levels = Axis(measure.label, measure.phrase), _alone(record, measure)
     by_round = [Series("the fleet", [(r.number, measure.of(r.metrics)) for r in rounds])]
-    if BACKDOOR in measures_in(_last(record), measure):
+    if BACKDOOR in measures_in(record.metrics, measure):
         by_round.append(Series("backdoor succeeds", [(r.number, BACKDOOR.of(r.metrics)) for r in rounds], "var(--bad)"))
     by_bytes = [Series("the fleet", [(r.sent, measure.of(r.metrics)) for r in rounds])]
     rows = counted(record.details.test_rows, "test row") if record.details.test_rows else "the test rows"
+    if record.details.by_devices:
+        rows = "the devices' steering rows, of the model that each round began with"
     return [
         card(
             f"{measure.title} by round",
@@ -87,7 +97,7 @@ def curves(record: RunFiles) -> list[Content]:
 
 def further_curves(record: RunFiles) -> Iterator[Content]:
     """A card each for a task's own metrics, the training loss, and the metrics of the user's own clients."""
-    rounds, last = record.history.rounds, _last(record)
+    rounds, last = record.history.rounds, record.metrics
 
     def by_round(name: str, who: str, values: Sequence[float | None], note: str, levels: Sequence[Level]) -> Content:
         series = [Series(who, [(r.number, value) for r, value in zip(rounds, values, strict=True)])]
@@ -96,7 +106,9 @@ def further_curves(record: RunFiles) -> Iterator[Content]:
     own = measures_in(last, LOSS)[1:] if record.details.measure == LOSS.key else []
     for m in own[:MOST_CHARTS]:
         values = [m.of(r.metrics) for r in rounds]
-        yield by_round(m.label, "the fleet", values, "The task's own metric, on the test rows.", _alone(record, m))
+        yield by_round(
+            m.label, "the fleet", values, f"The task's own metric, on the {_rows(record)}.", _alone(record, m)
+        )
     if any(r.train_loss is not None for r in rounds):
         losses = [r.train_loss for r in rounds]
         yield by_round("Training loss", "the devices", losses, "As the devices report it, on their own rows.", ())
@@ -114,8 +126,8 @@ def further_curves(record: RunFiles) -> Iterator[Content]:
 
 def weaknesses(record: RunFiles) -> list[Content]:
     """Recall by class, or a regression's errors."""
-    if _by_class(last := _last(record), {}, "recall"):
-        return [_recall(last, record.public_only or {})]
+    if _by_class(last := record.metrics, {}, "recall"):
+        return [_recall(last, record.public_only or {}, _rows(record))]
     return _errors(record.details.errors, record.details.label) if record.details.errors else []
 
 
@@ -125,12 +137,12 @@ def _by_class(fleet: Metrics, alone: Metrics, metric: str) -> list[Bar]:
     return [Bar(name, ours[name], percent(ours[name]), theirs.get(name)) for name in sorted(ours, key=ours.__getitem__)]
 
 
-def _recall(fleet: Metrics, alone: Metrics) -> Content:
+def _recall(fleet: Metrics, alone: Metrics, among: str) -> Content:
     rows, precisions = _by_class(fleet, alone, "recall"), _by_class(fleet, alone, "precision")
     key = legend([("the fleet", COLOURS[0], "box"), *[(PUBLIC, "var(--ink)", "tick")] * bool(alone)])
     rest = rows[MOST_CLASSES:]
     more = tag("details", tag("summary", f"{len(rest):,} more"), bars(rest)) if rest else None
-    note = "The share of each class's test rows that the model gets right, lowest first."
+    note = f"The share of each class's {among} that the model gets right, lowest first."
     precision = (
         [
             tag("h3", "Precision"),

@@ -35,6 +35,9 @@ class RunFiles:
     health: Health | None  # None once the results are written: from then on the page stays as it is
     missing: frozenset[str]  # at the end
     damage: list[str]  # what the page cannot show
+    metrics: Metrics  # of the last round, or of the final model where the devices have scored it
+    device_metrics: dict[str, Any]  # as in the summary; empty before the end
+    personal_metrics: dict[str, Any]
 
 
 class Reader:
@@ -63,4 +66,7 @@ class Reader:
             None if ended else examine(run, time.time()),
             frozenset(ended.missing if ended else ()),
             history.lines.damage(ended),
+            ended.metrics if ended and known.by_devices else history.rounds[-1].metrics if history.rounds else {},
+            ended.device_metrics if ended else {},
+            ended.personal_metrics if ended else {},
         )

@@ -24,7 +24,7 @@ from fedtier.report.files import (
     read,
     reading,
 )
-from fedtier.report.measures import MEASURES, headline, listed
+from fedtier.report.measures import MEASURES, headline, listed, of_fleet
 from fedtier.report.units import number
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -51,6 +51,9 @@ class Health:
     metrics: Metrics = field(default_factory=dict)
     train_loss: float | None = None
     client_metrics: dict[str, float | None] = field(default_factory=dict)
+    by_devices: bool = False  # `metrics` are of the devices' held-out rows
+    device_metrics: Metrics = field(default_factory=dict)  # the fleet's, once the run has ended
+    personal_metrics: Metrics = field(default_factory=dict)
 
 
 class _Versioned(msgspec.Struct):
@@ -73,8 +76,11 @@ def examine(run: Path, now: float) -> Health:
 def _with_scores(health: Health, run: Path) -> Health:
     with suppress(InputError):  # a server's state does not depend on these files
         if (last := last_scored(run)) and (details := read(run / DETAILS_FILE, Details)):
-            health = replace(health, measure=details.measure, metrics=last.metrics)
-            return replace(health, train_loss=last.train_loss, client_metrics=last.client_metrics)
+            health = replace(health, measure=details.measure, metrics=last.metrics, by_devices=details.by_devices)
+            health = replace(health, train_loss=last.train_loss, client_metrics=last.client_metrics)
+            if (ended := final_summary(run, details.rounds or 0)) and ended.device_metrics:
+                shared, personal = of_fleet(ended.device_metrics), of_fleet(ended.personal_metrics)
+                return replace(health, metrics=ended.metrics, device_metrics=shared, personal_metrics=personal)
     return health
 
 
@@ -181,10 +187,15 @@ def _table(nodes: list[Node], ours: str, now: float) -> list[str]:
 
 
 def describe(health: Health, now: float) -> str:
+    def scored(metrics: Metrics) -> str:
+        return headline(metrics, MEASURES[health.measure]) if metrics else ""
+
     facts = [
         ("state", f"{health.state}: {health.reason}" if health.reason else health.state),
         ("rounds", f"{health.round} done" if health.rounds is None else f"{health.round} of {health.rounds} done"),
-        ("test", health.measure and headline(health.metrics, MEASURES[health.measure])),
+        ("test", "" if health.by_devices else scored(health.metrics)),
+        ("held out", scored(health.metrics if health.by_devices else health.device_metrics)),
+        ("personal", scored(health.personal_metrics)),
         ("training", "" if health.train_loss is None else f"loss {number(health.train_loss)}"),
         ("clients", listed(health.client_metrics)),
         ("updated", f"{_span(now - health.written)} ago"),

@@ -170,6 +170,7 @@ def _details(plan: Plan) -> Details:
         else "accuracy",
         public_rows=sum(map(len, plan.pools.parts)),
         test_rows=len(plan.test),
+        by_devices=not len(plan.test),
     )
 
 

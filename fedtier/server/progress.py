@@ -77,7 +77,7 @@ def describe(summary: Summary, out: Path) -> str:
         return headline(of_fleet(found), measure) + loss if found else ""
 
     lines = {
-        "test": scored(metrics) if details.test_rows else "",
+        "test": "" if details.by_devices else scored(metrics),
         "held out": scored(summary.get("device_metrics", {})),
         "personal": scored(summary.get("personal_metrics", {})),
         "public": f"{headline(alone, measure)}, from the public rows alone" if alone else "",

@@ -36,6 +36,7 @@ class Details(msgspec.Struct, frozen=True):
     measure: Literal["accuracy", "balanced_accuracy", "rmse", "loss"] = "accuracy"  # the metric that training aims at
     public_rows: int = 0
     test_rows: int = 0
+    by_devices: bool = False  # there are no test rows, so the metrics are of rows that the devices hold out
     public_only: dict[str, Any] | None = None  # the metrics of a model trained on the public rows alone
     errors: Errors | None = None  # for regression
 
