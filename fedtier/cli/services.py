@@ -68,12 +68,11 @@ def server(
     members = None if insecure or fleet is None else Fleet(fleet)
 
     from fedtier.report.live import live_page
-    from fedtier.server.plan import load_plan
     from fedtier.server.progress import describe
     from fedtier.server.service import serve_run
 
     with live_page(live) as show, _monitored("server", "server", metrics) as vitals:
-        summary = serve_run(load_plan(settings, config.parent), out, listen, members, vitals, show)
+        summary = serve_run(settings, config.parent, out, listen, members, vitals, show)
     print(describe(summary, out))
     if reason := summary.get("withheld"):
         raise RunError(f"the model was withheld, and devices keep theirs: {reason}. The run is kept in {out}.")
@@ -153,14 +152,14 @@ def client(
         log.warning("--data: there is no %s now. The device looks again when a run needs its rows", data)
 
     from fedtier.client.foreign import ForeignClient
-    from fedtier.client.rows import file_rows, partition_rows
+    from fedtier.client.rows import FileRows, PartitionRows
     from fedtier.client.service import serve_device
     from fedtier.common.model.saved import code_of
     from fedtier.common.protocol.own_code import own_code
 
     folder = config.parent if config else Path()
     own = own_code(settings, folder, "client")
-    rows = file_rows(str(data), name, own) if partition is None else partition_rows(partition, settings, own)
+    rows = FileRows(str(data), name, own) if partition is None else PartitionRows(partition, settings, own)
     source = ForeignClient(name, data, own.client) if own.client else rows
     place = Place(name, "client", state, parents, credentials, stay)
     with _monitored(name, "client", metrics) as vitals:

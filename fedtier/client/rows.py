@@ -2,19 +2,27 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import safetensors.torch
 
 from fedtier.common.config.importing import not_here
-from fedtier.common.config.settings import Settings
+from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
 from fedtier.common.task.datasets import check_fit
+from fedtier.common.task.description import Description
 from fedtier.common.task.examples import Examples, Rows
+from fedtier.common.task.spec import TaskSpec
 from fedtier.data.datasets import loaded, trial_of_loader
+from fedtier.data.describing import describe, describe_files, describe_labels
+from fedtier.data.own import cut_source, description_of
+from fedtier.data.reading import file_examples
+from fedtier.data.schema.encoding import class_keys
+from fedtier.data.stacking import take
 from fedtier.data.trial import device_share, numbered
 
 log = logging.getLogger(__name__)
@@ -22,59 +30,95 @@ log = logging.getLogger(__name__)
 Loader = Callable[[RunSetup], tuple[str, Rows]]
 
 
-def partition_rows(partition: int, local: Settings, own: OwnCode) -> Loader:
+@dataclass(frozen=True)
+class PartitionRows:
     """One device's share of the source, cut as the server's settings say. Only the paths are this node's own."""
 
-    def load(setup: RunSetup) -> tuple[str, Rows]:
-        settings = setup.settings
-        settings = settings.model_copy(update={"data": settings.data.with_paths_of(local.data)})
+    partition: int
+    local: Settings
+    own: OwnCode
+
+    def __call__(self, setup: RunSetup) -> tuple[str, Rows]:
+        return self._share(self._with_own_paths(setup.settings), setup.model.spec)
+
+    def describe(self, settings: Settings, known: TaskSpec | None) -> Description:
+        settings = self._with_own_paths(settings)
+        if known and (settings.data.loader or not settings.data.source):
+            return describe_labels(self._share(settings, known)[1].y, class_keys(known))
+        if not settings.data.source:
+            raise UnfitError("--partition needs a CONFIG whose data.source names the files to cut up.")
+        cut = cut_source(settings, known)
+        name, rows = numbered(cut.devices, self.partition)
+        if known:
+            return description_of(replace(cut, devices={name: rows}), settings.data)
+        return describe(take(cut.whole, rows), cut.data)
+
+    def check_classes(self, spec: TaskSpec) -> None:
+        """Cutting up the source for the description has done that."""
+
+    def _with_own_paths(self, settings: Settings) -> Settings:
+        return settings.model_copy(update={"data": settings.data.with_paths_of(self.local.data)})
+
+    def _share(self, settings: Settings, spec: TaskSpec) -> tuple[str, Rows]:
         if not settings.data.loader:
-            return device_share(settings, setup.model.spec, partition)
-        if not own.loader:
+            return device_share(settings, spec, self.partition)
+        if not self.own.loader:
             raise not_here("data.loader", settings.data.loader)
-        return numbered(trial_of_loader(settings, own.loader, own.task, devices=True).devices, partition)
-
-    return load
+        return numbered(trial_of_loader(settings, self.own.loader, self.own.task, devices=True).devices, self.partition)
 
 
-def file_rows(source: str, name: str, own: OwnCode) -> Loader:
-    def load(setup: RunSetup) -> tuple[str, Rows]:
-        if not setup.settings.data.has_own_files:
+@dataclass(frozen=True)
+class FileRows:
+    """A device's `--data`."""
+
+    source: str
+    name: str
+    own: OwnCode
+
+    def __call__(self, setup: RunSetup) -> tuple[str, Rows]:
+        data, spec = setup.settings.data, setup.model.spec
+        if not data.has_own_files:
             raise UnfitError(
-                "a device started with --data never gives up a row, so its server needs data.public and data.test "
-                "as paths of its own. `fedtier split` makes them."
+                "a device started with --data never gives up a row, so its server must not cut public or test rows "
+                "out of data.source. Remove data.source there, or give data.public and data.test as paths or as 0."
             )
-        rows = (
-            _by_loader(source, setup, own) if own.loader or setup.settings.data.loader else _by_readers(source, setup)
-        )
-        log.info("read %d rows from %s", len(rows), source)
-        return name, rows
+        rows = self._by_loader(data, spec) if self.own.loader or data.loader else self._by_readers(spec)
+        log.info("read %d rows from %s", len(rows), self.source)
+        return self.name, rows
 
-    return load
+    def describe(self, settings: Settings, known: TaskSpec | None) -> Description:
+        if not self.own.loader and not settings.data.loader:
+            return describe_files(self.source, settings.data, known)
+        if not known:
+            raise UnfitError("its data.loader gives no columns to make a schema of.")
+        return describe_labels(self._by_loader(settings.data, known).y, class_keys(known))
+
+    def check_classes(self, spec: TaskSpec) -> None:
+        """Raises UnfitError if some rows have a class that no device has named."""
+        if not self.own.loader:
+            self._by_readers(spec)
+
+    def _by_readers(self, spec: TaskSpec) -> Rows:
+        if not len(rows := file_examples(self.source, spec, growing=True)):
+            raise InputError(f"--data {self.source}: no row has a label that the run knows. Check the label column.")
+        return rows
+
+    def _by_loader(self, data: Data, spec: TaskSpec) -> Rows:
+        if not self.own.loader:
+            raise not_here("data.loader", data.loader)
+        if spec.coding:
+            raise UnfitError(
+                "the run's model takes a table with categories, which only fedtier's own readers encode. "
+                "Remove data.loader from this device's CONFIG, and give it such a table."
+            )
+        if not len(rows := loaded(self.own.loader, self.source, "--data", self.own.task if spec.own_task else None)):
+            raise InputError(f"--data {self.source}: data.loader finds no rows there. Check the path.")
+        if not spec.own_task:
+            check_fit(rows, spec, f"--data {self.source}")
+        return rows
 
 
-def _by_readers(source: str, setup: RunSetup) -> Rows:
-    from fedtier.data.reading import file_examples  # DuckDB, which other sources have no need of
-
-    if not len(rows := file_examples(source, setup.model.spec, growing=True)):
-        raise InputError(f"--data {source}: no row has a label that the public data knows. Check the label column.")
-    return rows
-
-
-def _by_loader(source: str, setup: RunSetup, own: OwnCode) -> Rows:
-    if not own.loader:
-        raise not_here("data.loader", setup.settings.data.loader)
-    model = setup.model
-    if model.spec.coding:
-        raise UnfitError(
-            "the run's model takes a table with categories, which only fedtier's own readers encode. "
-            "Remove data.loader from this device's CONFIG, and give it such a table."
-        )
-    if not len(rows := loaded(own.loader, source, "--data", None if model.supervised else model.task)):
-        raise InputError(f"--data {source}: data.loader finds no rows there. Check the path.")
-    if model.supervised:
-        check_fit(rows, model.spec, f"--data {source}")
-    return rows
+Origin = PartitionRows | FileRows
 
 
 def remembered(load: Loader, store: Store) -> Loader:

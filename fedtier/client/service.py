@@ -1,19 +1,20 @@
 """`fedtier client`: a device as a process of its own."""
 
+from fedtier.client.description import described
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.installed import Installed
 from fedtier.client.node import DeviceNode
-from fedtier.client.rows import Loader, remembered
+from fedtier.client.rows import Origin, remembered
 from fedtier.common.model.saved import Code, note_code, saved_model
 from fedtier.common.protocol.inbox import TrainInstruction
-from fedtier.common.protocol.messages import Reply, Request
+from fedtier.common.protocol.messages import Query, Reply, Request
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
 from fedtier.link.membership.child import Place, as_child
 from fedtier.link.monitoring.vitals import Vitals
 
 
-def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code: Code | None, vitals: Vitals) -> None:
+def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code: Code | None, vitals: Vitals) -> None:
     """Until the run is over, or for good with `stay`. `code` says where the model's code came from."""
     installed, digest = Installed(), ""  # of the file that the server has of the model being sent
     with as_child(place, vitals, installed.check) as child:
@@ -34,7 +35,7 @@ def serve_device(place: Place, own: OwnCode, rows: Loader | ForeignClient, code:
             digest = request.file
             if child.join(request.run):
                 device = fresh()
-            reply = device.reply(request)
+            reply = described(request, rows) if request.query == Query.DESCRIBE else device.reply(request)
             vitals.device_quality = device.quality
             return reply
 

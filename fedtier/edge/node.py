@@ -9,6 +9,7 @@ from fedtier.common.aggregation.steps import State
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import difference
+from fedtier.common.protocol.descriptions import read_description
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import (
     Query,
@@ -25,10 +26,11 @@ from fedtier.common.protocol.run_setup import RunSetup, RunSetups
 from fedtier.common.protocol.scores import quality, read_scores
 from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
+from fedtier.common.task.description import added
 from fedtier.edge.strategy import EdgeStrategy
 from fedtier.link.flower.children import Children, OurChildren
 from fedtier.link.flower.poll import Exchange
-from fedtier.link.flower.queries import gather
+from fedtier.link.flower.queries import AskedAlike, gather
 from fedtier.link.grpc.frames import Final
 
 
@@ -53,6 +55,9 @@ class Edge:
         self.quality: dict[str, dict[str, float]] = {}  # of the final model at this site
 
     def reply(self, request: Request) -> Exchange[Reply]:
+        if request.query == Query.DESCRIBE:
+            found = yield from gather(AskedAlike(request, edges=False), self._roster, lambda d, _: read_description(d))
+            return found.reply(request.round_id, added(found.values.values()) if found.values else None)
         instruction = self._inbox.open(request)
         if isinstance(instruction, Reply):
             return instruction

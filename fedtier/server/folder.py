@@ -181,13 +181,13 @@ def _traffic(verdicts: list[Verdict]) -> tuple[int, int]:
 class RunFolder:
     """Open for one process at a time."""
 
-    def __init__(self, path: Path, plan: Plan) -> None:
+    def __init__(self, path: Path, plan: Plan, run: str | None = None) -> None:
+        """`run` is the id for a new run, if the fleet has been told one already."""
         self.path, self.last_line = path, b""
-        _claim(path)
-        self.store = Checkpoint(path / CHECKPOINT, bulk=True, remedy="Restore it, or choose another --out.")
+        self.store = checkpoint_of(path)
         with ExitStack() as opened, reading():
             opened.callback(self.store.close)
-            self.run, self._code = self._identify(plan), plan.code
+            self.run, self._code = self._identify(plan, run or secrets.token_hex(4)), plan.code
             saved = self.store.get(RunKey.TOTALS)
             self.totals = totals = msgspec.json.decode(saved, type=Totals) if saved else Totals()
             if totals.rounds > plan.settings.server.rounds:
@@ -212,7 +212,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._opened.close()
 
-    def _identify(self, plan: Plan) -> str:
+    def _identify(self, plan: Plan, new_id: str) -> str:
         """The checkpoint has a copy of run.json, which tells a damaged file from a change of settings."""
         file, now, copy = self.path / RUN_FILE, identity(plan), self.store.get(RunKey.IDENTITY)
         if not file.exists():
@@ -222,7 +222,7 @@ class RunFolder:
                 )
             if copy:
                 log.warning("%s was gone, and is written again from the checkpoint", file)
-            write_atomically(file, copy or as_json({"format": FORMAT, "id": secrets.token_hex(4), **now}))
+            write_atomically(file, copy or as_json({"format": FORMAT, "id": new_id, **now}))
         remedy = "Restore it, or " + ("delete it to use the checkpoint's copy." if copy else "choose another --out.")
         try:
             made = json.loads(content := file.read_bytes())
@@ -339,7 +339,8 @@ class RunFolder:
             log.warning("no page was written: %s", error)
 
 
-def _claim(path: Path) -> None:
+def checkpoint_of(path: Path) -> Checkpoint:
+    """Of the RUN at `path`, which is made if need be."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         present = names_in(path)
@@ -347,3 +348,4 @@ def _claim(path: Path) -> None:
         raise InputError(f"--out {path}: {error.strerror}. Choose a folder that can be written.") from None
     if present and CHECKPOINT not in present:
         raise InputError(f"--out {path} holds files but no {CHECKPOINT} to resume from. Choose a new or empty folder.")
+    return Checkpoint(path / CHECKPOINT, bulk=True, remedy="Restore it, or choose another --out.")

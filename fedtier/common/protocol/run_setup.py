@@ -117,7 +117,7 @@ class RunSetup:
         tensors = {f"{pool}.y": rows.y for pool, rows in pools.items()}
         tensors |= {f"{pool}.x": rows.x for pool, rows in pools.items() if isinstance(rows, Examples)}
         trees = {pool: encoded_rows(rows) for pool, rows in pools.items() if isinstance(rows, LazyRows)}
-        settings = self.settings.without_paths().model_dump_json(exclude=_LEFT_OUT, exclude_defaults=True)
+        settings = settings_for_children(self.settings)
         model, rows = self.model, safetensors.torch.save(tensors)
         message = SetupMessage(
             settings,
@@ -130,6 +130,17 @@ class RunSetup:
             self.scores_each_round,
         )
         return squeeze(pack(message))
+
+
+def settings_for_children(settings: Settings) -> str:
+    return settings.without_paths().model_dump_json(exclude=_LEFT_OUT, exclude_defaults=True)
+
+
+def settings_from_parent(told: str) -> Settings:
+    try:
+        return Settings.model_validate_json(told)
+    except ValidationError as error:
+        raise MalformedError(f"the run's settings are not valid: {error.errors()[0]['loc']}") from None
 
 
 def frozen_bytes(model: Model) -> bytes:
@@ -173,10 +184,7 @@ class RunSetups:
 
     def _read(self, data: bytes) -> RunSetup:
         setup_message = unpack(unsqueeze(data), SetupMessage)
-        try:
-            settings = Settings.model_validate_json(setup_message.settings)
-        except ValidationError as error:
-            raise MalformedError(f"the run's settings are not valid: {error.errors()[0]['loc']}") from None
+        settings = settings_from_parent(setup_message.settings)
         model = self._model or self._built(settings, setup_message)
         if model.layout.signature != setup_message.signature:
             raise InputError(
