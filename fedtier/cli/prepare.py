@@ -48,11 +48,11 @@ def split(
         typer.Option(
             "--share-rows",
             envvar="FEDTIER_SHARE_ROWS",
-            help="Let rows of the devices' data become the server's public and test rows.",
+            help="Let rows of the devices' data become the server's public and test rows. Without it, none leaves.",
         ),
     ] = False,
 ) -> None:
-    """Write a trial's public, test and per-device files and a CONFIG to deploy, and print the commands to run next."""
+    """Write each device's file and a CONFIG to deploy, and print the commands to run next."""
     from fedtier.common.config.loading import load_settings
 
     settings = load_settings(config, overrides or [])
@@ -63,5 +63,5 @@ def split(
     origin = origin_of(settings, config.parent)
     settings = settings.model_copy(update={"model": origin.architecture})
     homes = [config.parent.resolve(), *([Path(origin.code.folder)] if origin.code else [])]
-    files = splitting.split(settings, origin.start.spec if origin.start else None, homes, out, share_rows)
+    files = splitting.split(settings, origin.earlier_spec(settings), homes, out, share_rows)
     print("\n".join(splitting.next_steps(settings, files, out)))

@@ -54,8 +54,8 @@ def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Des
     """One device's labelled rows. If the task is `known`, only their number and their classes."""
     if known:
         y, usable = labels(table, known, str(table.path))
-        subjects = group_numbers(table, settings)
-        return describe_labels(y[usable], class_keys(known), None if subjects is None else subjects[usable])
+        rows, subjects = np.flatnonzero(usable), group_numbers(table, settings)
+        return describe_labels(y[rows], class_keys(known), None if subjects is None else subjects[rows])
     label = table.columns[key(label_name(settings))]
     if settings.kind == "regression" and (problems := list(column_misfits(table, label, "number"))):
         raise InputError(*problems)
@@ -82,7 +82,7 @@ def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Des
 def describe_labels(y: Tensor, classes: Sequence[str], subjects: Indices | None = None) -> Description:
     """For a task that is known, such as that of a `data.loader`. `classes` are its `class_keys`."""
     rows = shared(y.numpy(), subjects, len(classes))[: len(classes)] if classes else np.empty(0)
-    named = {classes[i]: int(rows[i]) for i in np.flatnonzero(rows) if len(classes[i]) <= LONGEST_LEVEL}
+    named = {classes[i]: int(rows[i]) for i in np.flatnonzero(rows).tolist() if len(classes[i]) <= LONGEST_LEVEL}
     return Description(_sized(len(y), named) if len(y) else {})
 
 
@@ -140,7 +140,7 @@ def _notation(column: Column, named: dict[str, int]) -> dict[str, str]:
 def _column(column: Column, subjects: Indices | None, settings: Data, is_id: bool, cells: int) -> Tally:
     numbers, present = column.numbers, _present(column)
     listed = key(column.name) in map(key, settings.categorical)
-    kind = "category" if listed or has_categories(column) else column.time or "number"
+    kind: str = "category" if listed or has_categories(column) else column.time or "number"
     if not listed and (is_id or is_identifier(column)):
         kind = "id"
     elif kind == "category" and not listed and why_personal(column.name, column.texts):

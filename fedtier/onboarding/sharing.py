@@ -1,10 +1,10 @@
-"""The rows that `split` takes out of the devices' data: as few as will do, and who then sees them."""
+"""The rows that `split` takes out of the devices' data: none or as few as will do, and who then sees them."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from fedtier.common.config.loading import public_users
+from fedtier.common.config.loading import NoPublicRows, conflicts, public_users
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import generator
@@ -69,9 +69,14 @@ def who_gets_what(cut: Cut, settings: Settings) -> list[str]:
     return sentences
 
 
-def refusal(sentences: list[str]) -> InputError:
-    return InputError(
-        f"split would take rows out of the devices' data, so nothing was written. {' '.join(sentences)} "
-        "If those rows may be shared, add --share-rows. Otherwise set data.public and data.test to files of rows "
-        "that may be."
-    )
+def without_shared_rows(settings: Settings) -> Settings:
+    """No public or test row is cut from the devices' data. Files of such rows stay."""
+    cut = {name: none for name, none in (("public", 0), ("test", 0.0)) if name not in settings.data.paths()}
+    settings = settings.model_copy(update={"data": settings.data.model_copy(update=cut)})
+    if any(isinstance(problem, NoPublicRows) for problem in conflicts(settings)):
+        raise InputError(
+            f"these settings (preset {settings.preset}) need public rows, which would come out of the devices' data, "
+            "so nothing was written. If such rows may be shared, add --share-rows. Otherwise use preset default as "
+            "it is, or set data.public to a file of rows that may be."
+        )
+    return settings

@@ -33,7 +33,7 @@ from fedtier.data.table import key
 from fedtier.data.trial import Trial, load_trial
 from fedtier.onboarding.config_text import chosen, config_text, schedule, toml
 from fedtier.onboarding.quiet import quietly
-from fedtier.onboarding.sharing import refusal, who_gets_what, with_fewest_public_rows
+from fedtier.onboarding.sharing import who_gets_what, with_fewest_public_rows, without_shared_rows
 
 log = logging.getLogger(__name__)
 CONFIG = "config.toml"
@@ -58,8 +58,8 @@ _REMARKS = {
 class Files:
     """Relative to the folder that is made."""
 
-    public: Path
-    test: Path
+    public: Path | None
+    test: Path | None
     devices: dict[str, Path]  # by the trial's name of each. A file's stem is its node's name
     edges: dict[str, str]  # each node's name, by the trial's
 
@@ -86,7 +86,8 @@ def _files(trial: Trial) -> Files:
     edges = dict(zip(trial.edges, node_names(trial.edges, "edge", taken), strict=True))
     above = {name: edges[edge] for edge, members in trial.edges.items() for name in members}
     devices = {name: Path(DEVICES, above.get(name, ""), f"{node}.{ending}") for name, node in nodes.items()}
-    return Files(Path(f"public.{ending}"), Path(f"test.{ending}"), devices, edges)
+    public, test = Path(f"public.{ending}"), Path(f"test.{ending}")
+    return Files(public if trial.pools.shared else None, test if trial.test else None, devices, edges)
 
 
 def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out: Path, share_rows: bool) -> Files:
@@ -101,9 +102,9 @@ def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out
         )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} exists, and nothing is overwritten. Give a new or empty folder.")
+    if not share_rows and settings.data.source not in BUILT_IN:
+        settings = without_shared_rows(settings)
     trial = load_trial(settings, start)
-    if not len(trial.pools.shared):
-        raise InputError("data.public gives no rows, but a server makes its schema from them. Raise it.")
     modules, files = _own_code(homes) if _has_code(settings) else {}, _files(trial)
     values = _deployed(settings, trial, files)
     cut, shared = None, list[str]()
@@ -112,8 +113,7 @@ def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out
         deployed = settings.with_topology(len(trial.edges), len(trial.devices))
         with quietly():
             cut = with_fewest_public_rows(cut_source(settings, known), deployed)
-        if (shared := who_gets_what(cut, deployed)) and not share_rows:
-            raise refusal(shared)
+        shared = who_gets_what(cut, deployed)
         values |= _column_settings(settings, trial.spec, cut)
     target = out.resolve()
     with writing(out):
@@ -130,7 +130,7 @@ def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(original, draft / file)
             heading = ["Written by `fedtier split`, for `fedtier server`. `fedtier simulate` runs it too."]
-            (draft / CONFIG).write_text(config_text(heading, values, _REMARKS), encoding="utf-8")
+            (draft / CONFIG).write_text(config_text(heading, values, _remarks(files)), encoding="utf-8")
             for made in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
                 made.rename(target / made.name)
     for sentence in shared:
@@ -138,34 +138,45 @@ def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out
     return files
 
 
+def _remarks(files: Files) -> dict[str, list[str]]:
+    none = {
+        "data.public": (files.public, "No row is shared. The schema is made from counts that the devices send."),
+        "data.test": (files.test, "The devices score the model, on rows that they keep out of training."),
+    }
+    return _REMARKS | {key: [remark] for key, (file, remark) in none.items() if not file}
+
+
 def _deployed(settings: Settings, trial: Trial, files: Files) -> dict[str, object]:
-    """The schedule is written out because a server that sees no device's rows could not work it out."""
     spec = trial.spec
     values = {key: value for key, value in chosen(settings).items() if key not in _CUTTING}
     values |= schedule(settings, trial) | {
         "data.source": DEVICES,
-        "data.public": files.public.name,
-        "data.test": files.test.name,
+        "data.public": files.public.name if files.public else 0,
+        "data.test": files.test.name if files.test else 0,
         "data.label": spec.schema.label,
         "data.task": settings.data.task or ("classification" if spec.classes else "regression"),
         "topology.edges": len(trial.edges),
         "topology.devices": len(trial.devices),
     }
     values = common_style(spec.schema.notations) | values  # the parts are respelt, and no longer prove it
-    if spec.shares:
+    if spec.integers and not files.public:  # the devices read their files before they have the model
+        values["data.integers"] = "ids"
+    if spec.shares and files.public:
         values["data.shares"] = dict(zip(spec.classes, spec.shares, strict=True))
-    elif spec.classes:
+    elif spec.classes and not spec.shares:
         values["data.balance"] = False
     return values
 
 
 def _write_built_in(trial: Trial, files: Files, folder: Path) -> None:
-    parts: Mapping[Path, Rows] = {
+    parts: Mapping[Path | None, Rows] = {
         files.public: joined(trial.pools.parts),
         files.test: trial.test,
         **{files.devices[name]: rows for name, rows in trial.devices.items()},
     }
     for file, rows in parts.items():
+        if not file:
+            continue
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         labels = np.array(trial.spec.classes)[rows.y.numpy()]
         arrays.write(folder / file, {"images": in_memory(rows).x.numpy(), trial.spec.schema.label: labels})
@@ -177,11 +188,11 @@ def _write_own(
     data, shared = settings.data, dict[Path, Indices]()
     only = _servers_columns(settings, spec, cut)
     for source, file, rows in ((data.public, files.public, cut.public), (data.test, files.test, cut.test)):
-        if isinstance(source, str):
+        if file and isinstance(source, str):
             reading = reading_of(data, spec)
             tables = [read(path, reading) for path in find(source)]
             write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))}, only)
-        else:
+        elif file:
             shared[folder / file] = rows
     reading = reading_of(data, known)
     if shared:
@@ -204,13 +215,13 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     fixed = {key(name) for name in categories} - set(map(key, data.values))
     values: dict[str, Sequence[object]]
     values = {f.name: list(f.categories) for f in spec.schema.features if f.categories and key(f.name) not in fixed}
-    if isinstance(data.public, str) or settings.model.start:
+    if not len(cut.public) or settings.model.start or data.schema:
         values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
     values |= {name: listed for name, listed in data.values.items() if key(name) == key(spec.schema.label)}
     drop = list(dict.fromkeys([*data.drop, *unshared]))
     found = {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
     # The server must not look for a repeated id anew, in the few rows that it has.
-    return found | {"data.group": data.group if isinstance(data.public, str) else data.group or ""}
+    return found | {"data.group": data.group or "" if len(cut.public) else data.group}
 
 
 def _names_text(files: Files) -> str:

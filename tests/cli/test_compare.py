@@ -32,7 +32,7 @@ def compared(cli, *arguments, out="out"):
 
 def test_every_entry_runs_as_simulate_would_and_the_odd_site_is_named(cli):
     text, found = compared(cli, "--seeds", 1, "--set", "seed=4")
-    assert {*found} == {(name, 4) for name in (*PRESETS, "fedavgm", "pooled", "public-only", "local-only")}
+    assert {*found} == {(name, 4) for name in (*PRESETS, "fedavgm", "no-public", "pooled", "public-only", "local-only")}
     succeed(cli, "simulate", "trial.toml", "--set", "seed=4", "--set", "preset=greedy", "--out", "run")
     single = json.loads(Path("run/summary.json").read_text())
     assert all(found["greedy", 4][key] == single[key] for key in ("metrics", "bytes", "rounds", "parameters"))
@@ -94,11 +94,14 @@ def test_a_folder_of_other_settings_or_data_or_files_is_refused(cli):
     assert Path("out/comparison.json").read_bytes() == before
 
 
-def test_without_public_rows_what_needs_them_is_left_out(cli):
-    text, found = compared(cli, "--seeds", 1, "--set", "data.public=0")
-    assert [name for name, _ in found] == ["fedavg", "fedavgm", "sparse", "pooled", "local-only"]
-    assert "for want of public rows: hierarchical," in text and "worse under fedavg" in text
-    assert "Raise data.public" in cli("compare", "trial.toml", "--set", "data.public=0", "--only", "lean").stderr
+def test_without_public_rows_what_needs_them_is_left_out_and_what_they_would_buy_is_shown(cli):
+    none = ("--set", "data.public=0", "--set", "data.test=0")
+    text, found = compared(cli, "--seeds", 1, *none, "--only", "greedy,default,some-public,public-only")
+    assert [name for name, _ in found] == ["default", "some-public"]
+    assert "for want of public rows: greedy, public-only" in text and "some-public has balanced accuracy" in text
+    other = compared(cli, "--seeds", 1, "--only", "no-public", out="other")[1]
+    assert other["no-public", 0]["metrics"] == found["default", 0]["metrics"]
+    assert "Raise data.public" in cli("compare", "trial.toml", *none, "--only", "greedy").stderr
 
 
 def test_amounts_are_compared_by_their_error_even_if_an_attack_wrecks_the_model(cli):

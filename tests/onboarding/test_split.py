@@ -8,7 +8,11 @@ import pytest
 
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.saved import load_saved
+from fedtier.common.task.description import added
+from fedtier.data.describing import describe_files
+from fedtier.data.trial import load_trial
 from fedtier.onboarding.split import node_names
+from fedtier.server.plan import known_spec, load_plan, origin_of, plan_for, wants_descriptions
 from tests.deployment.fleet import Deployment, free_port
 from tests.ward import SETTINGS, configure, rows_of, succeed, train, ward, write
 
@@ -64,21 +68,42 @@ def test_every_row_is_in_one_file_and_nothing_is_overwritten(cli, metrics):
 def test_no_row_leaves_the_devices_data_unless_that_is_asked_for(cli):
     write("ward.csv", ward())
     configure("c.toml", SETTINGS)
-    refused = cli("split", "c.toml", "--out", "parts")
+    assert "server gets" not in succeed(cli, "split", "c.toml", "--out", "parts").stderr
+    assert sorted(path.name for path in Path("parts").iterdir()) == ["config.toml", "devices", "names.toml"]
+    assert_every_row_is_in_one_file()
+    refused = cli("split", "c.toml", "--out", "shared", "--set", "preset=greedy")
     assert (refused.returncode, refused.stdout) == (2, "") and "--share-rows" in refused.stderr
-    assert not Path("parts").exists()
-    allowed = succeed(cli, "split", "c.toml", "--out", "parts", "--share-rows")
+    assert not Path("shared").exists()
+    allowed = succeed(cli, "split", "c.toml", "--out", "shared", "--share-rows")
     for words in ("180 of the devices' 600 rows: 120 as test rows and 60 as", "edge gets 45 of", "device gets 30 of"):
-        assert words in refused.stderr and words in allowed.stderr
-    assert [len(rows_of(Path(f"parts/{name}.csv").read_text())) for name in ("test", "public")] == [120, 60]
+        assert words in allowed.stderr
+    assert [len(rows_of(Path(f"shared/{name}.csv").read_text())) for name in ("test", "public")] == [120, 60]
 
 
-def test_files_of_public_and_test_rows_need_no_consent_but_one_alone_does(cli):
+@pytest.mark.parametrize("flags", [[], ["--share-rows"]])
+def test_a_server_makes_the_plan_of_a_simulation_from_what_the_devices_tell(cli, flags):
+    write("ward.csv", ward())
+    configure("c.toml", SETTINGS)
+    succeed(cli, "split", "c.toml", "--out", "parts", *flags)
+    settings, home = load_settings(Path("parts/config.toml")), Path("parts")
+    origin = origin_of(settings, home)
+    simulated = plan_for(settings, origin.trial(settings), origin)
+    Path("parts/devices").rename("away")
+    known, told = known_spec(settings, home), settings.without_paths().data
+    assert wants_descriptions(settings) and bool(known) == bool(flags)
+    fleet = added(describe_files(str(file), told, known) for file in Path("away").rglob("*.csv"))
+    deployed = load_plan(load_settings(Path("parts/config.toml")), home, fleet)
+    assert (deployed.model.spec, deployed.settings) == (simulated.model.spec, simulated.settings)
+    assert deployed.device_rows == simulated.device_rows > 0
+
+
+def test_files_of_public_and_test_rows_need_no_consent(cli):
     for name, rows in (("ward", 600), ("public", 80), ("test", 40)):
         write(f"{name}.csv", ward(rows))
     configure("c.toml", SETTINGS | {"data.public": "public.csv", "data.test": "test.csv"})
-    for cut in ("data.public=60", "data.test=0.1"):
-        assert "--share-rows" in cli("split", "c.toml", "--out", "parts", "--set", cut).stderr
+    for cut, kept in (("data.public=60", "test.csv"), ("data.test=0.1", "public.csv")):
+        succeed(cli, "split", "c.toml", "--out", cut, "--set", cut)
+        assert [path.name for path in Path(cut).glob("*.csv")] == [kept]
     succeed(cli, "split", "c.toml", "--out", "parts")
     assert sum(len(rows_of(file.read_text())) for file in Path("parts/devices").rglob("*.csv")) == 600
     for name, count in (("public", 80), ("test", 40)):
@@ -143,10 +168,11 @@ def test_a_column_that_the_trial_left_out_stays_out(cli):
     assert_same_task("run", "again")
 
 
-def test_a_trial_with_no_public_rows_is_refused(cli):
+def test_a_trial_with_no_public_rows_gives_the_server_only_its_test_rows(cli):
     configure("c.toml", {"preset": "fedavg", "data.public": 0})
-    result = cli("split", "c.toml", "--share-rows", "--out", "parts")
-    assert result.returncode == 2 and "data.public" in result.stderr and not Path("parts").exists()
+    succeed(cli, "split", "c.toml", "--share-rows", "--out", "parts")
+    assert [path.name for path in Path("parts").glob("*.npz")] == ["test.npz"]
+    assert load_trial(load_settings(Path("parts/config.toml"))).spec.pixel_max == 16
 
 
 def test_an_own_task_and_an_own_strategy_go_along_into_the_deployment(cli):

@@ -14,7 +14,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedtier.common.config.presets import CHANGED_SINCE_RELEASE, NEED_PUBLIC_ROWS, DEMO, PRESETS, RELEASED_BOLD_RATE, Layer, preset_for
+from fedtier.common.config.presets import (
+    CHANGED_SINCE_RELEASE,
+    DEMO,
+    NEED_PUBLIC_ROWS,
+    PRESETS,
+    RELEASED_BOLD_RATE,
+    Layer,
+    preset_for,
+)
 from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.storage.names import RUN_FILE

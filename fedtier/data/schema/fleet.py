@@ -69,12 +69,13 @@ def _ranked(tally: Tally, question: str) -> list[float]:
     return sorted(filter(math.isfinite, found))
 
 
-def _moments(tally: Tally) -> tuple[float, float, float, float] | None:
+def _moments(tally: Tally, devices: int) -> tuple[float, float, float, float] | None:
     """The mean, the standard deviation, and the first and last cell, without cells far from most devices'."""
     firsts, lasts = _ranked(tally, "first cell"), _ranked(tally, "last cell")
     if not firsts or not lasts:
         return None
-    low, high = firsts[tolerated(len(firsts))], lasts[-1 - tolerated(len(lasts))]
+    outvoted = min(tolerated(devices), (min(len(firsts), len(lasts)) - 1) // 2)
+    low, high = firsts[outvoted], lasts[-1 - outvoted]
     margin = FENCE * (abs(high - low) or max(abs(high), 1.0))
     if not (cells := {cell: n for cell, n in sorted(tally.cells.items()) if low - margin <= cell <= high + margin}):
         return None
@@ -112,22 +113,23 @@ def _column(name: str, tally: Tally) -> Column:
     return replace(column_of([]), name=spelt, shown=frozenset(shown))
 
 
-def _feature(name: str, tally: Tally, settings: Data) -> Feature | str:
+def _feature(name: str, tally: Tally, devices: int, settings: Data) -> Feature | str:
     """The feature, or why the column is none."""
     kinds, gaps = Counter(tally.votes.get("kind", {})), "gaps" in tally.votes
     if given := listed_feature(name, settings, gaps):
         return given
-    # A device may show neither for having few rows, so a third of the devices is enough.
+    # A device with few rows shows neither, so over a third of the devices is enough.
     if kinds["id"] + kinds["personal"] > tolerated(kinds.total()):
         return f"it looks like an id, names or free text {TO_USE}"
     if kinds["category"] and 2 * (kinds["category"] + kinds["few numbers"]) > kinds.total():
         levels = _levels(tally)
         told = sum(weight for _, weight, _ in levels.values()) / (WEIGHT * kinds.total())
-        if not levels or (told < 0.5 and key(name) not in map(key, settings.categories)):
+        widespread = sum(named > 1 for named, _, _ in levels.values()) > 1  # small devices name few values each
+        if not levels or (told < 0.5 and not widespread and key(name) not in map(key, settings.categories)):
             return f"most of its values are in fewer than {FEWEST_ROWS} rows of a device (list them in data.values)"
         kept = sorted(levels, key=lambda level: (levels[level][0] < 2, -levels[level][1]))[:MOST_CATEGORIES]
         return Feature(name, "category", categories=tuple(level for level in levels if level in kept), gaps=gaps)
-    if not (moments := _moments(tally)):
+    if not (moments := _moments(tally, devices)):
         return f"no device has {FEWEST_ROWS} values of it"
     kind: Any = next((time for time in ("date", "clock") if 2 * kinds[time] > kinds.total()), "number")
     return number_feature(name, kind, *moments, timed="times of day" in tally.votes, gaps=gaps, exact=kind == "date")
@@ -179,7 +181,8 @@ def _array(fleet: Description) -> tuple[tuple[int, ...], int | None, bool, Scali
     if dtype == "int64":
         return shape, None, True, None
     axis, channels = channels_of(np.empty((0, *shape)))
-    found = [_moments(fleet.columns.get(channel_key(n), Tally())) or (0.0, 1.0) for n in range(len(channels))]
+    tallies = [fleet.columns.get(channel_key(number), Tally()) for number in range(len(channels))]
+    found = [_moments(tally, fleet.devices) or (0.0, 1.0) for tally in tallies]
     return shape, None, False, Scaling(axis, tuple(m[0] for m in found), tuple(m[1] or 1.0 for m in found))
 
 
@@ -193,7 +196,7 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
     if not _is_regression(tally, label, settings):
         classes, levels = class_names(settings, lambda: _classes(tally, label, devices))
         warn_of_twins(label.name, classes)
-    elif moments := _moments(tally):
+    elif moments := _moments(tally, devices):
         centre, scale = moments[0], moments[1] or 1.0
     else:
         raise InputError(f"data.label: no device has {FEWEST_ROWS} amounts in {label.name!r}. Set data.schema.")
@@ -206,7 +209,7 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
             log.warning("left out, for most devices lack them: the columns %.300r", rare)
         for name in sorted(name for name, count in named.items() if 2 * count >= devices):
             column = _column(name, fleet.columns[name])
-            if isinstance(found := _feature(column.name, fleet.columns[name], settings), str):
+            if isinstance(found := _feature(column.name, fleet.columns[name], devices, settings), str):
                 log.warning("column %r is left out: %s", column.name, found)
                 continue
             warn_of_twins(found.name, found.categories)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtier.report.comparison.summaries import LOCAL, PUBLIC, Comparison
+from fedtier.report.comparison.summaries import LOCAL, NO_PUBLIC, PUBLIC, SOME_PUBLIC, Comparison
 from fedtier.report.measures import mean_and_deviation
 
 CONFIDENCE = 0.95  # of a one-sided paired t-test
@@ -54,7 +54,9 @@ def public_findings(comparison: Comparison) -> Iterator[Finding]:
     subject = comparison.subject
     if not subject or PUBLIC not in comparison.names:
         return
-    leads = {name: lead(comparison, name, PUBLIC) for name in comparison.federated}
+    leads = {
+        name: lead(comparison, name, PUBLIC) for name in comparison.federated if name == subject or name != NO_PUBLIC
+    }
     won = [name for name, found in leads.items() if found.mean > 0 and (found.clear or found.seeds == 1)]
     detail = _against(comparison, subject, PUBLIC) + _doubt(leads[subject])
     if subject in won:
@@ -68,6 +70,18 @@ def public_findings(comparison: Comparison) -> Iterator[Finding]:
         yield Finding(f"{text} It does under {', '.join(won)}.", good=False)
     else:
         yield Finding(f"Federation does not beat the public rows alone{how}: {subject} has {detail}.", good=False)
+
+
+def sharing_findings(comparison: Comparison) -> Iterator[Finding]:
+    """What public rows buy under `default`."""
+    for sharing, private in (("default", NO_PUBLIC), (SOME_PUBLIC, "default")):
+        if sharing in comparison.names and private in comparison.names:
+            found = lead(comparison, sharing, private)
+            detail = f"{sharing} has {_against(comparison, sharing, private)} under {private}{_doubt(found)}."
+            if found.mean > 0 and found.clear:
+                yield Finding(f"Sharing some public rows buys a better model: {detail}", good=True)
+            else:
+                yield Finding(f"No gain from sharing public rows was shown: {detail}", good=True)
 
 
 def site_findings(comparison: Comparison) -> Iterator[Finding]:
@@ -89,4 +103,4 @@ def site_findings(comparison: Comparison) -> Iterator[Finding]:
 
 
 def findings(comparison: Comparison) -> list[Finding]:
-    return [*public_findings(comparison), *site_findings(comparison)]
+    return [*public_findings(comparison), *sharing_findings(comparison), *site_findings(comparison)]

@@ -9,6 +9,7 @@ from fedtier.report.measures import Measure, Scores, mean_and_deviation
 
 Summary = dict[str, Any]
 POOLED, PUBLIC, LOCAL = "pooled", "public-only", "local-only"
+NO_PUBLIC, SOME_PUBLIC = "no-public", "some-public"  # `default` on another cut of the data
 
 
 @dataclass(frozen=True)

@@ -12,25 +12,35 @@ import msgspec
 
 from fedtier.common.aggregation.verdicts import edge_labels
 from fedtier.common.config.loading import public_users, resuming
-from fedtier.common.config.settings import Settings
+from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.storage.files import as_json, names_in, write_atomically
+from fedtier.common.task.examples import Pools
 from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
-from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison, Summary
+from fedtier.report.comparison.summaries import LOCAL, NO_PUBLIC, POOLED, PUBLIC, SOME_PUBLIC, Comparison, Summary
 from fedtier.report.files import HistoryLines, Scored
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
 from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
-from fedtier.simulation.compare.entries import OWN, REFERENCES, departures, federated, with_method
+from fedtier.simulation.compare.entries import (
+    OWN,
+    REFERENCES,
+    departures,
+    federated,
+    needs_public,
+    with_data,
+    with_method,
+)
 from fedtier.simulation.run import Simulation, default_out, prepare, released_out
 
 log = logging.getLogger(__name__)
 SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
 PAGE, SUMMARIES = "comparison.html", "comparison.json"
+OF_DEVICE_ROWS = (NO_PUBLIC, SOME_PUBLIC, POOLED, LOCAL)  # the entries that need the devices' rows
 
 
 def compare(
@@ -46,8 +56,10 @@ def compare(
     if not out and not origin.datasets:
         out = released_out(settings, origin, title, "compare-", SHARED)
     given, settings = settings, resuming(settings, out and out / SHARED)
+    if settings.data.test == 0:  # every entry is scored on the same rows
+        settings = with_data(settings, test=None)
     trial = origin.trial(settings)
-    possible = _possible(names, settings, trial)
+    possible = _possible(names, settings, trial, origin)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
     out = out or default_out(first.plan, title, "compare-", SHARED)
     subject, notes = OWN if departures(given) else given.preset, list(_notes(first, given, names, possible))
@@ -61,7 +73,10 @@ def compare(
             methods = federated(seeded)
             for name in possible:
                 folder = out / name / f"seed-{seed}"
-                simulation = prepare(resuming(methods.get(name, methods["fedavg"]), folder), trial, _fresh(origin))
+                method, rows = methods.get(name, methods["fedavg"]), trial
+                if name in (NO_PUBLIC, SOME_PUBLIC):
+                    method, rows = _cut_anew(method, trial, origin)
+                simulation = prepare(resuming(method, folder), rows, _fresh(origin))
                 if name in REFERENCES:
                     summary = _remembered(name, simulation, shared)
                 else:
@@ -74,6 +89,17 @@ def compare(
         write_atomically(out / SUMMARIES, as_json(summaries))
         write_atomically(out / PAGE, comparison_page(comparison).encode(errors="replace"))  # names can be any bytes
     return comparison, out
+
+
+def _cut_anew(method: Settings, trial: Trial, origin: Origin) -> tuple[Settings, Trial]:
+    """For an entry with other public rows. The test rows are cut first, and so stay the same."""
+    data, spec = method.data, trial.spec
+    if spec.classes and not (origin.datasets or data.loader or data.source in BUILT_IN):
+        method = with_data(method, classes=list(spec.schema.levels or spec.classes))  # scores must be of the same ones
+    found = origin.trial(method)
+    if data.public == 0:  # public rows that were given in Python
+        found = replace(found, pools=Pools(*(part.none() for part in found.pools.parts)))
+    return method, found
 
 
 def _fresh(origin: Origin) -> Origin:
@@ -100,12 +126,21 @@ def _has_public(trial: Trial) -> bool:
     return all(map(len, trial.pools.parts))
 
 
-def _possible(names: Sequence[str], settings: Settings, trial: Trial) -> list[str]:
-    needy = {PUBLIC, *(name for name, method in federated(settings).items() if public_users(method))}
-    names = [name for name in names if not trial.paths or name not in (POOLED, LOCAL)]  # the clients keep their rows
+def _possible(names: Sequence[str], settings: Settings, trial: Trial, origin: Origin) -> list[str]:
+    methods = federated(settings)
+    names = [name for name in names if not trial.paths or name not in OF_DEVICE_ROWS]
     if not names:
-        raise InputError("--only: pooled and local-only need the devices' rows, which your own clients keep.")
-    if possible := [name for name in names if _has_public(trial) or name not in needy]:
+        raise InputError(f"--only: {', '.join(OF_DEVICE_ROWS)} need the devices' rows, which your own clients keep.")
+    needy = set[str]()
+    if not _has_public(trial):
+        # A few labelled rows are an error for every method that would use them.
+        needs = public_users if trial.pools.server_held else needs_public
+        needy = {PUBLIC, *(name for name, method in methods.items() if needs(method))} - {NO_PUBLIC, SOME_PUBLIC}
+    if not trial.pools.shared:  # `default` is that entry already
+        needy.add(NO_PUBLIC)
+    if SOME_PUBLIC in names and not _has_public(_cut_anew(methods[SOME_PUBLIC], trial, origin)[1]):
+        needy.add(SOME_PUBLIC)
+    if possible := [name for name in names if name not in needy]:
         return possible
     raise InputError(f"--only: {', '.join(names)} cannot run without 4 public rows or more. Raise data.public.")
 
@@ -146,10 +181,12 @@ def _kept(name: str, site: Site, trial: Trial, nodes: Summary) -> float | None:
 def _notes(first: Simulation, settings: Settings, names: Sequence[str], possible: Sequence[str]) -> Iterator[str]:
     devices, sites = len(first.trial.devices), len(first.trial.sites)
     skipped = [name for name in names if name not in possible]
-    if private := [name for name in skipped if first.trial.paths and name in (POOLED, LOCAL)]:
+    if private := [name for name in skipped if first.trial.paths and name in OF_DEVICE_ROWS]:
         yield f"Left out, as your own clients keep their rows: {', '.join(private)}."
     if skipped := [name for name in skipped if name not in private]:
         yield f"Left out, for want of public rows: {', '.join(skipped)}. Set data.public to include them."
+    if settings.data.test == 0:
+        yield "data.test is 0, so test rows were held out for this comparison alone."
     if keys := departures(settings):
         yield f"Your {', '.join(keys)} would change what a preset is, so only the entry {OWN} has that."
     if LOCAL in possible:

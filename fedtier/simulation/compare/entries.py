@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedtier.common.config.loading import NoPublicRows, load_settings, resolve
+from fedtier.common.config.loading import NoPublicRows, conflicts, load_settings, resolve
 from fedtier.common.config.presets import PRESETS, Layer
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
+from fedtier.report.comparison.summaries import NO_PUBLIC, SOME_PUBLIC
 
 MOST_SEEDS = 100
 OWN = "config"  # the CONFIG as `simulate` would run it, where it departs from its preset
@@ -56,7 +57,18 @@ def departures(settings: Settings) -> list[str]:
 
 
 def federated(settings: Settings) -> dict[str, Settings]:
-    return {name: with_method(settings, name) for name in METHODS} | ({OWN: settings} if departures(settings) else {})
+    methods = {name: with_method(settings, name) for name in METHODS}
+    name, public = (SOME_PUBLIC, None) if settings.data.public == 0 else (NO_PUBLIC, 0)
+    methods[name] = with_data(methods["default"], public=public)
+    return methods | ({OWN: settings} if departures(settings) else {})
+
+
+def with_data(settings: Settings, **values: object) -> Settings:
+    return settings.model_copy(update={"data": settings.data.model_copy(update=values)})
+
+
+def needs_public(settings: Settings) -> bool:
+    return any(isinstance(problem, NoPublicRows) for problem in conflicts(with_data(settings, public=0)))
 
 
 def chosen(settings: Settings, only: Sequence[str]) -> list[str]:

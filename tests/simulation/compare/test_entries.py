@@ -13,6 +13,7 @@ def test_each_entry_is_what_simulate_would_run_with_that_preset():
     entries = federated(load_settings(None, SCHEDULE | {"preset": "lean"}))
     expected = {name: load_settings(None, SCHEDULE | {"preset": name}) for name in PRESETS}
     expected["fedavgm"] = load_settings(None, SCHEDULE | {"preset": "fedavg", "server.momentum": 0.7})
+    expected["no-public"] = load_settings(None, SCHEDULE | {"data.public": 0})
     assert entries == expected
 
 
