@@ -12,7 +12,7 @@ from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.votes import sketch
 from fedtier.common.compression.update import Update
 
-P=1
+P = 1
 CHANCE_COSINE = 0.04  # which counts as one standard error of agreement
 
 
@@ -25,7 +25,10 @@ class ByMajority(UpdateEvaluator):
     def __init__(self, validation: ValidationSet, peers: Sequence[Update]) -> None:
         """`peers` are the round's updates from senders in good standing."""
         super().__init__(validation)
-        self._peers, self._way = peers, normalize(validation.base.parameters - validation.model.initial.parameters, dim=0)
+        self._peers, self._way = (
+            peers,
+            normalize(validation.base.parameters - validation.model.initial.parameters, dim=0),
+        )
         cosines = [self._cosine(update) for update in peers]
         self._level = min(0.0, statistics.median(cosines))  # weight decay leads all updates back a little
         self._length = statistics.median_low(float(update.values.norm()) for update in peers)

@@ -1,0 +1,127 @@
+"""Simulations in which the devices score the model."""
+
+import json
+
+import pytest
+import safetensors.torch
+from flwr.client import NumPyClient
+
+import fedtier
+from fedtier.client.holdout import divided
+from fedtier.client.node import DeviceNode
+from fedtier.common.config.loading import load_settings
+from fedtier.common.model.metrics import evaluate
+from fedtier.common.protocol.messages import Reply, pack, squeeze
+from fedtier.common.task.examples import joined
+from fedtier.server.device_scores import with_holdout
+from fedtier.simulation.run import load
+from tests.builders import PLAIN, assignments, history, model_bytes, scalar, targets
+
+UNTESTED = {
+    "preset": "fedavg",
+    "data.source": "digits",
+    "data.test": 0,
+    "data.public": 0,
+    "topology.edges": 2,
+    "topology.devices": 4,
+    "server.rounds": 3,
+    "client.lr": 0.2,
+}
+COMPRESSED = UNTESTED | {"server.density": 0.2, "server.bits": 4, "server.averaging": True}
+
+
+def train(out, settings=(), base=UNTESTED):
+    return fedtier.simulate(settings=base | dict(settings), out=out, progress=False)
+
+
+def test_with_no_test_rows_the_metrics_are_of_the_delivered_model_on_the_reported_rows(tmp_path):
+    result = train(tmp_path, base=COMPRESSED)
+    simulation = load(load_settings(None, assignments(COMPRESSED)[1::2]), tmp_path)
+    model, settings = simulation.plan.model, with_holdout(simulation.plan)
+    weights = model.layout.weights(safetensors.torch.load(model_bytes(tmp_path)))
+    rows = {name: divided(own, settings, name).reported for name, own in simulation.trial.devices.items()}
+    scores = result.summary["device_metrics"]
+    for found, names in [
+        (result.metrics, rows),
+        (scores["sites"]["edge-1"], ["device-2", "device-3"]),
+        (scores["devices"]["device-0"], ["device-0"]),
+    ]:
+        expected = evaluate(model, weights, joined([rows[name] for name in names]))
+        assert (found["loss"], found["accuracy"]) == pytest.approx((expected["loss"], expected["accuracy"]))
+    assert result.metrics.items() <= scores.items() and "withheld" not in result.summary
+    losses = [line["metrics"]["loss"] for line in history(tmp_path)]
+    assert losses == sorted(losses, reverse=True) and losses[0] == pytest.approx(2.3, abs=0.05)
+
+
+def test_scoring_leaves_no_trace_in_a_run_that_is_extended_or_opened_again(tmp_path):
+    straight, _ = train(tmp_path / "a", base=COMPRESSED), train(tmp_path / "b", {"server.rounds": 2}, COMPRESSED)
+    for _ in range(2):
+        assert train(tmp_path / "b", base=COMPRESSED).summary["device_metrics"] == straight.summary["device_metrics"]
+    assert history(tmp_path / "a") == history(tmp_path / "b")
+
+
+def test_the_page_and_status_show_the_final_scores_and_those_of_personal_models(tmp_path, cli):
+    settings = UNTESTED | {"client.personalise": True, "data.public": 100}
+    printed = cli("simulate", *assignments(settings), "--out", "run").stdout
+    summary, page = json.loads((tmp_path / "run/summary.json").read_text()), (tmp_path / "run/report.html").read_text()
+    assert summary["public_only"]["accuracy"] > 0.5
+    for label, key in (("held out", "device_metrics"), ("personal", "personal_metrics")):
+        figure = f"{summary[key]['accuracy']:.1%}"
+        assert f"{label}  accuracy {figure}" in printed and f"{label} accuracy {figure}" in cli("status", "run").stdout
+        assert f"<td>{summary[key]['devices']['device-1']['accuracy']:.1%}</td>" in page
+    assert "Scores by site" in page and "test rows" not in page
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"client.lr": 1e-9}, "it is no better than guessing on the devices' "),
+        ({"client.holdout": 0.001}, "no device could score it"),
+        ({"client.holdout": 0}, ""),
+    ],
+)
+def test_the_devices_scores_decide_whether_the_model_is_delivered(tmp_path, settings, words):
+    reason = train(tmp_path, settings | {"server.rounds": 1}).summary.get("withheld", "")
+    assert reason.startswith(words) and bool(reason) == bool(words)
+
+
+def test_a_model_that_is_worse_than_its_start_is_withheld(tmp_path):
+    settings = {"model.start": str(train(tmp_path / "a").out), "server.rounds": 1}
+    assert "withheld" not in train(tmp_path / "b", settings).summary
+    spoilt = train(tmp_path / "c", settings | {"attack.kind": "sign", "attack.fraction": 0.5})
+    assert "clearly worse than model.start" in spoilt.summary["withheld"]
+
+
+@pytest.mark.parametrize("sums", [b"junk", squeeze(pack([[[9, {"loss": 1.0}, {"hits": [1]}]]]))])
+def test_a_device_that_sends_nonsense_costs_only_its_own_scores(tmp_path, monkeypatch, sums):
+    honest = DeviceNode.with_scores
+
+    def lying(device, reply):
+        if device.name == "device-0" and reply.kind == "sums":
+            return Reply(reply.round_id, "sums", sums=sums)
+        return honest(device, reply)
+
+    monkeypatch.setattr(DeviceNode, "with_scores", lying)
+    scores = train(tmp_path, {"server.rounds": 1}).summary["device_metrics"]
+    assert list(scores["unscored"]) == ["device-0"] and len(scores["devices"]) == 3
+
+
+class Unscoring(NumPyClient):
+    def fit(self, parameters, config):
+        return [parameters[0] + 1], 10, {}
+
+
+class Scoring(Unscoring):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def evaluate(self, parameters, config):
+        return float(parameters[0].item()), self.rows, {"size": self.rows, "note": "text"}
+
+
+def test_users_own_clients_score_with_their_evaluate(tmp_path):
+    clients = {"a": Scoring(10), "b": Scoring(20), "c": Scoring(4), "d": Unscoring()}
+    result = fedtier.simulate(scalar(2), test=targets(3), clients=clients, settings=PLAIN, out=tmp_path, progress=False)
+    scores = result.summary["device_metrics"]
+    assert (scores["loss"], scores["size"], scores["rows"]) == (3, pytest.approx(500 / 30), 30)
+    assert list(scores["unscored"]) == ["c", "d"]
