@@ -6,7 +6,18 @@ from typing import Any
 
 from fedtier.report.fleet import naming
 from fedtier.report.html.markup import Content, card, table, tag
-from fedtier.report.measures import ACCURACY, BALANCED, LOSS, MEASURES, R2, RMSE, Measure, as_named, of_fleet
+from fedtier.report.measures import (
+    ACCURACY,
+    BALANCED,
+    LOSS,
+    MEASURES,
+    R2,
+    RMSE,
+    Measure,
+    as_named,
+    has_classes,
+    of_fleet,
+)
 from fedtier.report.record import RunFiles
 from fedtier.report.units import counted
 
@@ -16,7 +27,7 @@ Figures = Mapping[str, Any]
 
 def _measures(record: RunFiles, fleet: Figures) -> list[Measure]:
     """The first is the one to sort by. Unlike balanced accuracy, every device that scored has it."""
-    if "recall" in fleet and record.details.measure != LOSS.key:
+    if has_classes(fleet):
         return [ACCURACY, BALANCED]
     if RMSE.key in fleet and record.details.measure == RMSE.key:
         return [RMSE, R2]

@@ -75,6 +75,10 @@ def of_fleet(device_metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in device_metrics.items() if key not in BESIDE_METRICS}
 
 
+def has_classes(metrics: Mapping[str, Any]) -> bool:
+    return isinstance(metrics.get("recall"), dict)
+
+
 def listed(metrics: Mapping[str, Any]) -> str:
     """A user's own metrics, for a terminal."""
     parts = [f"{printable(m.label):.40} {m.phrase(m.of(metrics))}" for m in as_named(metrics)]
@@ -86,7 +90,7 @@ def headline(metrics: Mapping[str, Any], main: Measure) -> str:
     """A model's quality, for a terminal."""
     if not metrics:
         return "no scores"
-    if main is LOSS or not metrics.keys() & {"rmse", "balanced_accuracy", "recall"}:  # users' clients name their own
+    if main is LOSS or not (main.key in metrics or has_classes(metrics)):  # users' clients name their own
         return listed(metrics)
     if main is RMSE:
         return f"RMSE {units.number(RMSE.of(metrics))}, R² {units.number(R2.of(metrics))}"

@@ -13,6 +13,7 @@ from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import batches_by_steps
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.task.task import overrides
@@ -43,7 +44,7 @@ def advice(plan: Plan, totals: Totals, run: Path) -> str:
     for start, remedy in _UNANSWERED.items():
         if 2 * _count(said, start) > said.total():
             return remedy
-    parts = {"public rows": plan.pools.parts, "test rows": [plan.test]}
+    parts = {"public rows": [] if plan.model.spec.unlabelled_public else plan.pools.parts, "test rows": [plan.test]}
     groups = {name: sample_of(some) for name, some in parts.items()} | {"devices' rows": plan.device_sample}
     samples = {name: rows for name, rows in groups.items() if rows}
     # With no test rows, each round's loss is that of the model which it began with.
@@ -51,7 +52,7 @@ def advice(plan: Plan, totals: Totals, run: Path) -> str:
     losses = before + _losses(run) or [math.nan]
     return (
         fault_in(dict([*samples.items()][:1]), plan.model.spec)
-        or _wrong_rate(plan, samples)
+        or (_wrong_rate(plan, samples) if _labelled(plan) else _wrong_course(plan, losses))
         or fault_in(samples, plan.model.spec)
         or _unused_updates(plan, totals, said, losses[0])
         or _nothing_learnt(plan, totals, samples, losses)
@@ -62,18 +63,38 @@ def _count(said: Counter[str], *starts: str) -> int:
     return sum(count for verdict, count in said.items() if verdict.startswith(starts) and OUTRANKED not in verdict)
 
 
+def _labelled(plan: Plan) -> Rows:
+    """Rows that the server can try training on. There may be none."""
+    return plan.test if plan.model.spec.unlabelled_public else plan.pools.shared or plan.test
+
+
+def _rate(plan: Plan) -> str:
+    if plan.own.client or plan.settings.client.source:
+        return "your own client's learning rate"
+    return "the rate in Task.optimizer" if overrides(plan.model.task, "optimizer") else "client.lr"
+
+
+def _wrong_course(plan: Plan, losses: Sequence[float]) -> str | None:
+    """With no rows to train on, the server has only the devices' losses to go by."""
+    if losses[-1] - losses[0] > (GROWN - 1) * abs(losses[0]):
+        return f"The loss grew during training. Lower {_rate(plan)}, or look for a device with faulty data"
+    if len(losses) > 1 and abs(losses[-1] - losses[0]) < STILL * abs(losses[0]):
+        return f"Training hardly changes the loss. Raise {_rate(plan)}, or check client.train"
+    return None
+
+
 def _wrong_rate(plan: Plan, samples: Samples) -> str | None:
     """Train as a device does, on rows that the server has. What goes wrong then is no device's fault."""
     model, client, keys = plan.model, plan.settings.client, (plan.settings.seed, "advice")
-    if plan.own.client or not (plan.pools.shared or plan.test):
+    if plan.own.client:
         return None
-    rows, rng = plan.pools.shared or plan.test, generator(*keys)
+    rows, rng = _labelled(plan), generator(*keys)
     rows = rows.take(rng.permutation(len(rows))[:TRIAL_ROWS])
     batches = batches_by_steps(len(rows), client.batch, min(TRIAL_STEPS, client.steps or DEFAULT_STEPS), rng)
     job = job_under(client, model, model.initial, rows, batches, derive(*keys), 1.0)
     (trained,) = train([replace(job, whitening=whitening_under(client, model, model.initial, rows))])
     before, after = (evaluate(model, weights, rows)["loss"] for weights in (model.initial, trained.weights))
-    rate = "the rate in Task.optimizer" if overrides(model.task, "optimizer") else "client.lr"
+    rate = _rate(plan)
     if not math.isfinite(before):
         return "The loss is not finite even before training. Check the model, the loss and the rows"
     # A good start has so low a loss that any step may double it.
@@ -94,7 +115,7 @@ def _unused_updates(plan: Plan, totals: Totals, said: Counter[str], first: float
     """Also those that were used and did harm."""
     last = totals.metrics.get("loss", 0.0)
     if 2 * _count(said, "abstained: diverged") > said.total() or last is None or not math.isfinite(last):
-        remedy = _FAULTY if plan.pools.shared or plan.test else "Lower client.lr, or look for faulty data"
+        remedy = _FAULTY if _labelled(plan) else f"Lower {_rate(plan)}, or look for faulty data"
         remedy = "Lower your own client's learning rate, or check its rows" if plan.own.client else remedy
         return f"The devices' training leads to numbers that are not finite. {remedy}"
     if 2 * (unused := _count(said, "abstained", "rejected")) > said.total():

@@ -81,7 +81,8 @@ def _beats_guessing(ours: Sums) -> bool:
         return lower_loss
     accuracy, chance = ours.balanced_accuracy, _chance(ours)
     # A classifier that is too sure of itself can be mostly right and still have the higher loss.
-    beyond_luck = accuracy - chance > 2 * math.sqrt(chance * (1 - chance) / ours.balanced_rows)
+    variance = max(share * (1 - share) for share in (accuracy, chance))
+    beyond_luck = accuracy - chance > 2 * math.sqrt(variance / ours.balanced_rows)
     return accuracy > (1 + MARGIN) * chance and math.isfinite(ours.mean(LOSS)) and (lower_loss or beyond_luck)
 
 

@@ -124,7 +124,8 @@ def run_rounds(
 
 def _public_only(plan: Plan) -> Weights | None:
     """The baseline that the fleet has to beat."""
-    if len(rows := joined(plan.pools.parts)) and _baseline_wanted(plan, rows):
+    rows = joined(plan.pools.parts)
+    if len(rows) and not plan.model.spec.unlabelled_public and _baseline_wanted(plan, rows):
         return trained_alone(plan.model, rows, plan.settings, "public-only")
     return None
 

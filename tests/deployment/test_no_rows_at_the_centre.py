@@ -1,6 +1,8 @@
 """Hospitals with a file each, and a server that has only a CONFIG."""
 
 import json
+import os
+import signal
 import struct
 import tempfile
 from contextlib import suppress
@@ -17,7 +19,7 @@ from fedtier.link.grpc.connection import Payload
 from tests.deployment.fleet import Deployment, free_port
 from tests.deployment.test_monitoring import scrape
 
-SETTINGS = {"preset": "fedavg", "data.label": "state", "server.rounds": 3, "client.steps": 20, "client.lr": 0.1}
+SETTINGS = {"data.label": "state", "server.rounds": 3}
 WORDS = ["Quillfeather", "zanzibar", "PX-88431"]
 NUMBERS = [187.654321, -31.415926, 73.737373]  # a maximum, a minimum, and one among the others
 
@@ -84,7 +86,12 @@ def start(fleet, files, *names, extra=()):
         fleet.launch(name, [*arguments, *extra])
 
 
-def test_a_server_with_no_file_learns_no_value_and_trains_what_a_simulation_does(tmp_path):
+def simulated(fleet):
+    cut = {"data.source": str(fleet.folder / "rows"), "data.public": 0, "data.test": 0}
+    return fedtier.simulate(config=fleet.config, settings=cut, out=fleet.folder / "simulated", progress=False)
+
+
+def test_a_server_with_no_file_learns_no_value_and_trains_what_a_simulation_does(tmp_path, monkeypatch):
     files = [hospital(tmp_path / "rows" / f"edge-{number // 2}", number) for number in range(4)]
     (messages := tmp_path / "messages").mkdir()
     ports = {name: free_port() for name in ("edge-0", "device-0")}
@@ -105,11 +112,51 @@ def test_a_server_with_no_file_learns_no_value_and_trains_what_a_simulation_does
         "edge-0": scores["sites"]["edge-0"]["accuracy"],
         "device-0": scores["devices"]["device-0"]["accuracy"],
     }
-    cut = {"data.source": str(tmp_path / "rows"), "data.public": 0, "data.test": 0}
-    simulated = fedtier.simulate(config=fleet.config, settings=cut, out=tmp_path / "simulated", progress=False)
-    assert load_saved(simulated.out).spec == load_saved(fleet.out).spec
-    assert (simulated.out / "model.safetensors").read_bytes() == fleet.model() == fleet.model("device-3")
-    assert simulated.summary["device_metrics"] == scores
+    # Devices that train in one batch round differently, and compression makes much of that.
+    monkeypatch.setattr("fedtier.simulation.run.together", lambda model, batch: 1)
+    result = simulated(fleet)
+    assert load_saved(result.out).spec == load_saved(fleet.out).spec
+    assert (result.out / "model.safetensors").read_bytes() == fleet.model() == fleet.model("device-3")
+    assert result.summary["device_metrics"] == scores
+
+
+class Crash(Tap):
+    """Kills the node's process, once, as it is about to send a message that has `mark` in it."""
+
+    def __init__(self, file, mark):
+        self._file, self._mark = file, mark
+
+    def of(self, body, *rest):
+        if self._mark in body and not self._file.exists():
+            self._file.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return Payload.of(body, *rest)
+
+
+@pytest.mark.parametrize(
+    "crashes",
+    [
+        {"server": b"describe", "edge-0": b"\xa5score", "device-0": b"\xa4sums"},
+        {"server": b"\xa5score", "edge-0": b"\xa4sums"},
+    ],
+)
+def test_a_node_that_crashes_in_a_query_loses_nothing(tmp_path, crashes):
+    files, settings = [hospital(tmp_path / "rows" / "edge-0", n) for n in range(2)], SETTINGS | {"preset": "fedavg"}
+    with Deployment(tmp_path, 1, 2, settings) as fleet:
+
+        def keep_running():
+            for name in fleet.names:
+                if name not in fleet.processes or fleet.processes[name].poll() == -signal.SIGKILL:
+                    crash = Crash(tmp_path / f"{name}.crashed", crashes.get(name, b"never"))
+                    fleet.constants = {"Payload": crash, "PATIENCE": 10.0}
+                    start(fleet, files, name)
+            return all((tmp_path / name / "model.safetensors").exists() for name in fleet.devices)
+
+        fleet.until(keep_running)
+    assert {file.stem for file in tmp_path.glob("*.crashed")} == crashes.keys()
+    found, expected = fleet.summary()["device_metrics"], simulated(fleet).summary["device_metrics"]
+    assert (found["rows"], found["recall"], found["unscored"]) == (30, expected["recall"], {})
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
 
 
 def test_the_schema_outlives_the_server_and_a_late_device_trains_under_it(tmp_path):

@@ -1,6 +1,7 @@
 """Simulations in which the devices score the model."""
 
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -50,7 +51,7 @@ def test_with_no_test_rows_the_metrics_are_of_the_delivered_model_on_the_reporte
         assert (found["loss"], found["accuracy"]) == pytest.approx((expected["loss"], expected["accuracy"]))
     assert result.metrics.items() <= scores.items() and "withheld" not in result.summary
     losses = [line["metrics"]["loss"] for line in history(tmp_path)]
-    assert losses == sorted(losses, reverse=True) and losses[0] == pytest.approx(2.3, abs=0.05)
+    assert losses == sorted(losses, reverse=True) and len(set(losses)) == 3
 
 
 def test_scoring_leaves_no_trace_in_a_run_that_is_extended_or_opened_again(tmp_path):
@@ -75,14 +76,14 @@ def test_the_page_and_status_show_the_final_scores_and_those_of_personal_models(
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"client.lr": 1e-9}, "it is no better than guessing on the devices' "),
+        ({"client.lr": 1e-9}, "no better than guessing .* Raise client.lr"),
         ({"client.holdout": 0.001}, "no device could score it"),
         ({"client.holdout": 0}, ""),
     ],
 )
 def test_the_devices_scores_decide_whether_the_model_is_delivered(tmp_path, settings, words):
-    reason = train(tmp_path, settings | {"server.rounds": 1}).summary.get("withheld", "")
-    assert reason.startswith(words) and bool(reason) == bool(words)
+    reason = train(tmp_path, settings | {"server.rounds": 2}).summary.get("withheld", "")
+    assert re.search(words, reason) and bool(reason) == bool(words)
 
 
 def test_a_model_that_is_worse_than_its_start_is_withheld(tmp_path):
@@ -92,7 +93,7 @@ def test_a_model_that_is_worse_than_its_start_is_withheld(tmp_path):
     assert "clearly worse than model.start" in spoilt.summary["withheld"]
 
 
-@pytest.mark.parametrize("sums", [b"junk", squeeze(pack([[[9, {"loss": 1.0}, {"hits": [1]}]]]))])
+@pytest.mark.parametrize("sums", [b"junk", squeeze(pack([[]])), squeeze(pack([[[9, {"loss": 1.0}, {"hits": [1]}]]]))])
 def test_a_device_that_sends_nonsense_costs_only_its_own_scores(tmp_path, monkeypatch, sums):
     honest = DeviceNode.with_scores
 

@@ -32,6 +32,8 @@ def read_scores(data: bytes, name: str, spec: TaskSpec, *, edge: bool) -> ByDevi
     data = unsqueeze(data, MAX_SCORES)
     found = unpack(data, ByDevice) if edge else {name: unpack(data, DeviceScores)}
     for scores in found.values():
+        if not scores.shared.reported:
+            raise MalformedError("the scores lack those of the reported rows")
         for parts in (scores.shared, scores.personal):
             for sums in filter(None, (parts.reported, parts.steering)):
                 checked(sums, spec)

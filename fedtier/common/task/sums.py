@@ -37,7 +37,7 @@ class Sums(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, for
     def recalls(self) -> dict[int, float]:
         """By the number of each class that is among the rows."""
         pairs = zip(self.counts.get(HITS, ()), self.counts.get(ACTUAL, ()), strict=True)
-        return {number: hits / rows for number, (hits, rows) in enumerate(pairs) if rows > 1e-6}
+        return {number: hits / rows for number, (hits, rows) in enumerate(pairs) if rows >= 0.5}  # or it is capped away
 
     @property
     def balanced_accuracy(self) -> float:

@@ -47,7 +47,7 @@ def blobs(rows, seed):
 
 
 def simulate(model, out, engine):
-    settings = {"preset": "fedavg", "server.rounds": 2, "topology.edges": 2}
+    settings = {"preset": "fedavg", "server.rounds": 2, "topology.edges": 2, "client.holdout": 0.3}
     train = [blobs(rows, rows) for rows in (10, 40, 70)]
     return fedtier.simulate(model, train, blobs(20, 0), settings=settings, out=out, engine=engine, progress=False)
 
@@ -62,6 +62,8 @@ def test_under_fedavg_the_engines_agree_to_rounding(tmp_path, capfd):
     torch.testing.assert_close(flower.state_dict(), local.state_dict())
     assert not torch.equal(flower.state_dict()["0.weight"], model[0].weight)
     assert flower.summary["bytes"] == local.summary["bytes"]
+    ours, theirs = (result.summary["device_metrics"] for result in (local, flower))
+    assert (theirs["loss"], theirs["unscored"]) == (pytest.approx(ours["loss"], rel=1e-4), ours["unscored"])
 
 
 def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
