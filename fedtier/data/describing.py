@@ -128,7 +128,7 @@ def _levels(column: Column, subjects: Indices | None, most: int) -> tuple[dict[s
 
 def _notation(column: Column, named: dict[str, int]) -> dict[str, str]:
     """A word such as NA is a cell's text, so it is told only as one of the levels that are `named`."""
-    answers = {"name": column.name}
+    answers = {"name": column.name} | ({"unclear": ""} if column.doubt else {})
     for question in (*STYLES, "unusual"):
         if found := sorted(value for what, value in column.shown if what == question):
             answers[question] = " ".join(found)
@@ -166,7 +166,9 @@ def _label(column: Column, subjects: Indices | None, settings: Data) -> tuple[Ta
     if _enough(_present(column), subjects):
         amounts = count > 20 or _enough(column.numbers % 1 > 0, subjects)
         answers["kind"] = "category" if 2 * len(numbers) < len(column.numbers) else "number" if amounts else "whole"
-    cells = _cells(column.numbers, subjects, IN_LABELS, CELLS) if settings.kind != "classification" else {}
+    cells = {}
+    if settings.kind != "classification" and not column.doubt:
+        cells = _cells(column.numbers, subjects, IN_LABELS, CELLS)
     return _tally(cells, rows, len(column.numbers), answers), rows
 
 

@@ -184,6 +184,26 @@ def test_amounts_dates_and_notations_are_learnt_from_the_devices():
     assert (notations["seen"].dates, notations["dose"].comma) == ("dmy", ",")
 
 
+def test_dates_that_no_device_can_settle_are_asked_about():
+    columns = counted(60, seen=[f"{day:02}/0{month}/2024" for month in range(1, 7) for day in range(1, 11)])
+    with pytest.raises(InputError, match=r"'seen' in two ways.*data\.dates"):
+        spec_of_fleet(told(columns), Data())
+    assert features(spec_of_fleet(told(columns, dates="dmy"), Data(dates="dmy")))["seen"].kind == "date"
+
+
+def test_codes_and_flags_are_matched_across_devices():
+    one = told(counted(40, code=["1_2", "12"] * 20, flag=["true", "false"] * 20))
+    other = told(counted(40, code=["1_2", "x"] * 20, flag=[1, 0] * 20))
+    found = features(spec_of_fleet(added([one, other]), Data()))
+    assert (set(found["code"].categories), found["flag"].categories) == ({"1_2", "12", "x"}, ("0", "1"))
+
+
+def test_small_devices_keep_a_column_of_which_each_names_few_values():
+    diets = [["normal"] * 5, ["liquid"] * 5] * 2
+    fleet = added(told(counted(20, diet=[*named, *["a", "b", "c", "d", "e"] * 3])) for named in diets)
+    assert features(spec_of_fleet(fleet, Data()))["diet"].categories == ("liquid", "normal")
+
+
 def test_arrays_are_scaled_by_channel():
     x = np.random.default_rng(0).normal([1013, 0, -2e6], [5, 1e-3, 1e5], (80, 20, 3))
     np.savez("d.npz", x=x, label=np.arange(80) % 2)

@@ -113,6 +113,15 @@ def _column(name: str, tally: Tally) -> Column:
     return replace(column_of([]), name=spelt, shown=frozenset(shown))
 
 
+def _check_notation(name: str, tally: Tally, devices: int) -> None:
+    """For a column with no histogram. Devices that could read it in two ways have sent none."""
+    if _voters(tally, "unclear") > tolerated(devices):
+        raise InputError(
+            f"the devices can read column {name!r} in two ways, as with 01/02/2024 or 1,234. "
+            "Set data.dates or data.decimal."
+        )
+
+
 def _feature(name: str, tally: Tally, devices: int, settings: Data) -> Feature | str:
     """The feature, or why the column is none."""
     kinds, gaps = Counter(tally.votes.get("kind", {})), "gaps" in tally.votes
@@ -130,6 +139,7 @@ def _feature(name: str, tally: Tally, devices: int, settings: Data) -> Feature |
         kept = sorted(levels, key=lambda level: (levels[level][0] < 2, -levels[level][1]))[:MOST_CATEGORIES]
         return Feature(name, "category", categories=tuple(level for level in levels if level in kept), gaps=gaps)
     if not (moments := _moments(tally, devices)):
+        _check_notation(name, tally, devices)
         return f"no device has {FEWEST_ROWS} values of it"
     kind: Any = next((time for time in ("date", "clock") if 2 * kinds[time] > kinds.total()), "number")
     return number_feature(name, kind, *moments, timed="times of day" in tally.votes, gaps=gaps, exact=kind == "date")
@@ -199,6 +209,7 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
     elif moments := _moments(tally, devices):
         centre, scale = moments[0], moments[1] or 1.0
     else:
+        _check_notation(label.name, tally, devices)
         raise InputError(f"data.label: no device has {FEWEST_ROWS} amounts in {label.name!r}. Set data.schema.")
     columns, features = [label], list[Feature]()
     if 2 * _voters(fleet.columns.get(ARRAY, Tally()), "form") > devices:

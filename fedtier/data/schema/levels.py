@@ -62,7 +62,7 @@ def levels_of(column: Column) -> Levels:
 
 def column_of(names: Sequence[str]) -> Column:
     """A column with one row for each of these levels."""
-    numbers = np.array([_order(name)[0] for name in names], float)
+    numbers = np.array([math.nan if "_" in name else _order(name)[0] for name in names], float)
     return Column("", np.where(np.isfinite(numbers), numbers, np.nan), np.arange(len(names), dtype=np.int32), [*names])
 
 
