@@ -6,6 +6,7 @@ JUMP = 5  # times as far from the median as the value before it. A heavy tail th
 FEWEST = 8  # values that differ from the median, for any of them to count as usual
 IN_INPUTS = 0.03  # the share of those that may be outliers, beside one that always may
 IN_LABELS = 0.01  # less, since rare large amounts may be the very thing to predict
+ONE_VALUE = 0.25  # of inputs, if they are all the same code or mask, which loses nothing by being clipped
 
 
 def usual_range(values: np.ndarray, counts: np.ndarray, share: float) -> tuple[float, float]:
@@ -18,7 +19,10 @@ def usual_range(values: np.ndarray, counts: np.ndarray, share: float) -> tuple[f
     order = np.argsort(distances, kind="stable")[1:]
     ranked, within = distances[order], np.cumsum(counts[order])
     others = counts[order].sum()
-    few_beyond = (others - within[:-1] <= 1 + share * others) & (within[:-1] >= FEWEST)
+    shares = np.full(len(within), share)[:-1]
+    if share == IN_INPUTS and len(values) > FEWEST:
+        shares[-1] = ONE_VALUE
+    few_beyond = (others - within[:-1] <= 1 + shares * others) & (within[:-1] >= FEWEST)
     gaps = np.flatnonzero(few_beyond & (ranked[1:] / JUMP > ranked[:-1]))
     usual = values[distances <= ranked[gaps[0]]] if len(gaps) else values
     return float(usual[0]), float(usual[-1])

@@ -8,7 +8,7 @@ RNG = np.random.default_rng(0)
 PULSE = RNG.normal(80, 12, 100).round()
 
 
-@pytest.mark.parametrize("slips", [[920], [-9999], [1e300, -1e300], [7200, 8800, 1e6]])
+@pytest.mark.parametrize("slips", [[920], [-9999], [1e300, -1e300], [7200, 8800, 1e6], [123_456] * 20])
 def test_slips_of_any_size_are_outliers(slips):
     assert outliers(np.r_[PULSE, np.nan, slips]).tolist() == [False] * 101 + [True] * len(slips)
 
