@@ -21,7 +21,7 @@ from fedtier.data.files import find, read
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
-from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, tamed
+from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, tamed, warn_of_twins
 from fedtier.data.schema.fleet import spec_of_fleet
 from fedtier.data.schema.inference import infer_spec, raw_labels
 from fedtier.data.schema.inputs import cells_of, inputs
@@ -61,6 +61,8 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None =
     data = (settings if known else with_integers(settings, own)).data
     cut = with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
     warn_of_guess(settings.data, cut.data)
+    if data.site:
+        warn_of_twins(data.site, dict.fromkeys(cut.owners.sites))
     return cut
 
 

@@ -3,6 +3,7 @@ import pytest
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
 from fedtier.data.admission import with_fitting_files
+from tests.data.trials import save, trial_of
 
 
 @pytest.mark.parametrize("files", [2, 3, 7])
@@ -25,3 +26,9 @@ def test_columns_with_a_serial_number_may_be_dropped(tmp_path):
         (tmp_path / f"{number}.csv").write_text(f"hour,Temp 208{number},state\n1,2,3\n")
     data = Data(source=str(tmp_path), label="state", drop=[f"Temp 208{number}" for number in range(3)])
     assert with_fitting_files(data, None, len) == 3
+
+
+def test_sites_that_differ_by_punctuation_are_named(caplog):
+    columns = {"bed": [*"abcdef"] * 20, "region": ["EU", "EU.", "US"] * 40, "x": [n / 7 for n in range(120)]}
+    trial_of(source=save("rows.csv", columns | {"label": ["a"] * 60 + ["b"] * 60}), device="bed", site="region")
+    assert "'EU' and 'EU.'" in caplog.text
