@@ -12,7 +12,7 @@ from fedtier.common.errors import InputError
 if TYPE_CHECKING:
     from fedtier.common.model.saved import Saved
 
-Run = Annotated[Path, typer.Argument(help="A run's folder, or a device's --state.", show_default=False)]
+Run = Annotated[Path, typer.Argument(help="A run's folder, a device's --state, or a model file.", show_default=False)]
 File = Annotated[
     str, typer.Argument(help="A table, an .npz file, a folder of images, or a path for the loader.", show_default=False)
 ]
@@ -47,9 +47,9 @@ def _saved(run: Path, **code: str | None) -> "Saved":
         if name is not None and ":" not in name
     ]:
         raise InputError(*problems)
-    from fedtier.common.model.saved import load_saved
+    from fedtier.common.model.saved import load_for_use
 
-    return load_saved(run)
+    return load_for_use(run)
 
 
 def predict(

@@ -1,12 +1,22 @@
-"""The model file in a device's --state folder, and the previous one beside it."""
+"""The model file in a device's --state folder, the previous one beside it, and the personal models of both."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from fedtier.common.errors import InputError, UnfitError
-from fedtier.common.model.saved import MODEL_FILE, PREVIOUS_FILE, file_digest, load_saved
+from fedtier.common.model.saved import (
+    MODEL_FILE,
+    PERSONAL_FILE,
+    PREVIOUS_FILE,
+    content_digest,
+    file_digest,
+    load_saved,
+    personal_file,
+)
 from fedtier.common.protocol.messages import pack, unpack
 from fedtier.common.storage.files import write_atomically, writing
 from fedtier.common.storage.names import NodeKey
@@ -16,10 +26,16 @@ log = logging.getLogger(__name__)
 REMEMBERED = 100
 
 
+class _Personal(msgspec.Struct):
+    run: str  # for which it was made
+    digest: str  # of its file
+
+
 class _History(msgspec.Struct):
     digests: list[str] = []  # of the whole models that have been here, the last installed last
     replaced: str = ""  # the one that became the previous model at that installation
     issued: float = 0.0  # when the server that sent it was started
+    personal: dict[str, _Personal] = {}  # by the digest of the shared model
 
 
 class Installed:
@@ -30,36 +46,72 @@ class Installed:
         """Tell the parent if the file is no longer the one that was installed, so that it sends the model again."""
         file, notice = child.place.state / MODEL_FILE, child.link.notice
         seen: list[object] = [notice and notice.issued]  # each start of a server has the file read anew
-        with suppress(OSError):
-            found = file.stat()
-            seen += [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+        for path in (file, *sorted(file.parent.glob(PERSONAL_FILE.format("*")))):
+            with suppress(OSError):
+                found = path.stat()
+                seen += [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
         if seen == self._seen:
             return
         self._seen, digest, final = seen, file_digest(file), child.link.holds
-        if final and not final.withheld and not _whole(child, digest, _history(child).digests[-1:]):
-            log.warning("%s is missing or has changed, so this device asks for the final model again", file)
+        if final and not final.withheld and (lost := _lost(child, digest)):
+            log.warning("%s is missing or has changed, so this device asks for the final model again", lost)
             final = None
         child.link.model = digest
         child.hold(final)
 
-    def install(self, child: Child, content: bytes) -> None:
-        """What it notes is committed with the reply."""
+    def install(self, child: Child, content: bytes, personal: Callable[[], bytes | None] = lambda: None) -> None:
+        """`personal` makes the personal model's file, if any. What is noted is committed with the reply."""
         file, history = child.place.state / MODEL_FILE, _history(child)
         current, issued = file_digest(file), child.link.notice.issued if child.link.notice else 0.0
         digests, replaced = history.digests, history.replaced
         with writing(file):
             old = file.read_bytes() if current else b""
+        if old != content and current and (current, issued) == (replaced, history.issued):
+            raise UnfitError("its previous model has been put back, and stays until the server is started again")
+        # The personal model goes first, so that no crash leaves the new shared model in use in its place.
+        noted = _with_personal(child, history.personal, digest := content_digest(content), personal)
         if old != content:
-            if current and (current, issued) == (replaced, history.issued):
-                raise UnfitError("its previous model has been put back, and stays until the server is started again")
             if _whole(child, current, digests):
                 write_atomically(file.with_name(PREVIOUS_FILE), old)
                 digests, replaced = [*digests, current], current
             write_atomically(file, content)
-        child.link.model = digest = file_digest(file)
+        child.link.model = digest
         digests = [*(other for other in dict.fromkeys(digests) if other != digest), digest][-REMEMBERED:]
-        child.store.put(NodeKey.INSTALLED, pack(_History(digests, replaced, issued)))
+        kept = {personal_file(file.parent, one): one for one in (digest, file_digest(file.with_name(PREVIOUS_FILE)))}
+        for stale in set(file.parent.glob(PERSONAL_FILE.format("*"))) - kept.keys():
+            with writing(stale):
+                stale.unlink()
+        noted = {one: note for one, note in noted.items() if one in kept.values()}
+        child.store.put(NodeKey.INSTALLED, pack(_History(digests, replaced, issued, noted)))
         log.info("the final model is in %s, with digest %s", file, digest)
+
+
+def _with_personal(
+    child: Child, noted: dict[str, _Personal], digest: str, make: Callable[[], bytes | None]
+) -> dict[str, _Personal]:
+    """Write the personal model that goes with the shared one of this `digest`, and give the notes as they then are.
+
+    One that is there from the same run stays: after a rollback, the local values that it was made of are gone.
+    """
+    file = personal_file(child.place.state, digest)
+    if noted.get(digest) == _Personal(child.run, file_digest(file)):
+        return noted
+    if (content := make()) is None:
+        with writing(file):
+            file.unlink(missing_ok=True)
+        return {other: note for other, note in noted.items() if other != digest}
+    write_atomically(file, content)
+    log.info("this device's personal model is in %s", file)
+    return noted | {digest: _Personal(child.run, content_digest(content))}
+
+
+def _lost(child: Child, digest: str) -> Path | None:
+    """The installed file that is no longer as it was, if any. `digest` is of the shared model's."""
+    state, history = child.place.state, _history(child)
+    if not _whole(child, digest, history.digests[-1:]):
+        return state / MODEL_FILE
+    note, file = history.personal.get(digest), personal_file(state, digest)
+    return file if note and note.digest != file_digest(file) else None
 
 
 def _history(child: Child) -> _History:

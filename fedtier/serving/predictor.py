@@ -13,7 +13,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import SCORED_ROWS
 from fedtier.common.model.model import Model, in_its_precision
 from fedtier.common.model.outputs import outputs_of
-from fedtier.common.model.saved import has_one_label, load_saved
+from fedtier.common.model.saved import has_one_label, load_for_use
 from fedtier.common.runtime.hardware import processor
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
@@ -29,11 +29,12 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> "
     """Open the model of a finished run.
 
     Args:
-        run: A run's folder, a device's --state folder, or a model file.
+        run: A run's folder, a device's --state folder, or a model file. A device's folder means its personal model,
+            if it has one, and its `model.safetensors` is the shared one.
         model: For a run that was given its module in Python: such a module, which is left as it is. Or the
             `module:function` of a model whose code has moved.
     """
-    saved = load_saved(Path(run))
+    saved = load_for_use(Path(run))
     if isinstance(model, nn.Module):
         return Predictor(saved.fill(copy.deepcopy(model)), saved.spec)
     if model is not None and not (isinstance(model, str) and ":" in model):

@@ -22,6 +22,7 @@ from fedtier.common.task.spec import TaskSpec
 
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
+PERSONAL_FILE = "personal-{}.safetensors"  # on a device, with the digest of the shared model that it was made of
 CODE_FILE = "code.json"
 FORMAT = 2  # adds users' tasks, inputs in bytes and the notation of files. Any other model is still written as 1
 # The card's last field. It is no entry of the header, since safetensors writes several in a random order.
@@ -88,8 +89,13 @@ def _checksum(card: str, tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256("".join([card, *types]).encode() + digest_of(tensors)).hexdigest()[:16]
 
 
+def content_digest(content: bytes) -> str:
+    """The first 16 digits of its SHA-256."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def file_digest(file: Path) -> str:
-    """The first 16 digits of its SHA-256. Empty if it cannot be read."""
+    """As `content_digest`. Empty if it cannot be read."""
     try:
         with file.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
@@ -158,8 +164,22 @@ class Saved:
         )
 
 
+def personal_file(state: Path, digest: str) -> Path:
+    return state / PERSONAL_FILE.format(digest)
+
+
+def load_for_use(run: Path) -> Saved:
+    """As `load_saved`, but a device's folder means the personal model that goes with its shared one, if it has one."""
+    if (
+        any(run.glob(PERSONAL_FILE.format("*")))
+        and (own := personal_file(run, file_digest(run / MODEL_FILE))).is_file()
+    ):
+        return load_saved(own)
+    return load_saved(run)
+
+
 def load_saved(run: Path) -> Saved:
-    """`run` is a folder, or a model file in one."""
+    """`run` is a folder, which means its shared model, or a model file in one."""
     run, file = (run.parent, run) if run.suffix == ".safetensors" and not run.is_dir() else (run, run / MODEL_FILE)
     if not file.is_file():
         raise InputError(f"{run} has no {file.name}. Give the folder of a finished run, or a device's --state.")
