@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import RecordDict
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from torch import nn
 
 from fedtier.client.arrays import arrays_of, tensors_of
 from fedtier.client.local import finish, prepare
+from fedtier.client.personal import with_local
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.compression.outbox import Outbox, received
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.model.local import Local
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.feed import digest_of_weights
 from fedtier.common.protocol.inbox import TrainInstruction
@@ -26,6 +29,7 @@ from fedtier.common.task.fingerprints import fingerprint
 from fedtier.common.task.task import Task
 from fedtier.common.training.job import lr_factor
 from fedtier.common.training.trainer import train
+from fedtier.link.flower.context_store import ContextStore
 from fedtier.link.flower.standalone import standalone
 
 ROUND_KEYS = ("server_round", "server-round", "current_round")  # as Flower apps usually spell it in `config`
@@ -40,6 +44,7 @@ class Device(NumPyClient):
         public: Public rows, to train on beside its own and to validate on. Without them every update is sent.
         settings: Values by key, such as {"client.epochs": 1}.
         task: Without one, the rows are (input, label) pairs.
+        state: Flower's `context.state`. It keeps local values and compression's residual between messages.
     """
 
     def __init__(
@@ -49,13 +54,20 @@ class Device(NumPyClient):
         public: Any = None,
         settings: Mapping[str, object] | None = None,
         task: Task | None = None,
+        state: RecordDict | None = None,
     ) -> None:
         datasets = {"dataset": dataset} | ({} if public is None else {"public": public})
         checked, self._model, rows, _ = standalone(model, datasets, settings, task, "client")
         self._rows, spec = rows["dataset"], self._model.spec
         shared = portable(rows.get("public", self._rows.none()), spec)
         self._setup = RunSetup(checked, self._model, shared, shared.none(), b"")
-        self._outbox, self._name, self._fits = Outbox(MemoryStore()), fingerprint(self._rows), 0
+        if Local.of(self._model.layout, checked.client.local).parameters and state is None:
+            raise InputError(
+                "client.local needs a place for its parameters, as Flower makes a new client for every message. "
+                "Give the Device state=context.state."
+            )
+        self._outbox = Outbox(MemoryStore() if state is None else ContextStore(state))
+        self._name, self._fits = fingerprint(self._rows), 0
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         return arrays_of(self._model.initial, self._model)
@@ -89,8 +101,10 @@ class Device(NumPyClient):
         return arrays, reply.examples, metrics
 
     def evaluate(self, parameters: NDArrays, config: dict[str, Scalar]) -> tuple[float, int, dict[str, Scalar]]:
-        """On the device's own rows."""
-        found = evaluate(self._model, self._weights(parameters), self._rows)
+        """On the device's own rows, and with its own local values."""
+        model, local = self._model, self._outbox.local_values()
+        weights = with_local(model, self._weights(parameters), local, self._rows, self._setup.settings)
+        found = evaluate(model, weights, self._rows)
         return found.pop("loss"), len(self._rows), {k: v for k, v in found.items() if isinstance(v, float)}
 
     def _weights(self, arrays: NDArrays) -> Weights:

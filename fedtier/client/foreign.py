@@ -38,7 +38,9 @@ class ForeignClient:
         config = {"server_round": round_id.server, "edge_round": round_id.edge}
         try:
             with Stream(derive(setup.settings.seed, "fit", *round_id, self._name)):
-                arrays, examples, metrics = client.fit(arrays_of(instruction.weights, setup.model), config)
+                arrays, examples, metrics = client.fit(
+                    arrays_of(outbox.starting_weights(instruction), setup.model), config
+                )
                 weights = setup.model.layout.weights(tensors_of(arrays, setup.model))  # they may be views of its model
             figures = _figures(metrics)
             work = Work(instruction, min(max(0, int(examples)), 2**53), self_validation_for(instruction), outbox)

@@ -76,7 +76,8 @@ def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox
     rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
     unlike = outbox.balance_after(-2 if rejected else 0) < 0 and has_sound_labels(rows, validation.sample)
     whitening = validation.whitening or whitening_by(rows, validation, name, *instruction.round_id)
-    job = replace(job_for(instruction, name, rows, validation.sample.rows, unlike), whitening=whitening)
+    job = job_for(instruction, name, rows, validation.sample.rows, unlike)
+    job = replace(job, start=outbox.starting_weights(instruction), whitening=whitening)
     return Prepared(instruction, len(rows), validation, outbox, job)
 
 
@@ -155,7 +156,8 @@ def finish(prepared: Sequence[Work], trained: Sequence[Trained]) -> list[Reply]:
     replies = [Reply(one.instruction.round_id, "abstained", reason="diverged") for one in prepared]
     for i, (one, result) in enumerate(zip(prepared, trained, strict=True)):
         one.outbox.settle(one.instruction)
-        delta = difference(result.weights, one.instruction.weights)
+        shared = one.outbox.without_local(one.instruction, result.weights, one.validation.sample.rows)
+        delta = difference(shared, one.instruction.weights)
         if finite(delta.values, delta.buffers):
             deltas[i] = one.outbox.with_residual(one.instruction, delta)
     drafted = dict(zip(deltas, drafts(setup, list(deltas.values()), setup.from_devices), strict=True))

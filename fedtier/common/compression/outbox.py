@@ -1,4 +1,4 @@
-"""A child's side of the way up: compression with error feedback."""
+"""A child's side of the way up: compression with error feedback, and the values that stay behind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ from torch import Tensor
 
 from fedtier.common.compression.serialising import as_sent, decode, encode, well_formed
 from fedtier.common.compression.top_k import Rate, compress
-from fedtier.common.compression.update import Update, sparse
+from fedtier.common.compression.update import Update, Weights, finite, sparse
 from fedtier.common.model.layout import Layout
+from fedtier.common.model.local import Local
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Reply, RoundId, pack, unpack
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.hardware import crowded
 from fedtier.common.storage.store import ChildKey, Store
+from fedtier.common.task.examples import Rows
+from fedtier.common.training.statistics import with_statistics
 
 # What is left of a residual after each round that the node sat out. Others have moved the model meanwhile, and have
 # probably done much of what it says.
@@ -111,6 +114,31 @@ class Outbox:
         if before >= 0 and (balance := min(2, before + change)) != before:
             self._store.put(ChildKey.BALANCE, pack(balance))
         return balance
+
+    def local_values(self) -> Weights | None:
+        """Those of `client.local`, once the node has trained."""
+        saved = self._store.get(ChildKey.LOCAL)
+        return Weights(**safetensors.torch.load(saved)) if saved else None
+
+    def starting_weights(self, instruction: TrainInstruction) -> Weights:
+        """Those received, with the node's own values in the places of `client.local`."""
+        local = Local.of(instruction.setup.model.layout, instruction.setup.settings.client.local)
+        values = self.local_values() if local else None
+        return local.filled(instruction.weights, values) if values else instruction.weights
+
+    def without_local(self, instruction: TrainInstruction, trained: Weights, public: Rows) -> Weights:
+        """Keep the local values of `trained`, and give it with the received ones in their places.
+
+        Statistics must suit the layers before them, or the parent would judge a broken model. So the local ones are
+        estimated on `public` rows.
+        """
+        model = instruction.setup.model
+        if not (local := Local.of(model.layout, instruction.setup.settings.client.local)):
+            return trained
+        if finite(trained.parameters, trained.buffers):
+            values = vars(local.values(trained))
+            self._store.put(ChildKey.LOCAL, safetensors.torch.save({k: v.cpu() for k, v in values.items()}))
+        return with_statistics(model, local.filled(trained, local.values(instruction.weights)), public, local.buffers)
 
     def _residual(self, instruction: TrainInstruction) -> Tensor:
         if self._on_gpu and self._on_gpu[0] == self._store.get(ChildKey.RESIDUAL_OF):

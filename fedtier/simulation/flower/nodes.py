@@ -13,32 +13,11 @@ from fedtier.common.protocol.messages import Request, pack, unpack
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.names import device_scope
 from fedtier.common.storage.store import ChildKey, Scope, Store
+from fedtier.link.flower.context_store import ContextStore
 from fedtier.link.flower.messages import ThinGrid, answer, body_of, instruction, node_id, wait_for_nodes
 from fedtier.simulation.grids import Fleet
 
 Check = Callable[[], None]  # raises if there is no use in waiting any longer
-
-
-class ContextStore:
-    """A store in `context.state`, which Flower keeps for a node from one message to the next."""
-
-    def __init__(self, context: Context) -> None:
-        self._values = context.state.config_records.setdefault("fedtier", ConfigRecord())
-        self.changed = ConfigRecord()  # an empty value is a removal
-
-    def get(self, key: str) -> bytes | None:
-        value = self._values.get(key)
-        return value if isinstance(value, bytes) else None
-
-    def put(self, key: str, value: bytes | None) -> None:
-        self.changed[key] = value or b""
-        if value is None:
-            self._values.pop(key, None)
-        else:
-            self._values[key] = value
-
-    def commit(self) -> None:
-        """Flower saves the context when the reply leaves."""
 
 
 def device_app(fleet_of: Callable[[Context, int, bool], Fleet]) -> ClientApp:
@@ -57,7 +36,7 @@ def device_app(fleet_of: Callable[[Context, int, bool], Fleet]) -> ClientApp:
                 told = message.content.config_records["fleet"]
                 fleet = fleet_of(context, int(str(told["devices"])), bool(told["released"]))
                 name = list(fleet.rows)[int(context.node_config[PARTITION_ID_KEY])]
-                store, saved = ContextStore(context), message.content.config_records.get("state")
+                store, saved = ContextStore(context.state), message.content.config_records.get("state")
                 for key, value in (saved or {}).items():
                     store.put(key, value if isinstance(value, bytes) else None)
                 store.changed.clear()
