@@ -18,9 +18,7 @@ from fedtier.common.task.examples import Rows
 from fedtier.common.training.baselines import trained_from
 from fedtier.common.training.statistics import with_statistics
 
-# Fine-tuning's learning rate and steps, as shares of those of training alone.
-RATE, LENGTH = 0.5, 0.5
-KEPT = 0.6  # of fine-tuning's change: going only part of the way keeps what the fleet has taught
+KEPT = (0.6, 1.0)  # shares of fine-tuning's change: going only part of the way keeps more of what the fleet has taught
 
 
 def with_local(model: Model, shared: Weights, local: Weights | None, rows: Rows, settings: Settings) -> Weights:
@@ -42,20 +40,23 @@ def personal_weights(
     own = with_local(model, shared, local, rows, settings)
     if not settings.client.personalise or not len(rows) or not len(steering):
         return own
-    # The first that helps is taken. Few steering rows would pick the best of several mostly by chance.
-    bar, tried = error_of(model, own, steering), candidates(model, own, rows, settings, name)
-    return next((candidate for candidate in tried if error_of(model, candidate, steering) < bar), own)
+    before = errors_of(model, own, steering)
+    # The first kind that helps is taken. Few steering rows would pick the best of all mostly by chance.
+    for kind in candidates(model, own, rows, settings, name):
+        gains = torch.stack([before - errors_of(model, weights, steering) for weights in kind])
+        best = int(gains.mean(1).argmax())
+        if gains[best].mean() > gains[best].std(correction=0) / math.sqrt(len(steering)):  # by a standard error
+            return kind[best]
+    return own
 
 
-def candidates(model: Model, own: Weights, rows: Rows, settings: Settings, name: str) -> Iterator[Weights]:
-    """The most adapted comes first."""
+def candidates(model: Model, own: Weights, rows: Rows, settings: Settings, name: str) -> Iterator[list[Weights]]:
+    """By kind, the most adapted first."""
     buffers, shifted = model.layout.buffers, with_own_classes(model, own, rows)
-    tuned = trained_from(shifted, model, rows, settings, name, RATE, LENGTH)
-    yield with_statistics(model, Weights(shifted.parameters.lerp(tuned.parameters, KEPT), tuned.buffers), rows, buffers)
-    if (estimated := with_statistics(model, own, rows, buffers)) is not own:
-        yield estimated
-    if shifted is not own:
-        yield shifted
+    tuned = trained_from(shifted, model, rows, settings, name)
+    between = (Weights(shifted.parameters.lerp(tuned.parameters, share), tuned.buffers) for share in KEPT)
+    yield [with_statistics(model, weights, rows, buffers) for weights in between]
+    yield [with_statistics(model, own, rows, buffers), shifted]
 
 
 def with_own_classes(model: Model, weights: Weights, rows: Rows) -> Weights:
@@ -77,11 +78,12 @@ def with_own_classes(model: Model, weights: Weights, rows: Rows) -> Weights:
     return shifted if change.max() - change.min() < 1e-2 else weights
 
 
-def error_of(model: Model, weights: Weights, rows: Rows) -> float:
-    """The mean loss or, for classes, the Brier score, which one confident mistake among few rows cannot dominate."""
+def errors_of(model: Model, weights: Weights, rows: Rows) -> Tensor:
+    """Each row's loss or, for classes, its Brier score, which one confident mistake among few rows cannot dominate."""
     if model.supervised and model.spec.classes:
         outputs, y = outputs_and_labels(model, weights, rows)
         errors = (outputs.softmax(1) - torch.nn.functional.one_hot(y, model.spec.outputs)).square().sum(1)
     else:
         errors = row_metrics(model, weights, rows)["loss"]
-    return float((errors * model.spec.row_weights(rows.y)).mean().nan_to_num(math.inf, math.inf, math.inf))
+    worst = torch.finfo(torch.float32).max
+    return (errors * model.spec.row_weights(rows.y)).nan_to_num(worst, worst, worst).double()

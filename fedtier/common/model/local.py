@@ -59,6 +59,6 @@ def _filled(slots: Sequence[Slot], vector: Tensor, values: Tensor) -> Tensor:
     if not slots:
         return vector
     filled = vector.clone()
-    for slot, part in zip(slots, values.split([slot.shape.numel() for slot in slots]), strict=True):
+    for slot, part in zip(slots, torch.split(values, [slot.shape.numel() for slot in slots]), strict=True):
         filled[slot.span] = part
     return filled

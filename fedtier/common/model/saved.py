@@ -1,6 +1,7 @@
 """model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from fedtier.common.storage.files import write_atomically
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.spec import TaskSpec
 
+log = logging.getLogger(__name__)
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 PERSONAL_FILE = "personal-{}.safetensors"  # on a device, with the digest of the shared model that it was made of
@@ -170,12 +172,17 @@ def personal_file(state: Path, digest: str) -> Path:
 
 def load_for_use(run: Path) -> Saved:
     """As `load_saved`, but a device's folder means the personal model that goes with its shared one, if it has one."""
-    if (
-        any(run.glob(PERSONAL_FILE.format("*")))
-        and (own := personal_file(run, file_digest(run / MODEL_FILE))).is_file()
-    ):
-        return load_saved(own)
-    return load_saved(run)
+    own = personal_file(run, file_digest(run / MODEL_FILE))
+    saved = load_saved(own if own.is_file() else run)
+    if unset := [
+        name for name, tensor in saved.tensors.items() if name.endswith("running_var") and (tensor == 1).all()
+    ]:
+        log.warning(
+            "%.80s of this model has never been estimated. If client.local kept it on the devices, use a device's "
+            "--state, or the predictions will be poor.",
+            unset[0],
+        )
+    return saved
 
 
 def load_saved(run: Path) -> Saved:

@@ -31,19 +31,14 @@ def trained_alone(model: Model, rows: Rows, settings: Settings, name: str) -> We
     return trained_from(model.initial, model, rows, settings, name) if len(rows) else model.initial
 
 
-def trained_from(
-    start: Weights, model: Model, rows: Rows, settings: Settings, name: str, rate: float = 1.0, length: float = 1.0
-) -> Weights:
-    """`rate` and `length` are shares of the learning rate and of the steps that training from scratch takes.
-
-    The optimiser is the task's own, or the devices' AdamW, or else Adam at a rate that suits the model's size.
-    """
-    keys, steps = (settings.seed, "alone", name), math.ceil(length * steps_alone(model, rows, settings))
+def trained_from(start: Weights, model: Model, rows: Rows, settings: Settings, name: str) -> Weights:
+    """The optimiser is the task's own, or the devices' AdamW, or else Adam at a rate that suits the model's size."""
+    keys, steps = (settings.seed, "alone", name), steps_alone(model, rows, settings)
     batches = batches_by_steps(len(rows), batch_alone(model, settings), steps, generator(*keys))
     peak = min(MOST_RATE, 1.4 / math.sqrt(model.layout.size))  # Adam moves every weight alike, so wide layers need less
     job = Job(
         model, start, rows, batches, peak, seed=derive(*keys), decay=decay_alone(model, rows, settings),
-        optimizer="adam", lr_factor=rate, step_factor=lambda step: rate_factor(step, steps),
+        optimizer="adam", step_factor=lambda step: rate_factor(step, steps),
     )  # fmt: skip
     if settings.client.optimizer == "adamw":
         job = replace(job, optimizer="adamw", lr=settings.client.lr)
