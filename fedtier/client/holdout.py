@@ -37,8 +37,8 @@ def _parted(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, R
     chosen = np.zeros(len(rows), bool)
     if isinstance(rows, Examples) and rows.group is not None and share:
         # Groups are known by their first rows, as their numbers depend on what else was in the table.
-        _, first, places = np.unique(rows.group.numpy(), return_index=True, return_inverse=True)
-        chosen = holdout(rows.y, first[places], share, rng)
+        _, first, groups = np.unique(rows.group.numpy(), return_index=True, return_inverse=True)
+        chosen = holdout(rows.y, first[groups], share, rng)
     if not chosen.any() and (count := min(round(share * len(rows)), len(rows) - 1)) > 0:
         # Evenly spaced along the classes: rounding class by class would hold out nothing of a small device.
         places = (np.arange(count) + rng.random()) * len(rows) / count

@@ -52,9 +52,10 @@ def advice(plan: Plan, totals: Totals, run: Path) -> str:
     losses = before + _losses(run) or [math.nan]
     return (
         fault_in(dict([*samples.items()][:1]), plan.model.spec)
-        or (_wrong_rate(plan, samples) if _labelled(plan) else _wrong_course(plan, losses))
+        or (_wrong_rate(plan, samples) if _labelled(plan) else None)
         or fault_in(samples, plan.model.spec)
         or _unused_updates(plan, totals, said, losses[0])
+        or (None if _labelled(plan) else _wrong_course(plan, losses))
         or _nothing_learnt(plan, totals, samples, losses)
     )
 

@@ -77,6 +77,7 @@ def test_the_page_and_status_show_the_final_scores_and_those_of_personal_models(
     ("settings", "words"),
     [
         ({"client.lr": 1e-9}, "no better than guessing .* Raise client.lr"),
+        ({"client.lr": 1e6}, "Lower client.lr"),
         ({"client.holdout": 0.001}, "no device could score it"),
         ({"client.holdout": 0}, ""),
     ],

@@ -42,7 +42,7 @@ def read_scores(data: bytes, name: str, spec: TaskSpec, *, edge: bool) -> ByDevi
 
 def round_scores(sent: Mapping[str, bytes | None], spec: TaskSpec) -> Sums | None:
     """The total of the sums that came with the children's updates. A bad one costs only itself."""
-    found = {}
+    found: dict[str, Sums] = {}
     for name, data in sent.items():
         with suppress(MalformedError):
             found |= {name: checked(unpack(data, Sums), spec)} if data else {}

@@ -159,7 +159,7 @@ class Aggregator(Strategy):
             store.put(ParentKey.STATE, None)
         if state.average:
             store.put(ParentKey.AVERAGE, _saved(**vars(state.average)))
-        store.put(ParentKey.CHOSEN, state.chosen and _saved(**vars(state.chosen)))
+        store.put(ParentKey.CHOSEN, _saved(**vars(state.chosen)) if state.chosen else None)
         store.put(ParentKey.REPUTATIONS, pack(state.reputations))
         self.children.save(store)
         for step in self.steps:

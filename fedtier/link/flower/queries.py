@@ -37,7 +37,7 @@ def gather(children: Asked, roster: Mapping[str, int], read: Callable[[bytes, st
     """`read` is given a child's sums and its name, and raises MalformedError."""
     poll = Poll(children, roster, "sums")
     yield poll
-    values, refused, below = {}, [], []
+    values, refused, below = dict[str, T](), [], []
     for name, answer in sorted(poll.answers.items()):
         below += [msgspec.structs.replace(verdict, edge=name) for verdict in answer.below]
         try:
