@@ -88,7 +88,8 @@ def test_a_json_log_quotes_no_cell_and_the_device_keeps_the_whole_message(tmp_pa
         assert [fleet.wait(name) for name in fleet.devices] == [0, 2]
     for name, level in zip(fleet.devices, ("warning", "error"), strict=True):
         assert "Secret" not in fleet.log(name) and "Secret" in (tmp_path / name / "rows.log").read_text()
-        assert [line["level"] for line in objects(fleet.log(name)) if "rows.log" in line.get("withheld", "")] == [level]
+        levels = [line["level"] for line in objects(fleet.log(name)) if "rows.log" in line.get("withheld", "")]
+        assert levels == ["warning", level]  # as it describes its rows, and as it reads them to train
 
 
 @pytest.mark.parametrize("address", ["70000", "no port", "taken"])

@@ -136,7 +136,7 @@ def test_expanded_rows_in_a_devices_state_are_read_as_codes():
     wide = Examples(plan.model.spec.inputs(rows.x), rows.y)
     message = RunSetup(plan.settings, plan.model, wide, wide.none(), frozen_digest(plan.model)).for_devices
     setup = RunSetups().open(message, None)
-    store.put(NodeKey.ROWS, safetensors.torch.save(vars(wide)))
+    store.put(NodeKey.ROWS, safetensors.torch.save({"x": wide.x, "y": wide.y}))
     store.put(NodeKey.ROWS_OF, b"device")
     assert setup.shared.x.equal(rows.x) and remembered(None, store)(setup)[1].x.equal(rows.x)
 
