@@ -21,8 +21,9 @@ from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.task.datasets import in_memory
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.sampling import batches_by_epochs, batches_by_steps, first_sample, public_weights, sampled
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.job import Job, Trained, job_under, whitening_under
-from fedtier.common.training.whitening import Whitening
+from fedtier.common.training.whitening import RANK, Whitening
 
 REFERENCE_ROWS = 500
 WHITENING_ROWS = 200  # where there is no first sample
@@ -75,10 +76,17 @@ def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox
     validation = self_validation_for(instruction)
     rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
     unlike = outbox.balance_after(-2 if rejected else 0) < 0 and has_sound_labels(rows, validation.sample)
-    whitening = validation.whitening or whitening_by(rows, validation, name, *instruction.round_id)
+    whitening = validation.whitening
+    if not whitening and whitens_alone(instruction.setup.model.spec):
+        whitening = whitening_by(rows, validation, name, *instruction.round_id)
     job = job_for(instruction, name, rows, validation.sample.rows, unlike)
     job = replace(job, start=outbox.starting_weights(instruction), whitening=whitening)
     return Prepared(instruction, len(rows), validation, outbox, job)
+
+
+def whitens_alone(spec: TaskSpec) -> bool:
+    """Whether a device's own rows can stand in for public ones. In a table they cover only its corner of the inputs."""
+    return not spec.schema.features and (len(spec.shape) != 1 or spec.integers or spec.shape[0] > 2 * RANK)
 
 
 def has_sound_labels(rows: Rows, sample: ValidationSet) -> bool:

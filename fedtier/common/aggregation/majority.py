@@ -1,5 +1,6 @@
 """Evidence for screening where no rows are held. It takes an honest majority, which stands in for the rows."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 
@@ -12,42 +13,47 @@ from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.votes import sketch
 from fedtier.common.compression.update import Update
 
-P = 1
-CHANCE_COSINE = 0.04  # which counts as one standard error of agreement
+SD_PER_MAD = 1.48
+LEAST_SPREAD = 0.005  # of cosines
 
 
 class ByMajority(UpdateEvaluator):
-    """It measures an update along the way that the model has come, which is what the whole fleet has agreed on so far.
+    """An update's agreement is its mean cosine with its peers, beside the median peer's, in their standard deviations.
 
-    Flipped signs and wrong labels lead back along that way, and noise is at right angles to it.
+    Flipped signs and wrong labels pull against the others, and noise pulls with nobody. Where honest devices differ
+    much, their spread is wide, and excuses more.
     """
 
-    def __init__(self, validation: ValidationSet, peers: Sequence[Update]) -> None:
-        """`peers` are the round's updates from senders in good standing."""
+    def __init__(self, validation: ValidationSet, updates: Sequence[Update], trusted: Sequence[bool]) -> None:
+        """The round's `updates`, and whether each one's sender is in good standing. Those that are, are the peers."""
         super().__init__(validation)
-        self._peers, self._way = (
-            peers,
-            normalize(validation.base.parameters - validation.model.initial.parameters, dim=0),
-        )
-        cosines = [self._cosine(update) for update in peers]
-        self._level = min(0.0, statistics.median(cosines))  # weight decay leads all updates back a little
-        self._length = statistics.median_low(float(update.values.norm()) for update in peers)
+        self._is_peer = trusted if any(trusted) else [True] * len(updates)
+        self._peers = peers = list(itertools.compress(updates, self._is_peer))
+        self._sum = torch.zeros_like(validation.base.parameters)
+        for update in peers:
+            Update(normalize(update.values, dim=0), update.positions, update.buffers).add_to(self._sum)
+        cosines = [self._cosine(update, is_peer=True) for update in peers]
+        self._median = statistics.median(cosines)
+        spread = SD_PER_MAD * statistics.median(abs(cosine - self._median) for cosine in cosines)
+        self._spread = max(spread, LEAST_SPREAD, len(peers) ** -2.0)  # a few peers may be alike by chance
 
     def scale(self, server_round: int) -> Scale:
         """Of the median update, which stands in for a reference update."""
         base, slots = self.validation.base.buffers, self.validation.model.layout.buffers
+        length = statistics.median_low(float(update.values.norm()) for update in self._peers)
         moved = [[float((u.buffers[s.span] - base[s.span]).norm()) for u in self._peers] for s in slots]
-        return Scale(self._length, self._length, tuple(map(statistics.median_low, moved)), server_round)
+        return Scale(length, length, tuple(map(statistics.median_low, moved)), server_round)
 
     def examine(self, updates: Sequence[Update]) -> list[Evidence]:
-        return list(map(self._examine, updates))
+        """`updates` are the round's, in their order, and may have been clipped."""
+        found = []
+        for update, is_peer in zip(updates, self._is_peer, strict=True):
+            length, direction = float(update.values.norm()), normalize(sketch(update, len(self._sum)), dim=0)
+            agreement = (self._cosine(update, is_peer) - self._median) / self._spread
+            found.append(Evidence(length, length, agreement, 0.0, direction))
+        return found
 
-    def _examine(self, update: Update) -> Evidence:
-        length, cosine = float(update.values.norm()), self._cosine(update)
-        effect = length * max(1.0, length / (self._length or 1e30)) ** P
-        direction = normalize(sketch(update, len(self._way)), dim=0)
-        return Evidence(length, effect, (cosine - self._level) / CHANCE_COSINE, 0.0, direction)
-
-    def _cosine(self, update: Update) -> float:
-        way = self._way if update.positions is None else self._way[update.positions]
-        return float(torch.nan_to_num(normalize(update.values, dim=0) @ way))
+    def _cosine(self, update: Update, is_peer: bool) -> float:
+        unit = normalize(update.values, dim=0)
+        total = unit @ (self._sum if update.positions is None else self._sum[update.positions])
+        return float(total - is_peer * (unit @ unit)) / max(1, len(self._peers) - is_peer)

@@ -56,8 +56,8 @@ class Screen(Step):
 def _evaluator(round: Round, updates: Mapping[str, Update], reputations: Reputations) -> UpdateEvaluator:
     """It brings the scale in `reputations` up to date."""
     if not len(round.held):
-        peers = [u for name, u in updates.items() if reputations.reputation.get(name, 0.0) >= LEAST_REPUTATION]
-        majority = ByMajority(ValidationSet(round.model, round.start.weights, round.held), peers or [*updates.values()])
+        trusted = [reputations.reputation.get(name, 0.0) >= LEAST_REPUTATION for name in updates]
+        majority = ByMajority(ValidationSet(round.model, round.start.weights, round.held), [*updates.values()], trusted)
         reputations.scale, reputations.length = majority.scale(round.id.server), 0.0
         return majority
     evaluator = evaluator_for(round.validation)

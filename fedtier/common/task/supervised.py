@@ -137,9 +137,11 @@ class Classification(Supervised):
         if not spec.prior and not spec.shares:
             return None, None
         counts = np.bincount(y.numpy(), minlength=spec.outputs) + 0.5
-        if not spec.shares:
+        if not spec.shares or (spec.prior and own == len(y)):  # with no first sample, nothing else offsets a skew
             counts += 0.5 * (spec.outputs * np.array(spec.prior) - 1)  # the added rows are in the fleet's mix
-            return torch.from_numpy(np.log(counts / counts.sum() / spec.prior, dtype=np.float32)), None
+            wanted = 1 / spec.outputs if spec.shares else np.array(spec.prior)
+            offsets = torch.from_numpy(np.log(counts / counts.sum() / wanted, dtype=np.float32))
+            return offsets, torch.ones(len(y)) if spec.shares else None
         # Where a row was recorded often tells something of its class, which balancing each device by itself would
         # lose. So a device goes by its own rows only if nobody knows the fleet's.
         shares = torch.tensor(spec.prior or counts / counts.sum(), dtype=torch.float32)
