@@ -7,22 +7,23 @@ from fedtier.client.rows import Origin
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.protocol.descriptions import Question
 from fedtier.common.protocol.messages import Reply, Request, pack, squeeze, unpack
+from fedtier.common.storage.store import Store
 from fedtier.common.task.description import Description
 
 log = logging.getLogger(__name__)
 UNREADABLE = "its rows cannot be read as the settings say, such as data.label. Its own log says why."
 
 
-def described(request: Request, rows: Origin | ForeignClient) -> Reply:
+def described(request: Request, rows: Origin | ForeignClient, store: Store) -> Reply:
     """A device that cannot do it abstains and stays, for the fault may be in the server's settings."""
     question = unpack(request.question, Question)
     try:
         if question.classes_only:
-            description = _without_other_classes(question, rows)
+            description = _without_other_classes(question, rows, store)
         elif isinstance(rows, ForeignClient):
             raise UnfitError("its own client keeps its rows to itself.")
         else:
-            description = rows.describe(question.settings, question.known)
+            description = rows.describe(question.settings, question.known, store)
     except InputError as error:
         log.warning("this device cannot describe its rows: %s", error)
         # Most errors can quote cells, so their text stays here.
@@ -31,11 +32,11 @@ def described(request: Request, rows: Origin | ForeignClient) -> Reply:
     return Reply(request.round_id, "sums", sums=squeeze(pack(description)))
 
 
-def _without_other_classes(question: Question, rows: Origin | ForeignClient) -> Description:
+def _without_other_classes(question: Question, rows: Origin | ForeignClient, store: Store) -> Description:
     """Any other fault is this device's alone, and shows when it is asked to train."""
     try:
         if question.known and not isinstance(rows, ForeignClient):
-            rows.check_classes(question.known)
+            rows.check_classes(question.known, store)
     except UnfitError:
         raise
     except InputError:

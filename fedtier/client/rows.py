@@ -9,6 +9,7 @@ import safetensors.torch
 from fedtier.common.config.importing import not_here
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
+from fedtier.common.protocol.messages import pack, unpack
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.names import NodeKey
@@ -38,10 +39,10 @@ class PartitionRows:
     local: Settings
     own: OwnCode
 
-    def __call__(self, setup: RunSetup) -> tuple[str, Rows]:
+    def load(self, setup: RunSetup, store: Store) -> tuple[str, Rows]:
         return self._share(self._with_own_paths(setup.settings), setup.model.spec)
 
-    def describe(self, settings: Settings, known: TaskSpec | None) -> Description:
+    def describe(self, settings: Settings, known: TaskSpec | None, store: Store) -> Description:
         settings = self._with_own_paths(settings)
         if known and (settings.data.loader or not settings.data.source):
             return describe_labels(self._share(settings, known)[1].y, class_keys(known))
@@ -53,7 +54,7 @@ class PartitionRows:
             return description_of(replace(cut, devices={name: rows}), settings.data)
         return describe(take(cut.whole, rows), cut.data)
 
-    def check_classes(self, spec: TaskSpec) -> None:
+    def check_classes(self, spec: TaskSpec, store: Store) -> None:
         """Cutting up the source for the description has done that."""
 
     def _with_own_paths(self, settings: Settings) -> Settings:
@@ -75,31 +76,37 @@ class FileRows:
     name: str
     own: OwnCode
 
-    def __call__(self, setup: RunSetup) -> tuple[str, Rows]:
+    def load(self, setup: RunSetup, store: Store) -> tuple[str, Rows]:
         data, spec = setup.settings.data, setup.model.spec
         if not data.has_own_files:
             raise UnfitError(
                 "a device started with --data never gives up a row, so its server must not cut public or test rows "
                 "out of data.source. Remove data.source there, or give data.public and data.test as paths or as 0."
             )
-        rows = self._by_loader(data, spec) if self.own.loader or data.loader else self._by_readers(spec)
+        grouping = data if setup.settings.client.holdout else None
+        by_loader = self.own.loader or data.loader
+        rows = self._by_loader(data, spec) if by_loader else self._by_readers(spec, store, grouping)
         log.info("read %d rows from %s", len(rows), self.source)
         return self.name, rows
 
-    def describe(self, settings: Settings, known: TaskSpec | None) -> Description:
+    def describe(self, settings: Settings, known: TaskSpec | None, store: Store) -> Description:
         if not self.own.loader and not settings.data.loader:
-            return describe_files(self.source, settings.data, known)
+            lengths: dict[str, int] = {}
+            description = describe_files(self.source, settings.data, known, lengths)
+            store.put(NodeKey.DESCRIBED, pack(lengths))  # committed with the reply
+            return description
         if not known:
             raise UnfitError("its data.loader gives no columns to make a schema of.")
         return describe_labels(self._by_loader(settings.data, known).y, class_keys(known))
 
-    def check_classes(self, spec: TaskSpec) -> None:
+    def check_classes(self, spec: TaskSpec, store: Store) -> None:
         """Raises UnfitError if some rows have a class that no device has named."""
         if not self.own.loader:
-            self._by_readers(spec)
+            self._by_readers(spec, store)
 
-    def _by_readers(self, spec: TaskSpec) -> Rows:
-        if not len(rows := file_examples(self.source, spec, growing=True)):
+    def _by_readers(self, spec: TaskSpec, store: Store, grouping: Data | None = None) -> Rows:
+        lengths = unpack(store.get(NodeKey.DESCRIBED) or pack({}), dict[str, int])
+        if not len(rows := file_examples(self.source, spec, growing=True, grouping=grouping, lengths=lengths)):
             raise InputError(f"--data {self.source}: no row has a label that the run knows. Check the label column.")
         return rows
 
@@ -121,7 +128,7 @@ class FileRows:
 Origin = PartitionRows | FileRows
 
 
-def remembered(load: Loader, store: Store) -> Loader:
+def remembered(origin: Origin, store: Store) -> Loader:
     """For a log that is still growing. A dataset that is read lazily is not copied."""
 
     def once(setup: RunSetup) -> tuple[str, Rows]:
@@ -130,7 +137,7 @@ def remembered(load: Loader, store: Store) -> Loader:
             rows = Examples(setup.model.spec.stored(tensors["x"]), tensors["y"], tensors.get("group"))
             log.info("keeping the %d rows that this run began with", len(rows))
             return name.decode(), rows
-        found, read = load(setup)
+        found, read = origin.load(setup, store)
         if isinstance(read, Examples):
             store.put(NodeKey.ROWS, safetensors.torch.save({k: v for k, v in vars(read).items() if v is not None}))
             store.put(NodeKey.ROWS_OF, found.encode())

@@ -35,7 +35,9 @@ def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code:
             digest = request.file
             if child.join(request.run):
                 device = fresh()
-            reply = described(request, rows) if request.query == Query.DESCRIBE else device.reply(request)
+            if request.query == Query.DESCRIBE:
+                return described(request, rows, child.store)
+            reply = device.reply(request)
             vitals.device_quality = device.quality
             return reply
 

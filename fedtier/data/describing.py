@@ -37,10 +37,17 @@ FEW_NUMBERS = 10  # a column with no more may be one of categories on another de
 CHANNEL_VALUES = 100_000  # that are looked at
 
 
-def describe_files(source: str, settings: Data, known: TaskSpec | None = None) -> Description:
-    """For a device's `--data`. Of the errors, only an UnfitError's text may leave the device: others quote cells."""
+def describe_files(
+    source: str, settings: Data, known: TaskSpec | None = None, lengths: dict[str, int] | None = None
+) -> Description:
+    """For a device's `--data`. Of the errors, only an UnfitError's text may leave the device: others quote cells.
+
+    `lengths` is filled with the rows of each table, by its path.
+    """
     reading = reading_of(settings, known, growing=True)
     tables = agreed([read(path, reading) for path in find(source)], reading, known=bool(known))
+    if lengths is not None:
+        lengths.update({str(table.path): table.rows for table in tables if table.tensor is None})
     table = fitting(tables, known) if known else stack(tables)
     check_names(table, settings.model_copy(update={"categories": [], "values": {}}) if known else settings, whole=False)
     if settings.group and key(settings.group) not in table.columns:

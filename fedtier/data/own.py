@@ -184,7 +184,9 @@ def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
             odd.setdefault((column, what), []).append(name)
     for (column, what), names in odd.items():
         log.warning("column %r %s on %s", column, what, _listed(names))
-    everything = Examples(inputs(cut.whole, cut.spec), cut.y)
+    everything = Examples(
+        inputs(cut.whole, cut.spec), cut.y, None if cut.group is None else from_numpy(cut.group).long()
+    )
 
     def part(rows: Indices) -> Examples:
         return everything.take(rows[cut.usable[rows]])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.notation import agreed, stated
-from fedtier.data.splits.subjects import names_subjects, with_group
+from fedtier.data.splits.subjects import group_numbers, names_subjects, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 
@@ -129,17 +129,36 @@ def warn_of_overlap(public: str, test: str) -> None:
         log.warning("%s is in both data.public and data.test, so the metrics flatter. Keep the two apart", min(both))
 
 
-def file_examples(source: str, spec: TaskSpec, *, growing: bool = False) -> Examples:
-    """Files that are `growing` are a device's, to train on."""
-    found = labelled_files(source, spec, reading_for(spec, growing=growing))
-    if growing:
-        check_no_class_is_lost(found.whole, spec)
-    return tamed(found.rows, found.whole, spec) if growing else found.rows
+def file_examples(
+    source: str,
+    spec: TaskSpec,
+    *,
+    growing: bool = False,
+    grouping: Data | None = None,
+    lengths: Mapping[str, int] | None = None,
+) -> Examples:
+    """Files that are `growing` are a device's, to train on. With `grouping`, its rows get their groups.
+
+    `lengths` has the rows that each table had when the device described it. Any later ones are left out.
+    """
+    reading = reading_for(spec, growing=growing)
+    if grouping and grouping.group:
+        reading = dataclasses.replace(reading, spelt=reading.spelt | {key(grouping.group)})
+    found = labelled_files(source, spec, reading, lengths)
+    if not growing:
+        return found.rows
+    check_no_class_is_lost(found.whole, spec)
+    rows = tamed(found.rows, found.whole, spec)
+    data = grouping and with_group(grouping.model_copy(update={"label": spec.schema.label}), found.whole)
+    group = group_numbers(found.whole, data) if data and key(data.group or "") in found.whole.columns else None
+    return rows if group is None else dataclasses.replace(rows, group=torch.from_numpy(group[found.usable]).long())
 
 
-def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:
+def labelled_files(source: str, spec: TaskSpec, reading: Reading, lengths: Mapping[str, int] | None = None) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
     files = agreed([read(path, reading) for path in find(source)], reading, known=True)
+    if lengths and (described := [table for table in files if str(table.path) in lengths]):  # or the log has rotated
+        files = [take(table, np.arange(min(table.rows, lengths[str(table.path)]))) for table in described]
     whole = fitting(files, spec)
     warn_of_oddities(whole, spec.schema)
     return Labelled(files, whole, *usable_examples(whole, spec))
