@@ -17,6 +17,7 @@ Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], Field(max_length=100_000)]
 Spellings = Annotated[list[str | int | float], Field(max_length=1000)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+Span = Count | Annotated[str, Field(max_length=40)]  # rows, or a duration
 Keep = Positive | Literal["auto", "harmless", "half", "all"]
 Weighting = Literal["examples", "bounded", "equal"]
 StockName = Literal[
@@ -53,6 +54,14 @@ class Data(Section):
     """The column that names a device's edge. Unset: the folders of several files are the sites."""
     group: str | None = None
     """A column, such as a patient's id, whose rows are held out together, or "" for none. Unset: a repeated id."""
+    time: str | None = None
+    """The column that orders a device's rows."""
+    window: Span | None = None
+    """How far the model looks back: a number of rows, or a duration such as "24h"."""
+    horizon: Span | None = None
+    """How far ahead of the window's end its label lies, in rows or as a duration. Unset: at its end."""
+    alarms: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of normal rows that may raise an alarm, which sets the threshold stored with the model."""
     header: Annotated[int, Field(ge=1, le=10**6)] | None = None
     """The header's line in a text file, or its row in a sheet, counted from 1. Unset: it is found."""
     drop: Names = Field(default_factory=list)
