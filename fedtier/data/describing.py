@@ -9,6 +9,7 @@ from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError, MalformedError, UnfitError
 from fedtier.common.task.description import LONGEST_TEXT, MOST_ENTRIES, MOST_TEXTS, WEIGHT, Cohort, Description, Tally
 from fedtier.common.task.examples import Indices
+from fedtier.common.task.schema import DAY
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files import find, read
 from fedtier.data.reading import check_names, fitting, reading_of
@@ -16,7 +17,6 @@ from fedtier.data.schema.encoding import class_keys, column_misfits, labels
 from fedtier.data.schema.fleet import ARRAY, LEVEL, channel_key
 from fedtier.data.schema.grid import CELLS, histogram, shared
 from fedtier.data.schema.inference import (
-    DAY,
     MOST_CATEGORIES,
     channels_of,
     has_categories,

@@ -120,6 +120,10 @@ class Data(Section):
         return all(isinstance(rows, str) or self._is_none(rows) for rows in (self.public, self.test))
 
     @property
+    def has_windows(self) -> bool:
+        return bool(self.window or self.horizon)
+
+    @property
     def has_test(self) -> bool:
         return not self._is_none(self.test)
 

@@ -19,7 +19,7 @@ from fedtier.common.model.traits import Traits, observe
 from fedtier.common.model.trial_step import trial_failure, trial_step
 from fedtier.common.runtime.hardware import CPU, moved_to, processor
 from fedtier.common.runtime.seeds import Stream, derive
-from fedtier.common.task.examples import Examples, Indices, Rows, in_batches
+from fedtier.common.task.examples import Examples, Indices, Rows, Windows, in_batches
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import Supervised, built_in_task
 from fedtier.common.task.task import Task, overrides
@@ -165,7 +165,7 @@ class Model:
     def batch(self, rows: Rows, numbers: Indices) -> Any:
         """Those rows, collated and on the model's device. Lazy rows must be read inside a `Stream`."""
         as_tensors = self.supervised or not overrides(self.task, "collate")
-        if isinstance(rows, Examples):
+        if isinstance(rows, Examples | Windows):
             some = rows.take(numbers)
             if as_tensors:
                 return [self.inputs(some.x), moved_to(some.y, self.device)]

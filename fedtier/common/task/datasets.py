@@ -14,8 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from fedtier.common.errors import InputError
 from fedtier.common.runtime.seeds import Stream, derive
-from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, Rows, in_batches
-from fedtier.common.task.spec import TaskSpec
+from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, Rows, Windows, in_batches
+from fedtier.common.task.spec import BLOCK_VALUES, TaskSpec
 from fedtier.common.task.supervised import LABEL_KEYS, collate_pairs, pair_of, standard_types
 from fedtier.common.task.task import Task, overrides
 from fedtier.common.task.trees import encode_tree
@@ -128,6 +128,10 @@ def pairs_in_parts(rows: Rows, place: str = "the data") -> Iterator[Examples]:
     if isinstance(rows, Examples):
         yield rows
         return
+    if isinstance(rows, Windows):
+        size = max(1, BLOCK_VALUES // max(1, rows.between(0, 1).x.numel()))
+        yield from (rows.between(at, at + size).examples() for at in range(0, max(1, len(rows)), size))
+        return
     for part in _read_in_parts(rows):
         with _pairs_expected(place):
             pairs = _finite(Examples(*(tensor.detach().cpu() for tensor in collate_pairs(part))), place)
@@ -147,6 +151,8 @@ def portable(rows: Rows, spec: TaskSpec) -> Rows:
     """Public rows, read once into a form that can travel to other nodes."""
     if isinstance(rows, Examples):
         return rows
+    if isinstance(rows, Windows):
+        return rows.examples()
     if not spec.own_task:
         empty = Examples(
             torch.empty(0, *spec.shape, dtype=spec.dtype), rows.y.to(torch.int64 if spec.classes else None)

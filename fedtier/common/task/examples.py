@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.errors import InputError, MalformedError
+from fedtier.common.task.log import Log
 from fedtier.common.task.trees import decode_tree
 
 Indices = npt.NDArray[np.int64]
@@ -107,6 +108,37 @@ def _read(source: Indexed, wanted: list[int]) -> list[Any]:
     return rows
 
 
+class Windows(LazyRows):
+    """Windows of logs, which take no room until their inputs are asked for.
+
+    The `sources` are `Log`s, and the `numbers` the rows at which windows end. Public `Examples` may be joined to them.
+    """
+
+    @property
+    def x(self) -> Tensor:
+        """(windows, steps, channels). That is many times the size of the logs, so `take` a batch first."""
+        starts = np.cumsum([0, *map(len, self.sources)])
+        owners = np.searchsorted(starts[1:-1], self.numbers, "right")
+        order = np.argsort(owners, kind="stable")
+        present, firsts = np.unique(owners[order], return_index=True) if len(self) else ([0], np.zeros(1, np.int64))
+        parts = []
+        for owner, rows in zip(present, np.split(self.numbers[order], firsts[1:]), strict=True):
+            source, own = cast(Log | Examples, self.sources[owner]), rows - starts[owner]
+            parts.append(source.inputs(own) if isinstance(source, Log) else source.x.numpy()[own])
+        return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts)[order.argsort()])
+
+    def examples(self) -> Examples:
+        return Examples(self.x, self.y)
+
+    def between(self, start: int, stop: int) -> Self:
+        """As `take`, without a copy."""
+        return type(self)(self.sources, self.numbers[start:stop], self.y[start:stop])
+
+    def read(self, rows: Indices) -> list[Any]:
+        some = self.take(rows)
+        return list(zip(some.x, some.y, strict=True))
+
+
 Rows: TypeAlias = Examples | LazyRows
 
 
@@ -119,7 +151,12 @@ def joined(parts: Sequence[Rows]) -> Rows:
     views = [part if isinstance(part, LazyRows) else LazyRows.of(part, part.y) for part in parts]
     starts = np.cumsum([0, *(sum(map(len, view.sources)) for view in views)])
     numbers = np.concatenate([view.numbers + start for view, start in zip(views, starts, strict=False)])
-    return LazyRows(tuple(source for view in views for source in view.sources), numbers, y)
+    kind = Windows if all(isinstance(part, Windows | Examples) for part in parts) else LazyRows
+    return kind(tuple(source for view in views for source in view.sources), numbers, y)
+
+
+def joined_windows(parts: Sequence[Windows]) -> Windows:
+    return cast(Windows, joined(parts))
 
 
 def in_batches(rows: Rows, size: int) -> list[Indices]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fedtier.common.runtime.seeds import Stream
-from fedtier.common.task.examples import Examples, LazyRows, Rows
+from fedtier.common.task.examples import Examples, LazyRows, Rows, Windows
+from fedtier.common.task.log import Log
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.trees import encode_tree
 
@@ -48,6 +49,12 @@ def _tensors(parts: Iterable[Rows]) -> dict[str, Tensor]:
     for i, part in enumerate(parts):
         if isinstance(part, Examples):
             tensors |= {f"{i}x": part.x, f"{i}y": part.y}
+        elif isinstance(part, Windows):
+            digest = hashlib.sha256(np.ascontiguousarray(part.numbers).data)
+            for log in (source for source in part.sources if isinstance(source, Log)):
+                digest.update(log.time.data)
+                digest.update(log.values.ravel().data)
+            tensors |= {f"{i}x": torch.tensor([*digest.digest()]), f"{i}y": part.y}
         else:
             tensors[f"{i}x"] = torch.tensor([len(part), *(_sampled(part) or b"")])
     return tensors
@@ -55,7 +62,7 @@ def _tensors(parts: Iterable[Rows]) -> dict[str, Tensor]:
 
 def repeatable(rows: Rows) -> bool:
     """Whether reading gives the same again under the same seed. It does not if a transform has its own generator."""
-    return isinstance(rows, Examples) or _sampled(rows) is not None
+    return isinstance(rows, Examples | Windows) or _sampled(rows) is not None
 
 
 def _sampled(rows: LazyRows) -> bytes | None:

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 CLIP = 10.0  # standard deviations: one wild reading must not wreck a step
+DAY = 86_400.0
 
 
 class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -44,6 +45,23 @@ class Notation(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     dates: str = ""  # "dmy" or "mdy", if that is known
 
 
+class Timing(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a device's rows are ordered and, if there are `lags`, how they become windows of (steps, channels).
+
+    The channels are the features' inputs, then a sine and a cosine for each cycle.
+    """
+
+    column: str = ""  # empty: the rows are in order, one second apart
+    owners: tuple[str, ...] = ()  # the columns that tell devices apart, in a file that has them
+    lags: tuple[float, ...] = ()  # how far before the window's end each step lies, from the oldest down to 0
+    timed: bool = False  # the lags are seconds, not rows
+    horizon: float = 0.0  # how far after the window's end its label lies
+    horizon_timed: bool = False
+    step: float = 1.0  # the usual seconds between two rows
+    gap: float = 1.0  # seconds between two rows, above which no window spans both
+    cycles: tuple[float, ...] = ()  # periods in seconds
+
+
 class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     label: str = "label"
     features: tuple[Feature, ...] = ()  # none for images and arrays
@@ -55,11 +73,24 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     header: int | None = None
     notations: tuple[tuple[str, Notation], ...] = ()  # by the key of the column
     fleet_classes: bool = False  # the classes are those that the devices named, which leaves out any that few rows have
+    timing: Timing | None = None
+
+    @property
+    def has_windows(self) -> bool:
+        return bool(self.timing and self.timing.lags)
+
+    @property
+    def past(self) -> slice | None:
+        """The channels of a forecast that hold its label's own past, which is its last feature."""
+        if not (self.timing and self.timing.horizon):
+            return None
+        end = sum(feature.width for feature in self.features)
+        return slice(end - self.features[-1].width, end)
 
     @property
     def is_new(self) -> bool:
         """Whether release 0.1 would refuse it or, for codes with leading zeros, misread it."""
         levels = [*self.levels, *(name for feature in self.features for name in feature.categories)]
-        return bool(self.header or self.notations or self.fleet_classes) or any(
+        return bool(self.header or self.notations or self.fleet_classes or self.timing) or any(
             re.match("0[0-9]", name) for name in levels
         )

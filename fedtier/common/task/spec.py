@@ -63,7 +63,7 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 
     @functools.cached_property
     def coding(self) -> Coding | None:
-        return Coding.of(self.schema.features)
+        return None if self.schema.has_windows else Coding.of(self.schema.features)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -34,11 +34,12 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
     scaling, shape = schema.scaling, spec.shape
     image = (shape[0], shape[1], shape[2]) if (spec.pixel_max or scaling) and len(shape) == 3 else None
     spelt |= {key(schema.label)} if spec.classes else set()
+    owners = frozenset(map(key, schema.timing.owners if schema.timing else ()))
     return Reading(
         schema.missing,
         schema.dates,
         schema.decimal,
-        frozenset(spelt),
+        frozenset(spelt) | owners,
         image=image,
         pixel_max=None if scaling else spec.pixel_max or 255,
         bright=max(scaling.centre) + 2 * max(scaling.scale) if scaling else None,
@@ -47,6 +48,7 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
         header=schema.header,
         names=frozenset(feature.name for feature in schema.features),
         growing=growing,
+        owners=owners,
         notations=dict(schema.notations),
     )
 
@@ -58,11 +60,25 @@ def misfits(table: Table, spec: TaskSpec, *, labelled: bool = True) -> list[str]
         wanted.append(Feature(spec.schema.label, "category" if spec.classes else "number"))
     problems = list(_tensor_misfits(table, spec)) if not spec.schema.features else []
     if absent := [feature.name for feature in wanted if key(feature.name) not in table.columns]:
-        problems.append(lacks(table, absent))
+        problems.append(lacks(table, list(dict.fromkeys(absent))))
     for feature in wanted:
         if column := table.columns.get(key(feature.name)):
             problems += column_misfits(table, column, feature.kind)
-    return problems
+    if (timing := spec.schema.timing) and timing.lags and timing.column:
+        problems += time_misfits(table, timing.column)
+    return list(dict.fromkeys(problems))
+
+
+def time_misfits(table: Table, name: str) -> list[str]:
+    if not (column := table.columns.get(key(name))):
+        return [lacks(table, [name])]
+    if column.texts and (stray := np.flatnonzero((column.codes >= 0) & np.isnan(column.numbers))).size:
+        return [
+            column.doubt
+            or f"{table.place(int(stray[0]))}, column {name!r}: {column.texts[column.codes[stray[0]]]!r:.60} is no "
+            "date and no number of seconds. Correct it, list it in data.missing, or name another column in data.time."
+        ]
+    return [column.doubt] if column.doubt else []
 
 
 def lacks(table: Table, names: Sequence[str]) -> str:

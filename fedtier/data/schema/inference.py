@@ -16,7 +16,7 @@ from torch import Tensor
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
 from fedtier.common.task.examples import Indices
-from fedtier.common.task.schema import Feature, Scaling, Schema
+from fedtier.common.task.schema import DAY, Feature, Scaling, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files.tables.spelling import PADDED, TRUTH
 from fedtier.data.schema.encoding import class_keys, column_misfits, warn_of_twins
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 MOST_CATEGORIES = 100  # of a column; rarer ones count as unseen
 MOST_CLASSES = 10_000
 MOST_CHANNELS = 16
-DAY = 86_400.0
 YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")

@@ -1,6 +1,5 @@
 """The rows of a table that fits its schema, as they are stored for a model."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedtier.common.runtime.threads import each, one_thread_per_operation
+from fedtier.common.task.log import phases
 from fedtier.common.task.schema import CLIP, Feature, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.levels import MISSING, look_up
@@ -60,10 +60,7 @@ def _parts(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
         # Later dates are what a model is used on, and no trend goes on for ever.
         bounded = values.clip(feature.low, feature.high) if feature.kind == "date" else values
         parts = [((bounded - feature.centre) / feature.scale).clip(-CLIP, CLIP)]
-        for period in feature.cycles:
-            turns = values / period
-            angle = ((turns - np.floor(turns)) * math.tau).astype(np.float32)  # far quicker than % and float64's sine
-            parts += [np.sin(angle), np.cos(angle)]
+        parts += phases(values, feature.cycles)
         yield from (np.where(gap, 0, part) for part in parts) if gap.any() else parts
     if feature.gaps:
         yield gap

@@ -1,0 +1,95 @@
+"""From a table that fits its schema to its windows."""
+
+import numpy as np
+import torch
+
+from fedtier.common.errors import InputError
+from fedtier.common.task.examples import Indices, Windows, joined_windows
+from fedtier.common.task.log import PIECE, Log, Values, in_order
+from fedtier.common.task.schema import Schema
+from fedtier.data.schema.inputs import cells_of
+from fedtier.data.schema.levels import MISSING, levels_of
+from fedtier.data.splits.cutting import groups
+from fedtier.data.table import Column, Floats, Table, key
+
+LARGEST = 1e6  # scaled value that a log holds, so that its square fits float32
+
+
+def seconds(column: Column) -> Floats:
+    """Numbers are seconds, unless they are as large as milli-, micro- or nanoseconds since 1970."""
+    return np.asarray(column.numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(column.numbers)))
+
+
+def times_of(table: Table, column: str | None) -> Floats:
+    """With no column for it, a row's time is its number."""
+    return seconds(table.columns[key(column)]) if column else np.arange(table.rows, dtype=np.float64)
+
+
+def values_of(table: Table, schema: Schema) -> Values:
+    """`Log.values`, in the table's order. Each row's depend on that row alone."""
+    values = np.empty((table.rows, len(schema.features)), np.float32)
+    for column, feature, cells in zip(values.T, schema.features, cells_of(table, schema), strict=True):
+        if feature.kind == "category":
+            column[:] = np.where(cells == MISSING, np.nan, cells.clip(-1))
+        else:
+            column[:] = ((cells - feature.centre) / feature.scale).clip(-LARGEST, LARGEST)
+    return values
+
+
+def devices_in(table: Table, schema: Schema) -> Indices:
+    """A number for each row's device, by those of the columns for sites and devices that the table has."""
+    numbers = np.zeros(table.rows, np.int64)
+    for name in schema.timing.owners if schema.timing else ():
+        if key(name) in table.columns:
+            found = levels_of(table.columns[key(name)])
+            numbers = np.unique(numbers * (len(found.keys) + 1) + found.codes, return_inverse=True)[1]
+    return numbers
+
+
+def windows_of(
+    table: Table, schema: Schema, y: np.ndarray | None = None, devices: Indices | None = None
+) -> tuple[Windows, Indices]:
+    """The windows, by device and time, and the table's row at which each ends.
+
+    Without `y` every row ends one, and their labels are zeros. `y` has each row's label as a model learns it, with
+    NaN or a negative class for none. `devices` numbers each row's device, unless the table's columns are to tell.
+    """
+    assert schema.timing
+    time = times_of(table, schema.timing.column)
+    if y is None and np.isnan(time).any():
+        place = table.place(int(np.isnan(time).argmax()))
+        raise InputError(f"{place}, column {schema.timing.column!r}: the time is missing. Fill it in, or drop the row.")
+    rows = np.flatnonzero(~np.isnan(time))
+    devices = (devices_in(table, schema) if devices is None else devices)[rows]
+    return windows_by_device(schema, time, values_of(table, schema), y, [rows[own] for own in groups(devices, 1)])
+
+
+def windows_by_device(
+    schema: Schema, time: Floats, values: Values, y: np.ndarray | None, devices: list[Indices]
+) -> tuple[Windows, Indices]:
+    """The same, from the times and values of a table, and the rows of each device."""
+    parts, ends = [], []
+    for own in [own for own in devices if len(own)] or [np.empty(0, np.int64)]:
+        rows = own[in_order(time[own], values[own], None if y is None else y[own])]
+        log = Log(schema, time[rows], values[rows])
+        parts.append(Windows.of(log) if y is None else labelled(log, y[rows]))
+        ends.append(rows[parts[-1].numbers])
+    return joined_windows(parts), np.concatenate(ends)
+
+
+def labelled(log: Log, y: np.ndarray) -> Windows:
+    """The windows to train or score on. `y` is as for `windows_of`, in the log's order.
+
+    A forecast does without those that lack a part of their past, unless that is most of them.
+    """
+    has_label, complete = np.zeros((2, len(log)), bool)
+    for at in range(0, len(log), PIECE):
+        ends = np.arange(at, min(at + PIECE, len(log)))
+        targets = log.targets(ends)
+        has_label[ends] = (targets >= 0) & (~np.isnan(y[targets]) if y.dtype.kind == "f" else y[targets] >= 0)
+        complete[ends] = has_label[ends] & log.is_complete(ends)
+    ends = np.flatnonzero(complete if log.timing.horizon and 4 * complete.sum() > has_label.sum() else has_label)
+    labels = np.empty(len(ends), y.dtype)
+    for at in range(0, len(ends), PIECE):
+        labels[at : at + PIECE] = y[log.targets(ends[at : at + PIECE])]
+    return Windows((log,), ends, torch.from_numpy(labels))
