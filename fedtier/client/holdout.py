@@ -21,12 +21,17 @@ class DeviceRows:
     reported: Rows  # scored once, at the end, so that no choice flatters the result
 
 
-def divided(rows: Rows, settings: Settings, name: str) -> DeviceRows:
-    """Hold out `client.holdout` of the rows, half for each purpose. At least one row is left to train on."""
+def divided(rows: Rows, settings: Settings, name: str, test: Rows | None = None) -> DeviceRows:
+    """Hold out `client.holdout` of the rows, half for each purpose. At least one row is left to train on.
+
+    A device that has `test` rows reports on those, and steers by all that it holds out.
+    """
     if not (share := settings.client.holdout) or len(rows) < 2:
-        return DeviceRows(rows, rows.none(), rows.none())
+        return DeviceRows(rows, rows.none(), test or rows.none())
     rng = generator(settings.seed, "holdout", name)
     training, held = _parted(rows, share, rng)
+    if test is not None:
+        return DeviceRows(training, held, test)
     # Fewer rows cannot be reported on, so on a small device that purpose comes first.
     reported, steering = _parted(held, min(0.5, 1 - FEWEST_ROWS / max(FEWEST_ROWS, len(held))), rng)
     return DeviceRows(training, steering, reported)

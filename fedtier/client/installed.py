@@ -59,7 +59,7 @@ class Installed:
         child.link.model = digest
         child.hold(final)
 
-    def install(self, child: Child, content: bytes, personal: Callable[[], bytes | None] = lambda: None) -> None:
+    def install(self, child: Child, content: bytes, personal: Callable[[], bytes | None]) -> None:
         """`personal` makes the personal model's file, if any. What is noted is committed with the reply."""
         file, history = child.place.state / MODEL_FILE, _history(child)
         current, issued = file_digest(file), child.link.notice.issued if child.link.notice else 0.0

@@ -1,13 +1,14 @@
 """A device as its parent sees it: a request in, and a reply out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.holdout import DeviceRows, divided
 from fedtier.client.local import Prepared, finish, prepare
-from fedtier.client.personal import personal_weights
+from fedtier.client.personal import personal_weights, with_local
 from fedtier.client.rows import Loader
 from fedtier.client.scoring import parts_of, sums_of
 from fedtier.common.compression.outbox import Outbox
@@ -39,6 +40,8 @@ class DeviceNode:
         self.name, self._source, self._install = name, source, install
         self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
         self._rows: DeviceRows | None = None
+        self.test: Rows | None = None  # to report on in place of held-out rows, where a simulation is given them
+        self._personal: tuple[bytes, Weights] | None = None  # with the digest of the model that it was made of
         self._steering: Sums | None = None  # of the model that it is training on
         self.quality: dict[str, dict[str, float]] = {}  # of the final model on this device
 
@@ -77,25 +80,36 @@ class DeviceNode:
     def personal(self, instruction: TrainInstruction) -> Weights | None:
         """This device's own version of the run's final model. None if the run makes none."""
         setup, client = instruction.setup, instruction.setup.settings.client
-        if isinstance(self._source, ForeignClient) or not (client.personalise or client.local):
+        if not (client.personalise or client.local):
             return None
-        rows = self.rows(setup)
-        return personal_weights(
-            setup.model, instruction.weights, None, rows.training, rows.steering, setup.settings, self.name
-        )
+        if isinstance(self._source, ForeignClient):
+            return self._outbox.starting_weights(instruction)
+        if not self._personal or self._personal[0] != instruction.route.digest:  # it is scored, and then installed
+            rows, local = self.rows(setup), self._outbox.local_values()
+            self._personal = (
+                instruction.route.digest,
+                personal_weights(
+                    setup.model, instruction.weights, local, rows.training, rows.steering, setup.settings, self.name
+                ),
+            )
+        return self._personal[1]
 
     def _steering_sums(self, instruction: TrainInstruction) -> Sums | None:
         if isinstance(self._source, ForeignClient):
-            return self._source.sums(instruction)
-        return sums_of(instruction.setup.model, instruction.weights, self.rows(instruction.setup).steering)
+            return self._source.sums(replace(instruction, weights=self._outbox.starting_weights(instruction)))
+        setup, rows, local = instruction.setup, self.rows(instruction.setup), self._outbox.local_values()
+        weights = with_local(setup.model, instruction.weights, local, rows.training, setup.settings)
+        return sums_of(setup.model, weights, rows.steering)
 
     def _scores(self, instruction: TrainInstruction) -> Reply:
         model, final = instruction.setup.model, instruction.query == Query.SCORE
+        own = self.personal(instruction) if final else None
         if isinstance(self._source, ForeignClient):
-            scores = DeviceScores(Parts(self._source.sums(instruction)))
+            shared = Parts(self._source.sums(instruction))
+            scores = DeviceScores(shared, Parts(self._source.sums(replace(instruction, weights=own)) if own else None))
             reason = f"its client did not evaluate {FEWEST_ROWS} rows"
         else:
-            rows, own = self.rows(instruction.setup), self.personal(instruction) if final else None
+            rows = self.rows(instruction.setup)
             shared = parts_of(model, instruction.weights, rows)
             scores = DeviceScores(shared, parts_of(model, own, rows) if own else Parts())
             reason = f"fewer than {FEWEST_ROWS} rows to report on"
@@ -110,5 +124,5 @@ class DeviceNode:
         if self._rows is None:
             if callable(self._source):
                 self.name, self._source = self._source(setup)
-            self._rows = divided(self._source, setup.settings, self.name)
+            self._rows = divided(self._source, setup.settings, self.name, self.test)
         return self._rows

@@ -22,7 +22,13 @@ def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code:
         def install(instruction: TrainInstruction) -> None:
             setup = instruction.setup
             note_code(place.state, code)
-            installed.install(child, saved_model(setup.model, instruction.weights, setup.settings.model, digest))
+
+            def personal() -> bytes | None:
+                own = device.personal(instruction) or instruction.weights
+                return None if own is instruction.weights else saved_model(setup.model, own, setup.settings.model)
+
+            content = saved_model(setup.model, instruction.weights, setup.settings.model, digest)
+            installed.install(child, content, personal)
 
         def fresh() -> DeviceNode:
             source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store)

@@ -42,6 +42,7 @@ class Trial:
     sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
     paths: dict[str, str | None] = field(default_factory=dict)  # of the devices that are the user's own clients
     told: Census | None = None  # by the devices, where their rows are not simply counted
+    device_tests: dict[str, Rows] = field(default_factory=dict)  # `test` by device, if it was given so
 
     @property
     def census(self) -> Census:

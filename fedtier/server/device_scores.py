@@ -42,7 +42,8 @@ def with_holdout(plan: Plan) -> Settings:
     """The settings as the fleet is told them. Only the server knows whether there are test rows."""
     settings, client = plan.settings, plan.settings.client
     if client.holdout is None and (client.personalise or client.local or not len(plan.test)):
-        return settings.model_copy(update={"client": client.model_copy(update={"holdout": HOLDOUT})})
+        share = HOLDOUT / 2 if plan.has_device_tests else HOLDOUT  # then only the steering half is needed
+        return settings.model_copy(update={"client": client.model_copy(update={"holdout": share})})
     return settings
 
 
@@ -60,7 +61,7 @@ def fleet_scores(
         return scores
     holdout, own_clients = with_holdout(plan).client.holdout, plan.own.client or plan.settings.client.source
     # Users' own clients hold out what they like. Release 0.1 did not ask them, and its fleet may be gone by now.
-    if not (holdout or (holdout is None and own_clients and not folder.released)):
+    if not (holdout or plan.has_device_tests or (holdout is None and own_clients and not folder.released)):
         return None
 
     def ask(weights: Weights | None) -> FleetScores:

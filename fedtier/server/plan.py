@@ -15,6 +15,7 @@ from fedtier.common.config.loading import conflicts, public_users, without_publi
 from fedtier.common.config.settings import BUILT_IN, Architecture, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import build, own_factory
+from fedtier.common.model.local import Local
 from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code, Saved, code_of, load_saved
 from fedtier.common.protocol.own_code import TIERS, OwnCode, own_code
@@ -27,6 +28,7 @@ from fedtier.common.task.examples import Examples, Pools, Rows
 from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.job import check_optimizer
+from fedtier.common.training.statistics import statistics_among
 from fedtier.data.datasets import entries, trial_of_loader, with_clients
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, described, load_trial, settled_by_server
@@ -35,6 +37,7 @@ from fedtier.report.files import read
 from fedtier.server.odd_inputs import sample_of
 
 log = logging.getLogger(__name__)
+DEVICE_TESTS = "devices' test rows"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Plan:
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
     coded: Mapping[str, Sequence[Rows]] = field(default_factory=dict)  # rows with codes, by their fingerprint's key
     device_sample: Examples | None = None  # of the devices' rows, if the server has them
+
+    @property
+    def has_device_tests(self) -> bool:
+        return DEVICE_TESTS in self.fingerprints
 
     def matches(self, key: str, noted: object) -> bool:
         """Whether a RUN's fingerprint is this plan's."""
@@ -165,6 +172,12 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=_sample(trial))
     if problems := list(conflicts(settings)):  # again, now that the data has fixed the topology
         raise InputError(*problems)
+    local = Local.of(model.layout, settings.client.local)
+    if statistics_among(model, local.buffers) and not (pools.shared or trial.test):
+        log.warning(
+            "the server has no rows to estimate the statistics of client.local on, so the RUN's model keeps those that "
+            "it began with. Predict with a device's --state, or give data.public."
+        )
     for tier in TIERS:
         if tier in own.strategies or not names_code(getattr(settings, tier).strategy):  # an edge may load its own
             stock_step(tier, getattr(settings, tier), own.strategies.get(tier))
@@ -181,6 +194,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     if public_users(settings) or (settings.client.whiten and not labelled):
         pools = Pools(*(portable(part, spec) for part in pools.parts))
     rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
+    rows |= {DEVICE_TESTS: [*trial.device_tests.values()]} if trial.device_tests else {}
     fingerprints = {key: fingerprint(*parts) for key, parts in rows.items()} | {
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial)).hex()[:16],

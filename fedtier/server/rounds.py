@@ -62,9 +62,7 @@ class Summary(TypedDict):
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
-    strategy = ServerStrategy.for_fleet(
-        folder.run, with_holdout(plan), plan.model, plan.pools, plan.own, tested=bool(len(plan.test))
-    )
+    strategy = ServerStrategy.for_fleet(folder.run, with_holdout(plan), plan.model, plan.pools, plan.own, plan.test)
     strategy.restore(Scope(folder.store, SERVER_SCOPE))
     # No fingerprint covers a model's code, but a change in that code shows in the test loss.
     if len(plan.test) and (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):

@@ -61,7 +61,8 @@ def simulate(
         model: Training starts from its weights, and leaves them as they are. None: `model.source`.
         train: One dataset, which is divided as `[data]` and `[topology]` say, or a dataset for each device, in a list
             or by name in a dict. None: `data.source`.
-        test: The rows that `metrics` are of.
+        test: The rows that `metrics` are of. With a dataset for each device, as in `train`, `device_metrics` and
+            `personal_metrics` are of each device's own. None: the devices score rows that they hold out.
         public: The public rows. None: `data.public` rows are taken out of a single `train`.
         task: The loss and metrics. Without one, rows are (input, label) pairs: whole-number labels mean
             classification, and others regression.

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from torch import nn
+from torch.utils.data import Dataset
 
 from fedtier.client.foreign import as_client
 from fedtier.common.config.importing import name_of
@@ -16,8 +17,8 @@ from fedtier.common.config.loading import load_settings, resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.protocol.own_code import OwnCode, as_task, without_objects
-from fedtier.common.task.datasets import holds_rows_like, is_dataset, rows_of
-from fedtier.common.task.examples import Rows
+from fedtier.common.task.datasets import holds_rows_like, is_dataset, rows_of, spec_of
+from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.task import Task
 from fedtier.data.datasets import trial_of, with_clients
 from fedtier.data.splits.partition import device_name
@@ -70,10 +71,14 @@ class Arguments:
 
     def _trials(self, checked: Settings, task: Task | None, clients: list[str]) -> Callable[[Settings], Trial]:
         """The datasets are opened once, and divided anew for each seed."""
-        if self.model is None or self.test is None or (self.train is None) == (not clients):
-            raise InputError("with datasets, give model and test together with either train or clients.")
-        test = rows_of(self.test, "test", task)
-        several = self._by_device(test)
+        if self.model is None or (self.train is None) == (not clients):
+            raise InputError("with datasets, give model together with either train or clients.")
+        if clients and self.test is None and self.public is None:
+            raise InputError("clients keep their rows, so give test or public as well, to show what a row is like.")
+        tests = self._tests_by_device(task)
+        test = joined([rows for rows in tests.values() if rows]) if tests else _opened(self.test, "test", task)
+        public = _opened(self.public, "public", task)
+        several = self._by_device(test or public)
         idle: list[str] = [key for key in ("source", "test", "split", "loader") if key in checked.data.model_fields_set]
         idle = [key for key in idle if key != "source" or checked.data.paths().get("source")]
         undividable = several or clients or self.public is not None or isinstance(checked.data.public, str)
@@ -85,20 +90,46 @@ class Arguments:
             train = {name: rows_of(part, f"train[{key!r}]", task) for key, (name, part) in several.items()}
         elif not clients:
             train = rows_of(self.train, "train", task)
-        public = None if self.public is None else rows_of(self.public, "public", task)
 
         def trial(settings: Settings) -> Trial:
-            made = trial_of(settings, task, self.model, train, test, public)
+            made = replace(trial_of(settings, task, self.model, train, test, public), device_tests=tests)
             return with_clients(made, settings, dict.fromkeys(clients)) if clients else made
 
         return trial
 
-    def _by_device(self, test: Rows) -> dict[object, tuple[str, Any]]:
-        """Each device's name and dataset, by its key in `train`. Empty if that is one dataset."""
-        if type(self.train) is not dict and not isinstance(self.train, list | tuple):
+    def _tests_by_device(self, task: Task | None) -> dict[str, Rows]:
+        """Empty if `test` is one dataset."""
+        tests, trains = _several(self.test), _several(self.train)
+        if not tests or not all(is_dataset(part) for _, part in tests.values()):
             return {}
-        parts = self.train.values() if isinstance(self.train, dict) else self.train
-        return _named(self.train) if all(is_dataset(part) or holds_rows_like(part, test) for part in parts) else {}
+        if not trains or not all(is_dataset(part) for _, part in trains.values()):
+            if any(isinstance(part, Dataset) for _, part in tests.values()):
+                raise InputError("test has a dataset for each device, but train has not. Give both so, or neither.")
+            return {}  # its rows are sequences
+        if odd := [key for key in (*trains, *tests) if key not in trains or key not in tests]:
+            lacking = "test" if odd[0] in trains else "train"
+            raise InputError(f"{lacking}[{odd[0]!r}] is missing. Give train and test a dataset for the same devices.")
+        found = {name: rows_of(tests[key][1], f"test[{key!r}]", task) for key, (name, _) in trains.items()}
+        if not any(found.values()):
+            raise InputError("train and test must both have rows.")
+        if not task:
+            spec_of({f"test[{key!r}]": found[name] for key, (name, _) in trains.items() if found[name]}, self.model)
+        return found
+
+    def _by_device(self, like: Rows | None) -> dict[object, tuple[str, Any]]:
+        """Each device's name and dataset, by its key in `train`. Empty if that is one dataset."""
+        parts = _several(self.train)
+        datasets = (is_dataset(part) or (like and holds_rows_like(part, like)) for _, part in parts.values())
+        return parts if all(datasets) else {}
+
+
+def _opened(dataset: Any, place: str, task: Task | None) -> Rows | None:
+    return None if dataset is None else rows_of(dataset, place, task)
+
+
+def _several(given: Any) -> dict[object, tuple[str, Any]]:
+    """As `_named`, for an argument that may hold a dataset for each device."""
+    return _named(given) if type(given) is dict or isinstance(given, list | tuple) else {}
 
 
 def _named(parts: Mapping[Any, Any] | Sequence[Any]) -> dict[object, tuple[str, Any]]:

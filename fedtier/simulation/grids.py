@@ -30,11 +30,14 @@ class Fleet:
     rows: Mapping[str, Rows]
     paths: Mapping[str, str | None]  # of the devices that are the user's own clients
     setups: RunSetups
+    tests: Mapping[str, Rows] = field(default_factory=dict)  # of the devices that were given their own
     _clients: dict[str, ForeignClient] = field(default_factory=dict)
 
     def node(self, name: str, store: Store, kind: Callable[..., DeviceNode] = DeviceNode) -> DeviceNode:
         if not (make := self.setups.own.client):
-            return kind(name, self.rows[name], store, self.setups)
+            node = kind(name, self.rows[name], store, self.setups)
+            node.test = self.tests.get(name)
+            return node
         client = self._clients.setdefault(name, ForeignClient(name, self.paths[name], make))
         return kind(name, client, store, self.setups)
 

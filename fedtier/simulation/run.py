@@ -95,8 +95,8 @@ def _stem(name: str, prefix: str) -> str:
 def _in_process(
     simulation: Simulation, folder: RunFolder, names: Iterable[str], kind: Callable[..., DeviceNode], finish: Finish
 ) -> Grid:
-    plan = simulation.plan
-    fleet = Fleet(simulation.trial.devices, simulation.trial.paths, RunSetups(plan.own, plan.model))
+    plan, trial = simulation.plan, simulation.trial
+    fleet = Fleet(trial.devices, trial.paths, RunSetups(plan.own, plan.model), trial.device_tests)
     devices = [fleet.node(name, Scope(folder.store, device_scope(name)), kind) for name in names]
     return DeviceGrid(devices, together(plan.model, plan.settings.client.batch), finish)
 

@@ -11,6 +11,7 @@ from fedtier.common.aggregation.averaging import (
     WeighByBoundedExamples,
     WeighByExamples,
 )
+from fedtier.common.aggregation.local_statistics import EstimateStatistics
 from fedtier.common.aggregation.publishing import Publish
 from fedtier.common.aggregation.screening import Screen
 from fedtier.common.aggregation.selection import Select
@@ -39,8 +40,10 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
     )
 
 
-def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine: Step | None) -> list[Step]:
-    """In a flat topology the server also does the edge's part."""
+def server_steps(
+    settings: Settings, shared: Rows, way_down: Rate | None, combine: Step | None, test: Rows | None = None
+) -> list[Step]:
+    """In a flat topology the server also does the edge's part. No label of `test` counts."""
     server, edge, flat = settings.server, settings.edge, not settings.topology.edges
     restart = server.keep in ("auto", "harmless")
     return _chosen(
@@ -52,6 +55,7 @@ def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combin
         FineTune(shared, edge.steps, checked=server.screen) if flat and edge.steps and not combine else None,
         Momentum(server.momentum, server.nesterov, restart) if server.momentum else None,
         Shrink() if server.shrink else None,
+        EstimateStatistics(shared or test or shared) if settings.client.local else None,
         KeepFinite(),
         Publish(way_down) if way_down else None,
         RunningAverage() if server.averaging else None,

@@ -309,6 +309,10 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield "client.momentum is SGD's, and has no effect under client.optimizer = 'adamw'. Remove it."
     if settings.client.source and settings.client.proximal:
         yield "client.proximal has no effect on your own clients, which train as they like. Remove it."
+    if settings.client.personalise and settings.client.source:
+        yield "client.personalise needs the devices' rows, which your own clients keep. Remove it."
+    if settings.client.personalise and settings.client.holdout == 0:
+        yield "client.personalise needs held-out rows to judge by. Raise client.holdout, or remove that setting."
     attack = settings.attack
     if attack.kind and settings.client.source:
         yield "attack.kind works on the devices' rows, which your own clients keep. Make some of those bad instead."

@@ -128,8 +128,10 @@ def _share(simulation: Simulation) -> Any:
     try:
         # Pickled apart, because an actor can unpickle it only once it has the modules.
         needed = OwnCode(own.model, own.task, client=own.client)
-        code = ray.cloudpickle.dumps((needed, lazy))  # type: ignore[no-untyped-call]
-        return ray.put((arrays, trial.paths, own_modules() if needed != OwnCode() or lazy else {}, code))
+        code = ray.cloudpickle.dumps((needed, lazy, trial.device_tests))  # type: ignore[no-untyped-call]
+        return ray.put(
+            (arrays, trial.paths, own_modules() if needed != OwnCode() or lazy or trial.device_tests else {}, code)
+        )
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"the model, task or data cannot be pickled for Ray: {error.__cause__ or error}. "
@@ -145,8 +147,8 @@ def _fleet(shared: Any) -> Fleet:
     provide(sources)
     with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only: rows are never written to
         rows = {name: Examples(*map(torch.from_numpy, each)) for name, each in arrays.items()}
-    own, lazy = pickle.loads(code)
-    return Fleet(rows | lazy, paths, RunSetups(own))
+    own, lazy, tests = pickle.loads(code)
+    return Fleet(rows | lazy, paths, RunSetups(own), tests)
 
 
 def actor_resources(machines: Sequence[Mapping[str, float]]) -> dict[str, float]:
