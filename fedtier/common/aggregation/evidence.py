@@ -29,15 +29,23 @@ class Evidence:
 class UpdateEvaluator(ABC):
     """The held rows and the model as it stands."""
 
-    def __init__(self, validation: ValidationSet) -> None:
-        self.validation = validation
+    def __init__(self, validation: ValidationSet, decay: float = 0.0) -> None:
+        self.validation, self._decay = validation, decay
 
     @abstractmethod
     def examine(self, updates: Sequence[Update]) -> list[Evidence]: ...
 
+    def _savings(self, updates: Sequence[Update]) -> Tensor:
+        """(updates, 1): the fall of the weight decay's penalty, to first order, which honest devices also train for."""
+        weights = self.validation.base.parameters
+        along = (u.values @ (weights if u.positions is None else weights[u.positions]) for u in updates)
+        return -self._decay * torch.tensor([[float(x)] for x in along]) if self._decay else torch.zeros(1, 1)
 
-def evaluator_for(validation: ValidationSet) -> UpdateEvaluator:
-    return ByOutputs(validation) if isinstance(validation, SupervisedValidationSet) else ByLosses(validation)
+
+def evaluator_for(validation: ValidationSet, decay: float = 0.0) -> UpdateEvaluator:
+    if isinstance(validation, SupervisedValidationSet):
+        return ByOutputs(validation, decay)
+    return ByLosses(validation, decay)
 
 
 def _means_and_errors(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,6 +87,7 @@ class ByLosses(UpdateEvaluator):
         moved = torch.tensor([float(update.values.any()) for update in updates], dtype=torch.float64)
         effects = relative.square().nanmean(1).sqrt().nan_to_num(1.0) * moved
         centred = gains - gains.mean(1, keepdim=True) if gains.shape[1] > 1 else gains
+        gains = gains + self._savings(updates)
         return _evidence(updates, effects, centred, gains, ahead - validation.base_losses, validation.guessing_loss)
 
 
@@ -91,9 +100,9 @@ class ByOutputs(UpdateEvaluator):
 
     validation: SupervisedValidationSet
 
-    def __init__(self, validation: SupervisedValidationSet) -> None:
+    def __init__(self, validation: SupervisedValidationSet, decay: float = 0.0) -> None:
         # Outputs are (models, outputs, rows) throughout.
-        super().__init__(validation)
+        super().__init__(validation, decay)
         task, y = validation.task, validation.rows.y
         self._shares = validation.row_weights / len(y)
         self._outputs = validation.outputs([validation.unchanged()])
@@ -115,4 +124,5 @@ class ByOutputs(UpdateEvaluator):
         if len(y) > 1:
             change -= (change @ self._shares).unsqueeze(2)
         gains, rises = (self._downhill * change).sum(1), task.losses(self._level + change, y) - self._losses
-        return _evidence(updates, effects, change, gains * weights, rises * weights, task.guessing_loss(y))
+        gains = gains * weights + self._savings(updates)
+        return _evidence(updates, effects, change, gains, rises * weights, task.guessing_loss(y))

@@ -60,7 +60,8 @@ def _evaluator(round: Round, updates: Mapping[str, Update], reputations: Reputat
         majority = ByMajority(ValidationSet(round.model, round.start.weights, round.held), [*updates.values()], trusted)
         reputations.scale, reputations.length = majority.scale(round.id.server), 0.0
         return majority
-    evaluator = evaluator_for(round.validation)
+    client = round.settings.client
+    evaluator = evaluator_for(round.validation, (client.decay or 0.0) if client.optimizer == "sgd" else 0.0)
     if due(reputations.scale, round.id.server):
         reputations.scale = scale_of(evaluator, reference_update(round, round.validation.rows), round.id.server)
     return evaluator
