@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedtier.common.aggregation.scoring import ValidationSet, validation_set
 from fedtier.common.aggregation.verdicts import FAILED_VALIDATION
@@ -75,7 +76,8 @@ class Prepared(Work):
 def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox) -> Prepared:
     validation = self_validation_for(instruction)
     rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
-    unlike = outbox.balance_after(-2 if rejected else 0) < 0 and has_sound_labels(rows, validation.sample)
+    refused = outbox.balance_after(-2 if rejected else 0) < 0
+    unlike = (refused and has_sound_labels(rows, validation.sample)) or defeats_batch_norm(rows, validation.sample)
     whitening = validation.whitening
     if not whitening and whitens_alone(instruction.setup.model.spec):
         whitening = whitening_by(rows, validation, name, *instruction.round_id)
@@ -87,6 +89,15 @@ def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox
 def whitens_alone(spec: TaskSpec) -> bool:
     """Whether a device's own rows can stand in for public ones. In a table they cover only its corner of the inputs."""
     return not spec.schema.features and (len(spec.shape) != 1 or spec.integers or spec.shape[0] > 2 * RANK)
+
+
+def defeats_batch_norm(rows: Rows, sample: ValidationSet) -> bool:
+    """Whether nearly all rows are of one class, unlike the fleet's. BatchNorm takes out what a whole batch shares."""
+    spec, layers = sample.model.spec, sample.model.module.modules()
+    if not spec.classes or not any(isinstance(layer, _BatchNorm) for layer in layers):
+        return False
+    shares = torch.bincount(rows.y, minlength=spec.outputs) / len(rows)
+    return bool(shares.max() > 0.9 and (not spec.prior or spec.prior[shares.argmax()] < 0.6))
 
 
 def has_sound_labels(rows: Rows, sample: ValidationSet) -> bool:
@@ -174,7 +185,7 @@ def finish(prepared: Sequence[Work], trained: Sequence[Trained]) -> list[Reply]:
         passed = validate(validation, [drafted[i].outgoing.update for i in own], setup.settings.client.tolerance)
         for i, valid in zip(own, passed, strict=True):
             one, draft = prepared[i], drafted[i]
-            one.outbox.balance_after(1 if valid else -1)
+            one.outbox.balance_after(1 if valid else -2)
             if valid:
                 one.outbox.sent(one.instruction, draft)
                 replies[i] = Reply(one.instruction.round_id, "update", draft.in_reply(), one.examples)

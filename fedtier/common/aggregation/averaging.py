@@ -34,7 +34,8 @@ class WeighByBoundedExamples(Step):
         if not updates:
             return StepResult(state, updates)
         usual = statistics.median_low(one.examples for one in updates.values()) or 1
-        weights = {name: min(MOST_WEIGHT, max(1 / MOST_WEIGHT, one.examples / usual)) for name, one in updates.items()}
+        least = 1 / MOST_WEIGHT if len(round.held) else 0.0  # liars may set the median only where rows judge them
+        weights = {name: min(MOST_WEIGHT, max(least, max(1, one.examples) / usual)) for name, one in updates.items()}
         return StepResult(state, {name: replace(one, share=one.share * weights[name]) for name, one in updates.items()})
 
 

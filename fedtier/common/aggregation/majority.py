@@ -35,7 +35,7 @@ class ByMajority(UpdateEvaluator):
         cosines = [self._cosine(update, is_peer=True) for update in peers]
         self._median = statistics.median(cosines)
         spread = SD_PER_MAD * statistics.median(abs(cosine - self._median) for cosine in cosines)
-        self._spread = max(spread, LEAST_SPREAD, len(peers) ** -2.0)  # a few peers may be alike by chance
+        self._spread = max(spread, LEAST_SPREAD, 10 / len(peers) ** 3)  # three peers may be alike by chance
 
     def scale(self, server_round: int) -> Scale:
         """Of the median update, which stands in for a reference update."""

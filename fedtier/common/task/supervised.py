@@ -20,6 +20,7 @@ from fedtier.common.task.task import Task
 LABEL_KEYS = ("label", "labels")
 # Full class weights make a few rows of a rare class count like hundreds. Calibration takes over half the job.
 WEIGHTING = 0.5
+MOST_SKEW = 10.0  # times a class's share in the fleet, or its inverse, up to which a device goes by the fleet's shares
 
 Metrics = dict[str, Any]
 
@@ -137,11 +138,13 @@ class Classification(Supervised):
         if not spec.prior and not spec.shares:
             return None, None
         counts = np.bincount(y.numpy(), minlength=spec.outputs) + 0.5
-        if not spec.shares or (spec.prior and own == len(y)):  # with no first sample, nothing else offsets a skew
-            counts += 0.5 * (spec.outputs * np.array(spec.prior) - 1)  # the added rows are in the fleet's mix
-            wanted = 1 / spec.outputs if spec.shares else np.array(spec.prior)
-            offsets = torch.from_numpy(np.log(counts / counts.sum() / wanted, dtype=np.float32))
-            return offsets, torch.ones(len(y)) if spec.shares else None
+        if spec.prior:
+            smoothed = counts + 0.5 * (spec.outputs * np.array(spec.prior) - 1)  # the added rows are in the fleet's mix
+            skew = torch.from_numpy(np.log(smoothed / smoothed.sum() / spec.prior, dtype=np.float32))
+            if not spec.shares:
+                return skew, None
+            if own == len(y) and skew.abs().max() > math.log(MOST_SKEW):  # and no first sample makes up for it
+                return skew + torch.tensor(spec.prior).mul(spec.outputs).log(), torch.ones(len(y))
         # Where a row was recorded often tells something of its class, which balancing each device by itself would
         # lose. So a device goes by its own rows only if nobody knows the fleet's.
         shares = torch.tensor(spec.prior or counts / counts.sum(), dtype=torch.float32)

@@ -153,16 +153,16 @@ def _layer(weight: int, bias: int | None, inputs: Tensor, share: float) -> Layer
     if not 1e-20 < total < math.inf:  # such as behind a layer that starts from zero
         nothing = a.new_zeros(1, width, min(RANK, width))
         return Layer(weight, bias, nothing, nothing, a.new_ones(1, 1, 1))
-    a, total = a / total.sqrt(), 1.0  # only ratios matter, and the products below could overflow
+    a = a / total.sqrt()  # only ratios matter, and the products below could overflow
     # One round of subspace iteration, from some of the inputs themselves, finds the largest directions well enough.
     basis = torch.linalg.qr(a.T @ (a @ a[:: len(a) // rank][:rank].T)).Q
     projected = a @ basis
     values, rotation = torch.linalg.eigh((projected.T @ projected).double())
     values, rotation = values.float().clamp(min=0), rotation.float()
-    rest = (total - values.sum()).clamp(min=0) / max(1, width - rank)  # the mean eigenvalue of the other directions
-    damping = total / width  # the mean eigenvalue
+    rest = (1 - values.sum()).clamp(min=0) / max(1, width - rank)  # the mean eigenvalue of the other directions
+    damping = 1 / width  # the mean eigenvalue
     kept = (rest + damping) / (values + damping)
-    gain = share * total / (values @ kept + rest * (width - rank))
+    gain = share / (values @ kept + rest * (width - rank))
     directions, lacking = (basis @ rotation)[None], (0, min(RANK, width) - rank)  # so that all jobs have one shape
     padded = (functional.pad(part, lacking) for part in (directions, directions * (kept - 1)))
     return Layer(weight, bias, next(padded), next(padded), gain.view(1, 1, 1))
