@@ -31,6 +31,15 @@ Loader = Annotated[
         envvar="FEDTIER_LOADER", metavar="MODULE:FUNCTION", help="What reads FILE, in place of the run's data.loader."
     ),
 ]
+Threshold = Annotated[
+    float | None,
+    typer.Option(
+        envvar="FEDTIER_THRESHOLD",
+        metavar="T",
+        help="Raise an alarm from this anomaly score, or predict the positive class from this probability.",
+        show_default="the model's own",
+    ),
+]
 OwnTask = Annotated[
     str | None,
     typer.Option(
@@ -58,28 +67,32 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", envvar="FEDTIER_PROBABILITIES", help="Add a column for each class.")
     ] = False,
+    threshold: Threshold = None,
     code: Code = None,
     loader: Loader = None,
 ) -> None:
     """Print FILE as CSV, with its columns and row order, plus `prediction`."""
     from fedtier.serving import prediction
 
-    saved = _saved(run, model=code, loader=loader)
+    saved = _saved(run, model=code, loader=loader).with_threshold(threshold)
     prediction.predict(saved, file, sys.stdout, with_probabilities=probabilities, model=code, loader=loader)
 
 
-def evaluate(run: Run, file: File, code: Code = None, task: OwnTask = None, loader: Loader = None) -> None:
+def evaluate(
+    run: Run, file: File, threshold: Threshold = None, code: Code = None, task: OwnTask = None, loader: Loader = None
+) -> None:
     """Print the model's metrics on the labelled rows of FILE, as JSON."""
     from fedtier.common.storage.files import as_json
     from fedtier.serving.prediction import score
 
-    saved = _saved(run, model=code, task=task, loader=loader)
+    saved = _saved(run, model=code, task=task, loader=loader).with_threshold(threshold)
     print(as_json(score(saved, file, model=code, task=task, loader=loader)).decode(), end="")
 
 
 def export(
     run: Run,
     file: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The file to write.", show_default=False)],
+    threshold: Threshold = None,
     code: Code = None,
 ) -> None:
     """Write the model with its preprocessing as ONNX, once ONNX Runtime has given the same answers."""
@@ -87,5 +100,6 @@ def export(
         raise InputError(f"export needs {', '.join(absent)}. Install fedtier with its extra: fedtier[onnx].")
     from fedtier.serving import export as exporting
 
-    exporting.export(_saved(run, model=code).model(code), file)
+    saved = _saved(run, model=code).with_threshold(threshold)
+    exporting.export(saved.model(code), file, saved.threshold)
     print(f"wrote {file}, checked against ONNX Runtime")

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedtier.client.holdout import DeviceRows
 from fedtier.common.compression.update import Weights
+from fedtier.common.model.alarms import histograms, scores_of
 from fedtier.common.model.metrics import outputs_and_labels, row_metrics
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.scores import Parts
@@ -17,11 +18,11 @@ DOMINANT = 0.9  # share of the labels' spread, above which their sums would give
 
 
 def parts_of(model: Model, weights: Weights, rows: DeviceRows) -> Parts:
-    return Parts(sums_of(model, weights, rows.reported), sums_of(model, weights, rows.steering))
+    return Parts(*(sums_of(model, weights, part, ranked=True) for part in (rows.reported, rows.steering)))
 
 
-def sums_of(model: Model, weights: Weights, rows: Rows) -> Sums | None:
-    """None for too few rows."""
+def sums_of(model: Model, weights: Weights, rows: Rows, *, ranked: bool = False) -> Sums | None:
+    """None for too few rows. `ranked` adds the histograms of the scores, which are too large to send every round."""
     if model.supervised and not model.spec.classes:
         rows = _without_dominant_labels(rows)
     if len(rows) < FEWEST_ROWS:
@@ -40,6 +41,7 @@ def sums_of(model: Model, weights: Weights, rows: Rows) -> Sums | None:
         len(y),
         {name: float(each.double().sum()) for name, each in values.items()},
         {name: torch.bincount(each, minlength=model.spec.outputs).tolist() for name, each in classes.items()},
+        histograms(scored) if ranked and (scored := scores_of(model, weights, rows)) else {},
     )
 
 

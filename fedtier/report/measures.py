@@ -55,7 +55,8 @@ ACCURACY, BALANCED = Measure("accuracy", "accuracy"), Measure("balanced_accuracy
 RMSE, R2 = Measure("rmse", "RMSE", percent=False, sign=-1), Measure("r2", "R²")
 BACKDOOR = Measure("attack_success", "backdoor works", sign=-1)
 LOSS = Measure("loss", "loss", percent=False, sign=-1)
-MEASURES = {measure.key: measure for measure in (LOSS, ACCURACY, BALANCED, RMSE, R2, BACKDOOR)}
+ROC_AUC, PR_AUC = Measure("roc_auc", "ROC AUC"), Measure("pr_auc", "PR AUC")
+MEASURES = {measure.key: measure for measure in (LOSS, ACCURACY, BALANCED, ROC_AUC, PR_AUC, RMSE, R2, BACKDOOR)}
 
 
 def as_named(metrics: Iterable[str]) -> list[Measure]:

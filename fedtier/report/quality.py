@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedtier.common.storage.details import Errors
+from fedtier.common.storage.details import Curve, Errors
 from fedtier.report.files import Metrics
 from fedtier.report.html.charts import (
     COLOURS,
@@ -20,7 +20,19 @@ from fedtier.report.html.charts import (
     lines,
 )
 from fedtier.report.html.markup import Content, card, notice, table, tag
-from fedtier.report.measures import ACCURACY, BACKDOOR, BALANCED, LOSS, MEASURES, RMSE, Measure, as_named, measures_in
+from fedtier.report.measures import (
+    ACCURACY,
+    BACKDOOR,
+    BALANCED,
+    LOSS,
+    MEASURES,
+    PR_AUC,
+    RMSE,
+    ROC_AUC,
+    Measure,
+    as_named,
+    measures_in,
+)
 from fedtier.report.record import RunFiles
 from fedtier.report.units import counted, number, percent, size
 
@@ -125,10 +137,21 @@ def further_curves(record: RunFiles) -> Iterator[Content]:
 
 
 def weaknesses(record: RunFiles) -> list[Content]:
-    """Recall by class, or a regression's errors."""
-    if _by_class(last := record.metrics, {}, "recall"):
-        return [_recall(last, record.public_only or {}, _rows(record))]
-    return _errors(record.details.errors, record.details.label) if record.details.errors else []
+    """Recall by class and the precision-recall curve, or a regression's errors."""
+    last, details = record.metrics, record.details
+    cards = [_recall(last, record.public_only or {}, _rows(record))] if _by_class(last, {}, "recall") else []
+    cards += [_precision_and_recall(details.curve, last, _rows(record))] if details.curve else []
+    return cards + (_errors(details.errors, details.label) if details.errors else [])
+
+
+def _precision_and_recall(curve: Curve, metrics: Metrics, among: str) -> Content:
+    axes = (Axis(name, percent, zero=True) for name in ("recall", "precision"))
+    areas = " and ".join(f"{m.label} {m.phrase(m.of(metrics))}" for m in (ROC_AUC, PR_AUC))
+    return card(
+        "Precision against recall",
+        lines([Series("the fleet", curve.points)], next(axes), next(axes), [Level("guessing", curve.share)]),
+        note=f"On the {among}, as the threshold falls: {areas}. The positive class is {curve.positive!r:.60}.",
+    )
 
 
 def _by_class(fleet: Metrics, alone: Metrics, metric: str) -> list[Bar]:

@@ -19,6 +19,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.ranking import positive_class
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import reading_for
 from fedtier.data.table import Column, Table, key
@@ -39,13 +40,13 @@ class _Scoring(nn.Module):
         return outputs.reshape(x.shape[0], -1) if outputs.dim() == 1 else outputs
 
 
-def export(model: Model, file: Path) -> None:
+def export(model: Model, file: Path, threshold: float | None = None) -> None:
     if file.suffix.lower() != ".onnx" or file.is_dir() or not file.parent.is_dir():
         raise InputError(f"{file} cannot be written. Give a name that ends in .onnx, in a folder that exists.")
     # Or ONNX Runtime keeps an identifier in the user's home, and reports to Microsoft. It reads this as it starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    content = _wrapped(_traced(model), model.spec).SerializeToString()
-    _check(content, model.on_cpu())  # a GPU convolves in TF32, whose rounding can exceed the tolerance
+    content = _wrapped(_traced(model), model.spec, threshold).SerializeToString()
+    _check(content, model.on_cpu(), threshold)  # a GPU convolves in TF32, whose rounding can exceed the tolerance
     write_atomically(file, content)
 
 
@@ -80,12 +81,12 @@ def _traced(model: Model) -> onnx.ModelProto:
     return proto
 
 
-def _wrapped(core: onnx.ModelProto, spec: TaskSpec) -> onnx.ModelProto:
+def _wrapped(core: onnx.ModelProto, spec: TaskSpec, threshold: float | None) -> onnx.ModelProto:
     prefix = " "  # no column's name starts with one
     whole = onnx.compose.add_prefix(core, f"{prefix}model/", rename_functions=False)
     body, before, after = whole.graph, graph.Nodes(f"{prefix}before/"), graph.Nodes(f"{prefix}after/")
     inputs = graph.preprocessing(before, spec, body.input[0].name)
-    outputs = graph.postprocessing(after, spec, body.output[0].name)
+    outputs = graph.postprocessing(after, spec, body.output[0].name, threshold)
     nodes = [*before.made, *body.node, *after.made]
     for node in nodes:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
@@ -122,7 +123,7 @@ def _made_up(spec: TaskSpec, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
     return Table(Path(), rows, columns, str, tensor), feed
 
 
-def _check(content: bytes, model: Model) -> None:
+def _check(content: bytes, model: Model, threshold: float | None) -> None:
     import onnxruntime  # type: ignore[import-untyped]
 
     spec, options = model.spec, onnxruntime.SessionOptions()
@@ -138,8 +139,10 @@ def _check(content: bytes, model: Model) -> None:
         if spec.classes:
             best = outputs.topk(min(2, spec.outputs)).values
             clear = (best[:, 0] - best[:, -1] > TOLERANCE).numpy()  # rounding may settle a tie either way
+            if threshold is not None:
+                clear = abs(shares[0][:, positive_class(spec)] - threshold) > TOLERANCE
             agree = np.allclose(shares[0], probabilities(outputs, spec), 0, TOLERANCE) and np.array_equal(
-                predicted[clear], predictions(outputs, spec)[clear]
+                predicted[clear], predictions(outputs, spec, threshold)[clear]
             )
         else:
             agree = np.allclose((predicted - spec.centre) / spec.scale, outputs[:, 0].numpy(), TOLERANCE, TOLERANCE)

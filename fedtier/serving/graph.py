@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from fedtier.common.task.ranking import positive_class
 from fedtier.common.task.schema import CLIP, Feature, Notation, Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.files.tables import spelling
@@ -121,14 +122,20 @@ def preprocessing(add: Nodes, spec: TaskSpec, out: str) -> list[onnx.ValueInfoPr
     return [helper.make_tensor_value_info(ARRAY, kind, [ROWS, *spec.shape])]
 
 
-def postprocessing(add: Nodes, spec: TaskSpec, outputs: str) -> list[onnx.ValueInfoProto]:
+def postprocessing(add: Nodes, spec: TaskSpec, outputs: str, threshold: float | None) -> list[onnx.ValueInfoProto]:
     """From the module's `outputs`. Returns the graph's outputs."""
     if not spec.classes:
         scaled = add("Cast", add("Squeeze", outputs, np.array([1])), to=TensorProto.DOUBLE)
         add("Add", add("Mul", scaled, np.float64(spec.scale)), np.float64(spec.centre), out=PREDICTION)
         return [helper.make_tensor_value_info(PREDICTION, TensorProto.DOUBLE, [ROWS])]
-    add("Gather", np.array(spec.classes, object), add("ArgMax", outputs, axis=1, keepdims=0), out=PREDICTION)
     add("Softmax", add("Add", outputs, log_shares(spec).numpy()), axis=1, out=PROBABILITIES)
+    if threshold is None:
+        chosen = add("ArgMax", outputs, axis=1, keepdims=0)
+    else:
+        yes = np.int64(positive_class(spec))
+        alarm = add("GreaterOrEqual", add("Gather", PROBABILITIES, yes, axis=1), np.float32(threshold))
+        chosen = add("Where", alarm, yes, 1 - yes)
+    add("Gather", np.array(spec.classes, object), chosen, out=PREDICTION)
     return [
         helper.make_tensor_value_info(PREDICTION, TensorProto.STRING, [ROWS]),
         helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, [ROWS, len(spec.classes)]),

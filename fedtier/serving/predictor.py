@@ -17,6 +17,7 @@ from fedtier.common.model.saved import has_one_label, load_for_use
 from fedtier.common.runtime.hardware import processor
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
+from fedtier.common.task.ranking import predicted_classes
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import misfits
@@ -25,7 +26,9 @@ from fedtier.data.table import Table
 from fedtier.serving.rows import array_of, table_of, tensor_table
 
 
-def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> "Predictor":
+def load(
+    run: str | os.PathLike[str], model: nn.Module | str | None = None, threshold: float | None = None
+) -> "Predictor":
     """Open the model of a finished run.
 
     Args:
@@ -33,18 +36,19 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> "
             if it has one, and its `model.safetensors` is the shared one.
         model: For a run that was given its module in Python: such a module, which is left as it is. Or the
             `module:function` of a model whose code has moved.
+        threshold: As for `predict --threshold`. None: the one stored with the model, if any.
     """
-    saved = load_for_use(Path(run))
+    saved = load_for_use(Path(run)).with_threshold(threshold)
     if isinstance(model, nn.Module):
-        return Predictor(saved.fill(copy.deepcopy(model)), saved.spec)
+        return Predictor(saved.fill(copy.deepcopy(model)), saved.spec, saved.threshold)
     if model is not None and not (isinstance(model, str) and ":" in model):
         raise InputError(f"model is {model!r:.80}. Give a torch.nn.Module, or module:function.")
-    return Predictor(saved.module(model), saved.spec)
+    return Predictor(saved.module(model), saved.spec, saved.threshold)
 
 
 class Predictor:
-    def __init__(self, module: nn.Module, spec: TaskSpec) -> None:
-        self.spec, self._device = spec, processor()
+    def __init__(self, module: nn.Module, spec: TaskSpec, threshold: float | None = None) -> None:
+        self.spec, self.threshold, self._device = spec, threshold, processor()
         self._model = None if spec.own_task else Model(module, spec)
         self.module = in_its_precision(module, own_task=spec.own_task).to(self._device).eval()  # with trained weights
 
@@ -64,7 +68,7 @@ class Predictor:
         if not self.is_prediction(outputs):
             return outputs.tolist()
         numbered = spec.classes and spec.classes == tuple(map(str, range(spec.outputs))) and not has_preprocessing(spec)
-        return list((outputs.argmax(1) if numbered else predictions(outputs, spec)).tolist())
+        return list((predicted_classes if numbered else predictions)(outputs, spec, self.threshold).tolist())
 
     def outputs_for(self, table: Table) -> Tensor:
         if problems := misfits(table, self.spec, labelled=False):
@@ -113,8 +117,8 @@ def as_given(rows: Any) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-def predictions(outputs: Tensor, spec: TaskSpec) -> np.ndarray:
+def predictions(outputs: Tensor, spec: TaskSpec, threshold: float | None = None) -> np.ndarray:
     """Classes as the user spelt them, or amounts in the label's units."""
     if spec.classes:
-        return np.asarray(np.array(spec.classes, object)[outputs.argmax(1).numpy()])
+        return np.asarray(np.array(spec.classes, object)[predicted_classes(outputs, spec, threshold).numpy()])
     return (spec.centre + spec.scale * outputs[:, 0].double()).numpy()

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -31,11 +31,12 @@ FORMAT = 2  # adds users' tasks, inputs in bytes and the notation of files. Any 
 _CHECKSUM = re.compile(r',"checksum":"([^"]*)"}$')
 
 
-class Card(msgspec.Struct, frozen=True):
+class Card(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     source: str
     hidden: list[int] | None
     spec: TaskSpec = msgspec.field(name="task")
+    threshold: float | None = None  # the score, or the positive class's probability, from which a row raises an alarm
 
 
 class Code(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,14 +73,16 @@ def note_code(run: Path, code: Code | None) -> None:
         (run / CODE_FILE).unlink(missing_ok=True)
 
 
-def saved_model(model: Model, weights: Weights, architecture: Architecture, like: str = "") -> bytes:
+def saved_model(
+    model: Model, weights: Weights, architecture: Architecture, like: str = "", threshold: float | None = None
+) -> bytes:
     """One file, so that replacing it can never pair new weights with an old description.
 
     Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
     """
     spec = model.spec
-    is_new = spec.own_task or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new
-    card = Card(FORMAT if is_new else 1, architecture.source, architecture.hidden, spec)
+    is_new = spec.own_task or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new or threshold is not None
+    card = Card(FORMAT if is_new else 1, architecture.source, architecture.hidden, spec, threshold)
     tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
     if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):
         return bare
@@ -113,6 +116,19 @@ class Saved:
     architecture: Architecture
     spec: TaskSpec
     tensors: dict[str, Tensor]
+    threshold: float | None = None
+
+    def with_threshold(self, threshold: float | None) -> "Saved":
+        """With the user's threshold, if they give one, in place of the stored one."""
+        if threshold is None:
+            return self
+        if len(self.spec.classes) != 2:
+            raise InputError(
+                "a threshold needs a model of two classes or of anomalies, and this is neither. Leave it out."
+            )
+        if not 0 <= threshold <= 1:
+            raise InputError(f"the threshold {threshold} is no probability. Give a number from 0 to 1.")
+        return replace(self, threshold=threshold)
 
     def noted(self) -> Code:
         try:
@@ -201,4 +217,5 @@ def load_saved(run: Path) -> Saved:
         card = msgspec.json.decode(header, type=Card)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise InputError(f"{file} is damaged, or not fedtier's: {error!r}. Restore it.") from None
-    return Saved(run, Architecture.model_construct(source=card.source, hidden=card.hidden), card.spec, tensors)
+    architecture = Architecture.model_construct(source=card.source, hidden=card.hidden)
+    return Saved(run, architecture, card.spec, tensors, card.threshold)

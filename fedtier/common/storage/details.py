@@ -29,6 +29,14 @@ class Errors(msgspec.Struct, frozen=True):
             raise ValueError("the histogram's borders do not fit its counts")
 
 
+class Curve(msgspec.Struct, frozen=True):
+    """Precision against recall, for two classes and for anomalies with a label."""
+
+    positive: str  # the class that an alarm stands for
+    share: float  # of the rows that are positive, which is the precision of guessing
+    points: list[tuple[float, float]]  # (recall, precision)
+
+
 class Details(msgspec.Struct, frozen=True):
     settings: dict[str, Any] = {}  # those that may change from start to start, and so are not in run.json
     parameters: int = 0
@@ -39,6 +47,7 @@ class Details(msgspec.Struct, frozen=True):
     by_devices: bool = False  # there are no test rows, so the metrics are of rows that the devices hold out
     public_only: dict[str, Any] | None = None  # the metrics of a model trained on the public rows alone
     errors: Errors | None = None  # for regression
+    curve: Curve | None = None  # of the final model
 
     @property
     def rounds(self) -> int | None:

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from fedtier.common.errors import MalformedError
+from fedtier.common.task.ranking import LAST_BIN, Ranking
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import Metrics
 
@@ -21,6 +22,8 @@ BY_CLASS = HITS, ACTUAL, PREDICTED = "hits", "actual", "predicted"
 
 _Name = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)] | Annotated[float, msgspec.Meta(ge=0, le=2**53)]
+_Bin = Annotated[int, msgspec.Meta(ge=-LAST_BIN, le=LAST_BIN)]
+Kind = Literal["positive", "negative", "unlabelled"]
 
 
 class Sums(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -29,6 +32,11 @@ class Sums(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, for
     rows: _Count
     totals: Annotated[dict[_Name, float], msgspec.Meta(max_length=MOST_TOTALS)]  # of a value that each row has
     counts: dict[_Name, list[_Count]] = {}  # histograms of the rows
+    scores: dict[Kind, dict[_Bin, _Count]] = {}  # histograms of the alarm score, for two classes and for anomalies
+
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking.of_histograms(self.scores.get("positive", {}), self.scores.get("negative", {}))
 
     def mean(self, name: str) -> float:
         return self.totals.get(name, math.nan) / self.rows
@@ -65,6 +73,8 @@ def checked(sums: Sums, spec: TaskSpec) -> Sums:
         hits, actual, predicted = (np.array(counts[name], float) for name in BY_CLASS)
         if (hits > np.minimum(actual, predicted)).any() or not np.allclose([actual.sum(), predicted.sum()], sums.rows):
             raise MalformedError("the scores' counts contradict each other")
+    if sums.scores and not math.isclose(sum(sum(each.values()) for each in sums.scores.values()), sums.rows):
+        raise MalformedError("the scores' histograms do not add up to their rows")
     if (counts or LABEL in totals) and any(totals.get(name, 0) < 0 for name in (LOSS, ERROR, LABEL_SQUARED)):
         raise MalformedError("the scores have a negative error")
     return sums
@@ -75,6 +85,7 @@ def added(parts: Iterable[Sums], factors: Iterable[float] | None = None) -> Sums
     rows: float = 0
     totals: dict[str, float] = {}
     counts: dict[str, list[float]] = {}
+    scores: dict[Kind, dict[int, float]] = {}
     each = iter(factors or ())
     for part in parts:
         rows += (factor := next(each, 1)) * part.rows
@@ -82,7 +93,10 @@ def added(parts: Iterable[Sums], factors: Iterable[float] | None = None) -> Sums
             totals[name] = totals.get(name, 0.0) + factor * value
         for name, more in part.counts.items():
             counts[name] = [a + factor * b for a, b in zip(counts.get(name, [0] * len(more)), more, strict=True)]
-    return Sums(rows, totals, counts)
+        for kind, bins in part.scores.items():
+            total = scores.setdefault(kind, {})
+            total |= {place: total.get(place, 0) + factor * count for place, count in bins.items()}
+    return Sums(rows, totals, counts, scores)
 
 
 def _runner_up(values: Sequence[float]) -> float:
@@ -107,13 +121,14 @@ def bounded(parts: Mapping[str, Sums]) -> dict[str, Sums]:
     if LABEL in limits and LABEL_SQUARED in limits:  # a site's mean label may well be the only one far from 0
         limits[LABEL] = math.sqrt(limits[LABEL_SQUARED])
     with_counts = 2 * sum(bool(sums.counts) for sums in parts.values()) > len(parts)
+    with_scores = 2 * sum(bool(sums.scores) for sums in parts.values()) > len(parts)
 
     def within(sums: Sums) -> Sums:
         totals = {}
         for name, limit in limits.items():
             total = _ordered(sums.totals.get(name, usual[name] * sums.rows))
             totals[name] = max(-limit * sums.rows, min(limit * sums.rows, total))
-        kept = Sums(sums.rows, totals, sums.counts if with_counts else {})
+        kept = Sums(sums.rows, totals, sums.counts if with_counts else {}, sums.scores if with_scores else {})
         return kept if sums.rows <= most_rows else added([kept], [most_rows / sums.rows])
 
     return {name: within(sums) for name, sums in parts.items()}
@@ -144,7 +159,7 @@ def metrics_of(sums: Sums | None, spec: TaskSpec) -> Metrics:
     elif LABEL in sums.totals:
         metrics["rmse"], metrics["mae"] = spec.scale * math.sqrt(abs(sums.mean(LOSS))), spec.scale * sums.mean(ERROR)
         metrics["r2"] = 1 - sums.mean(LOSS) / (sums.variance if sums.variance > 1e-12 else 1.0)
-    return metrics
+    return metrics | sums.ranking.areas(FEWEST_ROWS)
 
 
 def figures(metrics: Metrics) -> dict[str, float]:

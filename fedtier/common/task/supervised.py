@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedtier.common.task.ranking import Ranking, log_odds, positive_class, predicted_classes
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.task import Task
 
@@ -49,6 +50,7 @@ def collate_pairs(rows: list[Any]) -> list[Tensor]:
 class Supervised(Task, ABC):
     spec: TaskSpec
     offsets: Tensor | None = None  # (outputs,): added to the outputs in the loss
+    threshold: float | None = None  # for two classes: the positive one's probability from which it is predicted
 
     def collate(self, rows: list[Any]) -> list[Tensor]:
         return collate_pairs(rows)
@@ -105,7 +107,7 @@ class Classification(Supervised):
         return np.asarray(hits @ row_weights.double().numpy() / len(y))
 
     def summary(self, outputs: Tensor, y: Tensor) -> Metrics:
-        classes, predicted = self.spec.classes, outputs.argmax(1)
+        classes, predicted = self.spec.classes, predicted_classes(outputs, self.spec, self.threshold)
         hits, actual, claimed = (
             torch.bincount(t, minlength=len(classes)).tolist() for t in (y[predicted == y], y, predicted)
         )
@@ -113,9 +115,14 @@ class Classification(Supervised):
         return {
             "accuracy": sum(hits) / len(y),
             "balanced_accuracy": sum(recall.values()) / len(recall),
+            **(Ranking.of(*self.ranked(outputs, y)).areas() if len(classes) == 2 else {}),
             "recall": recall,
             "precision": {name: hit / max(1, count) for name, hit, count in zip(classes, hits, claimed, strict=True)},
         }
+
+    def ranked(self, outputs: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """For two classes: each row's score, and whether the row is positive."""
+        return log_odds(outputs, self.spec).numpy(), y.numpy() == positive_class(self.spec)
 
     def guessing_loss(self, y: Tensor) -> float:
         return math.log(self.spec.outputs)
@@ -181,5 +188,5 @@ class Regression(Supervised):
         return outputs.sub_(((outputs - y) @ shares).unsqueeze(2))
 
 
-def built_in_task(spec: TaskSpec) -> Supervised:
-    return Classification(spec) if spec.classes else Regression(spec)
+def built_in_task(spec: TaskSpec, threshold: float | None = None) -> Supervised:
+    return Classification(spec, threshold=threshold) if spec.classes else Regression(spec)

@@ -79,4 +79,5 @@ def _mean(scores: Sequence[Metrics]) -> Metrics:
         if isinstance(first, dict)
         else sum(score[key] for score in scores) / len(scores)  # `fmean` raises on infinities of both signs
         for key, first in scores[0].items()
+        if all(key in score for score in scores)
     }

@@ -1,0 +1,110 @@
+"""How well a score ranks the positive rows above the others, and the threshold that lets a share of them raise alarms.
+
+Every row counts by itself: finding one row of a long fault earns nothing for its other rows.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.common.task.spec import TaskSpec
+
+ROC_AUC, PR_AUC = "roc_auc", "pr_auc"
+BINS_PER_UNIT, LAST_BIN = 32, 512  # of asinh(score), so a bin is 0.03 wide near 0, and 3% wide far from it
+CURVE_POINTS = 100
+# Names that tell which of two classes is the positive one.
+_NEGATIVE = {
+    "0", "-1", "false", "f", "no", "n", "negative", "neg", "none", "absent", "off",
+    "normal", "nominal", "ok", "good", "healthy", "benign", "pass", "ham",
+}  # fmt: skip
+_POSITIVE = {
+    "true", "yes", "y", "positive", "pos", "present", "anomaly", "anomalous", "abnormal", "outlier", "alarm",
+    "fault", "faulty", "fail", "failed", "failure", "bad", "attack", "fraud", "malignant", "spam",
+}  # fmt: skip
+
+Histogram = Mapping[int, float]  # rows by bin
+
+
+def positive_class(spec: TaskSpec) -> int:
+    """Of two: the one whose name says so, or else the rarer one, or else the second."""
+    names = [name.strip().casefold() for name in spec.schema.levels or spec.classes]
+    first, second = ((name in _POSITIVE) - (name in _NEGATIVE) for name in names)
+    if first != second and sorted(names) != ["f", "m"]:
+        return int(second > first)
+    shares = spec.shares or spec.prior
+    return 0 if shares and shares[0] < shares[1] else 1
+
+
+def log_odds(outputs: Tensor, spec: TaskSpec) -> Tensor:
+    """Of the positive class, from (rows, 2), with the class weights undone."""
+    yes = positive_class(spec)
+    prior = math.log(spec.shares[yes] / spec.shares[1 - yes]) if spec.shares else 0.0
+    return outputs[:, yes].double() - outputs[:, 1 - yes].double() + prior
+
+
+def predicted_classes(outputs: Tensor, spec: TaskSpec, threshold: float | None) -> Tensor:
+    """The class with the highest output or, with a threshold, the positive one where its probability reaches that."""
+    if threshold is None:
+        return outputs.argmax(1)
+    yes = positive_class(spec)
+    return torch.where(log_odds(outputs, spec).sigmoid() >= threshold, yes, 1 - yes)
+
+
+def histogram(scores: np.ndarray) -> dict[int, float]:
+    """The bins are the same everywhere, so that histograms add up. A score that is no number counts as the highest."""
+    places = np.floor(np.arcsinh(np.nan_to_num(scores, nan=np.inf)) * BINS_PER_UNIT).clip(-LAST_BIN, LAST_BIN)
+    bins, rows = np.unique(places.astype(np.int64), return_counts=True)
+    return dict(zip(bins.tolist(), rows.tolist(), strict=True))
+
+
+def threshold_of(normal: Histogram, share: float) -> float:
+    """The score that a further normal row exceeds with a chance of `share`, or less if the rows are too few to tell."""
+    above = share * (sum(normal.values()) + 1) - 0.5  # a new row is as likely to fall into any gap between these
+    for place in sorted((place for place, rows in normal.items() if rows), reverse=True):
+        if above < normal[place]:
+            return math.sinh((place + 1 - max(0.0, above) / normal[place]) / BINS_PER_UNIT)
+        above -= normal[place]
+    return math.sinh(min(normal) / BINS_PER_UNIT)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The positive and the negative rows at each score, from the highest score down."""
+
+    positives: np.ndarray
+    negatives: np.ndarray
+
+    @classmethod
+    def of(cls, scores: np.ndarray, positive: np.ndarray) -> Self:
+        levels, places = np.unique(-np.nan_to_num(scores, nan=np.inf), return_inverse=True)
+        return cls(np.bincount(places, positive, len(levels)), np.bincount(places, ~positive, len(levels)))
+
+    @classmethod
+    def of_histograms(cls, positives: Histogram, negatives: Histogram) -> Self:
+        bins = sorted({place for each in (positives, negatives) for place, rows in each.items() if rows}, reverse=True)
+        return cls(*(np.array([each.get(place, 0) for place in bins], float) for each in (positives, negatives)))
+
+    def _precisions(self) -> np.ndarray:
+        return np.asarray(self.positives.cumsum() / (self.positives + self.negatives).cumsum())
+
+    def areas(self, fewest: float = 1) -> dict[str, float]:
+        """Empty unless there are `fewest` rows of each kind. `pr_auc` is the average precision."""
+        positives, negatives = self.positives.sum(), self.negatives.sum()
+        if min(positives, negatives) < fewest:
+            return {}
+        outranking = self.positives.cumsum() - self.positives / 2  # a tie counts as half
+        return {
+            ROC_AUC: float(outranking @ self.negatives / (positives * negatives)),
+            PR_AUC: float(self._precisions() @ self.positives / positives),
+        }
+
+    def curve(self) -> list[tuple[float, float]]:
+        """(recall, precision), where the recall first reaches each of `CURVE_POINTS` even steps."""
+        found = self.positives.cumsum()
+        at = np.unique(np.searchsorted(found, np.linspace(0, found[-1], CURVE_POINTS + 1)[1:]))
+        return list(zip((found[at] / found[-1]).tolist(), self._precisions()[at].tolist(), strict=True))

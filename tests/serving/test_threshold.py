@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+import fedtier
+from tests.ward import rows_of, succeed, train, write
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture
+def pumps(cli):
+    x = np.random.default_rng(0).normal(size=(2, 600))
+    columns = {"x": x[0], "label": np.where(x.sum(0) > 1.5, "leak", "ok")}
+    write("pumps.csv", columns)
+    train(cli, {"data.source": "pumps.csv", "client.holdout": 0.5})
+    return columns
+
+
+def test_a_threshold_decides_alike_in_predict_evaluate_load_and_onnx(cli, pumps):
+    rows = rows_of(succeed(cli, "predict", "run", "pumps.csv", "--probabilities", "--threshold", 0.6).stdout)
+    chances, leaks = np.array([float(row["probability_leak"]) for row in rows]), pumps["label"] == "leak"
+    predicted = [row["prediction"] for row in rows]
+    assert predicted == list(np.where(chances >= 0.6, "leak", "ok")) and len(set(predicted)) == 2
+    assert fedtier.load("run", threshold=0.6).predict([{"x": x} for x in pumps["x"]]) == predicted
+    found = json.loads(succeed(cli, "evaluate", "run", "pumps.csv", "--threshold", 0.6).stdout)
+    assert found["recall"]["leak"] == pytest.approx((chances[leaks] >= 0.6).mean())
+    assert found["roc_auc"] == pytest.approx(roc_auc_score(leaks, chances), abs=1e-4)
+    assert found["pr_auc"] == pytest.approx(average_precision_score(leaks, chances), abs=1e-4)
+    succeed(cli, "export", "run", "model.onnx", "--threshold", 0.6)
+    assert list(onnxruntime.InferenceSession("model.onnx").run(None, {"x": pumps["x"]})[0]) == predicted
+    with open("run/summary.json") as file:
+        assert json.load(file)["device_metrics"]["roc_auc"] == pytest.approx(found["roc_auc"], abs=0.1)
+
+
+@pytest.mark.parametrize("threshold", ["1.5", "-1", "nan"])
+def test_a_threshold_must_be_a_probability(cli, pumps, threshold):
+    result = cli("predict", "run", "pumps.csv", "--threshold", threshold)
+    assert (result.returncode, result.stdout) == (2, "") and "from 0 to 1" in result.stderr
