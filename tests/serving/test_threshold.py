@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,8 +32,8 @@ def test_a_threshold_decides_alike_in_predict_evaluate_load_and_onnx(cli, pumps)
     assert found["pr_auc"] == pytest.approx(average_precision_score(leaks, chances), abs=1e-4)
     succeed(cli, "export", "run", "model.onnx", "--threshold", 0.6)
     assert list(onnxruntime.InferenceSession("model.onnx").run(None, {"x": pumps["x"]})[0]) == predicted
-    with open("run/summary.json") as file:
-        assert json.load(file)["device_metrics"]["roc_auc"] == pytest.approx(found["roc_auc"], abs=0.1)
+    on_devices = json.loads(Path("run/summary.json").read_text())["device_metrics"]
+    assert on_devices["roc_auc"] == pytest.approx(found["roc_auc"], abs=0.1)
 
 
 @pytest.mark.parametrize("threshold", ["1.5", "-1", "nan"])
