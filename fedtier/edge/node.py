@@ -72,7 +72,10 @@ class Edge:
         self._strategy(instruction)
         route, round_id, spec = instruction.route, instruction.round_id, instruction.setup.model.spec
         devices = self._children.for_query(query, round_id, instruction.weights, route.base or b"", route.changes)
-        found = yield from gather(devices, self._roster, functools.partial(read_scores, spec=spec, edge=False))
+        slow = query == Query.SCORE and instruction.setup.settings.client.personalise
+        found = yield from gather(
+            devices, self._roster, functools.partial(read_scores, spec=spec, edge=False), slow=slow
+        )
         scores = {name: each[name] for name, each in found.values.items()}
         if query == Query.SCORE:
             self.quality = quality(scores, spec)

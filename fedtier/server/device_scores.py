@@ -1,17 +1,17 @@
 """The server's side of the scores that devices give on rows of their own."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.protocol.messages import RoundId, pack, unpack
-from fedtier.common.protocol.scores import DeviceScores, Parts, read_scores, reported
+from fedtier.common.protocol.scores import DeviceScores, Parts, credited, read_scores, reported, total_of
 from fedtier.common.storage.names import RunKey
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import FEWEST_ROWS, Sums, bounded, metrics_of, pooled
+from fedtier.common.task.sums import FEWEST_ROWS, Sums, added, metrics_of
 from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.link.flower.queries import gather
@@ -66,7 +66,8 @@ def fleet_scores(
 
     def ask(weights: Weights | None) -> FleetScores:
         children = strategy.for_scoring(RoundId(rounds), weights)
-        found = drive(gather(children, roster, functools.partial(read_scores, spec=spec, edge=edges)), complete)
+        read, slow = functools.partial(read_scores, spec=spec, edge=edges), plan.settings.client.personalise
+        found = drive(gather(children, roster, read, slow=slow and weights is None), complete)
         # Of a name that two edges pass on, the one counts through which it last trained.
         passed = [(edge, name, each) for edge, devices in found.values.items() for name, each in devices.items()]
         passed.sort(key=lambda one: (one[1], folder.totals.edges.get(one[1]) == one[0]))
@@ -76,7 +77,7 @@ def fleet_scores(
         return FleetScores(rounds, final, sites, {name: unscored[name] for name in sorted(unscored.keys() - final)})
 
     scores = ask(None)
-    if (plan.settings.client.local or not len(plan.test)) and (total := pooled(reported(scores.final, "shared"))):
+    if (plan.settings.client.local or not len(plan.test)) and (total := total_of(scores.final, "shared")):
         if plan.settings.model.start or not device_gate.can_tell_guessing(total):
             scores.first = ask(plan.model.initial).final
         if not len(plan.test) and (weights := public_only()):
@@ -97,31 +98,33 @@ def objection(scores: FleetScores, plan: Plan) -> str | None:
 
 
 def fleet_metrics(devices: Mapping[str, DeviceScores], spec: TaskSpec) -> Metrics:
-    return metrics_of(pooled(reported(devices, "shared")), spec)
+    return metrics_of(total_of(devices, "shared"), spec)
 
 
 def summarised(scores: FleetScores, model: str, spec: TaskSpec) -> Metrics:
     """The fleet's metrics of the `shared` or the `personal` model, with its sites and devices beneath."""
-    devices, by_site = reported(scores.final, model), dict[str, dict[str, Sums]]()
-    if not devices:
+    if not (claimed := reported(scores.final, model)):
         return {}
-    for name in sorted(devices.keys() & scores.sites):
-        by_site.setdefault(scores.sites[name], {})[name] = devices[name]
+    counted, by_site = credited(claimed), dict[str, list[Sums]]()
+    for name in sorted(counted.keys() & scores.sites):
+        by_site.setdefault(scores.sites[name], []).append(counted[name])
 
-    def together(parts: Mapping[str, Sums]) -> Metrics:
-        total = pooled(parts)
-        return metrics_of(total, spec) | {"rows": round(total.rows) if total else 0}
+    def together(parts: Iterable[Sums]) -> Metrics:
+        return metrics_of(total := added(parts), spec) | {"rows": round(total.rows)}
 
-    capped = bounded(devices)
     # A device's own names for its metrics are shown only if the fleet shares them.
-    own = {name: msgspec.structs.replace(sums, totals=_among(sums, capped[name])) for name, sums in devices.items()}
-    return together(devices) | {
+    own = {name: msgspec.structs.replace(sums, totals=_among(sums, counted[name])) for name, sums in claimed.items()}
+    return together(counted.values()) | {
         "sites": {site: together(parts) for site, parts in sorted(by_site.items())},
         "devices": {
-            name: together({name: sums}) | ({"site": scores.sites[name]} if name in scores.sites else {})
+            name: together([sums]) | ({"site": scores.sites[name]} if name in scores.sites else {})
             for name, sums in own.items()
         },
-        "capped": [name for name, sums in own.items() if sums.totals != _among(capped[name], sums)],
+        "capped": [
+            name
+            for name, sums in own.items()
+            if (sums.rows, sums.totals) != (counted[name].rows, _among(counted[name], sums))
+        ],
         "unscored": scores.unscored,
     }
 

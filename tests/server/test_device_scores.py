@@ -14,6 +14,7 @@ from fedtier.common.config.loading import load_settings
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.messages import Reply, pack, squeeze
 from fedtier.common.task.examples import joined
+from fedtier.link.flower.poll import Poll
 from fedtier.server.device_scores import with_holdout
 from fedtier.simulation.run import load
 from tests.builders import PLAIN, assignments, history, model_bytes, scalar, targets
@@ -108,6 +109,19 @@ def test_a_device_that_sends_nonsense_costs_only_its_own_scores(tmp_path, monkey
     assert list(scores["unscored"]) == ["device-0"] and len(scores["devices"]) == 3
 
 
+@pytest.mark.parametrize("personalise", [False, True])
+def test_every_parent_allows_for_the_time_that_personalising_takes(tmp_path, monkeypatch, personalise):
+    slow = []
+
+    def noted(*arguments, **options):
+        slow.append((poll := Poll(*arguments, **options)).slow)
+        return poll
+
+    monkeypatch.setattr("fedtier.link.flower.queries.Poll", noted)
+    train(tmp_path, {"server.rounds": 1, "topology.devices": 2, "client.personalise": personalise})
+    assert slow == [personalise] * 3  # the server and both edges
+
+
 class Unscoring(NumPyClient):
     def fit(self, parameters, config):
         return [parameters[0] + 1], 10, {}
@@ -127,3 +141,27 @@ def test_users_own_clients_score_with_their_evaluate(tmp_path):
     scores = result.summary["device_metrics"]
     assert (scores["loss"], scores["size"], scores["rows"]) == (3, pytest.approx(500 / 30), 30)
     assert list(scores["unscored"]) == ["c", "d"]
+
+
+class Claiming(Unscoring):
+    def __init__(self, loss, rows):
+        self.claim = loss, rows, {}
+
+    def evaluate(self, parameters, config):
+        return self.claim
+
+
+@pytest.mark.parametrize(
+    ("claim", "loss", "rows", "capped"),
+    [
+        ((1.0, 180), 220 / 200, 200, []),  # a large site
+        ((50.0, 10), 540 / 30, 30, []),  # one that the model serves badly
+        ((0.0, 10**9), 40 / 40, 40, ["c"]),
+        ((float("nan"), 10), 120 / 30, 30, ["c"]),
+    ],
+)
+def test_the_fleets_figures_are_exact_unless_a_device_is_beyond_belief(tmp_path, claim, loss, rows, capped):
+    clients = {"a": Claiming(2.0, 10), "b": Claiming(2.0, 10), "c": Claiming(*claim)}
+    result = fedtier.simulate(scalar(2), test=targets(3), clients=clients, settings=PLAIN, out=tmp_path, progress=False)
+    scores = result.summary["device_metrics"]
+    assert (scores["loss"], scores["rows"], scores["capped"]) == (pytest.approx(loss), rows, capped)

@@ -7,9 +7,10 @@ from fedtier.common.aggregation.verdicts import Name
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.messages import Wire, unpack, unsqueeze
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import Sums, checked, figures, metrics_of, pooled
+from fedtier.common.task.sums import Sums, added, bounded, checked, figures, metrics_of, pooled
 
 MAX_SCORES = 1 << 26  # bytes of an edge's, unpacked
+BEYOND_BELIEF = 25  # times the limits that `bounded` sets
 
 
 class Parts(Wire, frozen=True):
@@ -54,6 +55,25 @@ def reported(devices: Mapping[str, DeviceScores], model: str) -> dict[str, Sums]
     return {name: sums for name, scores in devices.items() if (sums := getattr(scores, model).reported)}
 
 
+def credited(devices: Mapping[str, Sums]) -> dict[str, Sums]:
+    """For figures that decide nothing. Honest devices differ widely, so only sums beyond belief are capped."""
+
+    def believed(sums: Sums, capped: Sums) -> Sums:
+        shared = sums.totals.keys() & capped.totals.keys()
+        near = (abs(sums.mean(name)) <= BEYOND_BELIEF * abs(capped.mean(name)) for name in shared)
+        if sums.rows > BEYOND_BELIEF * capped.rows or not all(near):
+            return capped
+        totals = {name: sums.totals.get(name, capped.mean(name) * sums.rows) for name in capped.totals}
+        return Sums(sums.rows, totals, sums.counts if capped.counts else {})
+
+    return {name: believed(devices[name], capped) for name, capped in sorted(bounded(devices).items())}
+
+
+def total_of(devices: Mapping[str, DeviceScores], model: str) -> Sums | None:
+    """Of the `shared` or the `personal` model on all reported rows."""
+    return added(found.values()) if (found := credited(reported(devices, model))) else None
+
+
 def quality(devices: Mapping[str, DeviceScores], spec: TaskSpec) -> dict[str, dict[str, float]]:
     """By model, the figures of these devices together."""
-    return {model: figures(metrics_of(pooled(reported(devices, model)), spec)) for model in ("shared", "personal")}
+    return {model: figures(metrics_of(total_of(devices, model), spec)) for model in ("shared", "personal")}

@@ -21,9 +21,12 @@ MAX_ASKS = 4  # a child may lack the run set-up, the frozen weights and the mode
 
 
 class Poll:
-    def __init__(self, children: Asked, nodes: Mapping[str, int], wanted: str = "update") -> None:
-        """`wanted` is what the log calls a good answer."""
+    def __init__(
+        self, children: Asked, nodes: Mapping[str, int], wanted: str = "update", *, slow: bool = False
+    ) -> None:
+        """`wanted` is what the log calls a good answer. A `slow` one takes far more work than a round does."""
         self._children, self.reply_limit, self._wanted = children, children.reply_limit, wanted
+        self.slow = slow
         self.nodes: dict[str, int] = {}
         self.answers: dict[str, Answer] = {}
         self.waiting: set[str] = set()  # asked or still to be asked, and not answered

@@ -33,9 +33,11 @@ class Gathered(Generic[T]):
         return Reply(round_id, "sums", verdicts=verdicts, sums=squeeze(pack(total)))
 
 
-def gather(children: Asked, roster: Mapping[str, int], read: Callable[[bytes, str], T]) -> Exchange[Gathered[T]]:
+def gather(
+    children: Asked, roster: Mapping[str, int], read: Callable[[bytes, str], T], *, slow: bool = False
+) -> Exchange[Gathered[T]]:
     """`read` is given a child's sums and its name, and raises MalformedError."""
-    poll = Poll(children, roster, "sums")
+    poll = Poll(children, roster, "sums", slow=slow)
     yield poll
     values, refused, below = dict[str, T](), [], []
     for name, answer in sorted(poll.answers.items()):

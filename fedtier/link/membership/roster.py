@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 TICK = 0.2  # seconds between looks at the clock and at who has joined
 STRAGGLER = 4  # with no deadline set, a child may take so many times as long as the faster half did
 LONGEST_SUSPENSION = 3600.0
+SLOW_WORK = 1800.0  # seconds that a connected child is given for a slow poll, whatever the deadline of a round
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ class Roster:
 
     def complete(self, poll: Poll, rules: Rules) -> None:
         """Return when all have answered or at the deadline, but never below the quorum."""
+        if poll.slow:
+            rules = Rules(None, rules.quorum, max(SLOW_WORK, rules.deadline or 0) + rules.least)
         asked, began, half = [self.grid.peers[name] for name in poll.nodes], time.monotonic(), None
         self.grid.reply_limit, self.refusals = poll.reply_limit, {}
         unpaused = looked = 0.0

@@ -42,8 +42,8 @@ class Site:
     def admits(self, *names):
         until(lambda: self.roster.wait() or set(names) <= self.roster.members.keys(), 20)
 
-    def round(self, deadline=None, quorum=0.3, least=10):
-        poll, self._end = Poll(Children(), self.roster.members), time.monotonic() + 20
+    def round(self, deadline=None, quorum=0.3, least=10, slow=False):
+        poll, self._end = Poll(Children(), self.roster.members, slow=slow), time.monotonic() + 20
         self.roster.complete(poll, Rules(deadline, quorum, least))
         return {verdict.node: verdict.verdict for verdict in poll.verdicts([])}
 
@@ -90,6 +90,15 @@ def test_a_child_that_is_back_within_the_deadline_is_waited_for(wires):
     site.leave("b")
     threading.Timer(0.5, lambda: setattr(site, "links", site.links | {"b": wires.child(site.grid, "b")})).start()
     assert site.round(deadline=15) == {"a": "kept", "b": "kept"}
+
+
+@pytest.mark.parametrize("deadline", [0.1, None])
+def test_slow_work_is_awaited_beyond_the_deadline_unless_the_child_has_gone(wires, hurried, deadline):
+    site = Site(wires, "abc")
+    site.leave("c")
+    del site.says["b"]
+    threading.Timer(1, site.says.update, kwargs={"b": b"kept"}).start()
+    assert site.round(deadline, least=0.1, slow=True) == {"a": "kept", "b": "kept", "c": "missing"}
 
 
 def test_with_no_deadline_an_absent_child_is_given_up(wires, hurried):
