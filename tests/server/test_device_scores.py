@@ -5,7 +5,9 @@ import re
 
 import pytest
 import safetensors.torch
+import torch
 from flwr.client import NumPyClient
+from torch.utils.data import TensorDataset
 
 import fedtier
 from fedtier.client.holdout import divided
@@ -17,7 +19,7 @@ from fedtier.common.task.examples import joined
 from fedtier.link.flower.poll import Poll
 from fedtier.server.device_scores import with_holdout
 from fedtier.simulation.run import load
-from tests.builders import PLAIN, assignments, history, model_bytes, scalar, targets
+from tests.builders import PLAIN, assignments, blobs, history, model_bytes, network, scalar, targets
 
 UNTESTED = {
     "preset": "fedavg",
@@ -141,6 +143,14 @@ def test_users_own_clients_score_with_their_evaluate(tmp_path):
     scores = result.summary["device_metrics"]
     assert (scores["loss"], scores["size"], scores["rows"]) == (3, pytest.approx(500 / 30), 30)
     assert list(scores["unscored"]) == ["c", "d"]
+
+
+def test_unequal_devices_give_the_figures_of_their_rows_together(tmp_path):
+    rows = [TensorDataset(x, y % 2) for size in (30, 600) for x, y in [blobs(size).tensors]]
+    model = network().append(torch.nn.Linear(3, 2))
+    summary = fedtier.simulate(model, rows, rows, settings=PLAIN, out=tmp_path, progress=False).summary
+    for name in ("loss", "accuracy", "roc_auc"):
+        assert summary["device_metrics"][name] == pytest.approx(summary["metrics"][name], abs=0.002)
 
 
 class Claiming(Unscoring):
