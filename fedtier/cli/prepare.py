@@ -26,6 +26,17 @@ def init(
     site: Annotated[
         str | None, typer.Option(envvar="FEDTIER_SITE", metavar="COLUMN", help="The column naming a device's edge.")
     ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(envvar="FEDTIER_TIME", metavar="COLUMN", help="The column that orders the rows."),
+    ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(envvar="FEDTIER_WINDOW", metavar="W", help="How far to look back, as 12 or 24h."),
+    ] = None,
+    horizon: Annotated[
+        str | None, typer.Option(envvar="FEDTIER_HORIZON", metavar="H", help="How far to forecast, as 1 or 6h.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Look at DATA, and print a commented CONFIG for it."""
@@ -34,7 +45,10 @@ def init(
     from fedtier.onboarding.config_text import toml
     from fedtier.onboarding.init import first_config
 
-    named = {"source": data, "label": None if data in BUILT_IN else label, "device": device, "site": site}
+    named: dict[str, object] = {"source": data, "label": None if data in BUILT_IN else label}
+    named |= {"device": device, "site": site, "time": time}
+    for name, span in (("window", window), ("horizon", horizon)):
+        named[name] = int(span) if span and span.isdecimal() and len(span) < 19 else span
     given = [f"data.{name}={toml(value)}" for name, value in named.items() if value is not None]
     print(first_config(load_settings(None, [*given, *(overrides or [])])), end="")
 

@@ -1,15 +1,19 @@
 """Which of a device's rows are kept out of training, to score models on."""
 
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from fedtier.common.config.settings import Settings
 from fedtier.common.runtime.seeds import generator
-from fedtier.common.task.examples import Examples, Rows
+from fedtier.common.task.examples import Examples, Rows, Windows
+from fedtier.common.task.log import Log
 from fedtier.common.task.sampling import strata
 from fedtier.common.task.sums import FEWEST_ROWS
-from fedtier.data.splits.grouped import holdout
+from fedtier.data.splits.grouped import holdout, last_rows
 
 
 @dataclass(frozen=True)
@@ -21,20 +25,59 @@ class DeviceRows:
     reported: Rows  # scored once, at the end, so that no choice flatters the result
 
 
-def divided(rows: Rows, settings: Settings, name: str, test: Rows | None = None) -> DeviceRows:
+def divided(rows: Rows, settings: Settings, name: str, test: Rows | None = None, *, timed: bool = False) -> DeviceRows:
     """Hold out `client.holdout` of the rows, half for each purpose. At least one row is left to train on.
 
-    A device that has `test` rows reports on those, and steers by all that it holds out.
+    A device that has `test` rows reports on those, and steers by all that it holds out. Rows that are `timed` are in
+    order, and the last ones are held out.
     """
     if not (share := settings.client.holdout) or len(rows) < 2:
         return DeviceRows(rows, rows.none(), test or rows.none())
     rng = generator(settings.seed, "holdout", name)
-    training, held = _parted(rows, share, rng)
+    training, held = _last_block(rows, share) if timed else _parted(rows, share, rng)
     if test is not None:
         return DeviceRows(training, held, test)
     # Fewer rows cannot be reported on, so on a small device that purpose comes first.
-    reported, steering = _parted(held, min(0.5, 1 - FEWEST_ROWS / max(FEWEST_ROWS, len(held))), rng)
-    return DeviceRows(training, steering, reported)
+    spare = min(0.5, 1 - FEWEST_ROWS / max(FEWEST_ROWS, len(held)))
+    if not timed:
+        reported, steering = _parted(held, spare, rng)
+        return DeviceRows(training, steering, reported)
+    steering, reported = _last_block(held, 1 - spare) if spare else (held, held.none())
+    return DeviceRows(training, steering, reported) if len(reported) else DeviceRows(training, reported, held)
+
+
+def _last_block(rows: Rows, share: float) -> tuple[Rows, Rows]:
+    """The rest, and about the last `share`. That is empty if it would leave no rest."""
+    if isinstance(rows, Windows):
+        bounds = np.searchsorted(rows.numbers, np.cumsum([0, *map(len, rows.sources)], dtype=rows.numbers.dtype))
+        pairs = [_last_windows(rows, source, span, share) for source, span in enumerate(pairwise(bounds.tolist()))]
+        rest, last = (_among(rows, spans) for spans in zip(*pairs, strict=True))
+        return rest, last
+    group = rows.group.numpy() if isinstance(rows, Examples) and rows.group is not None else None
+    chosen = last_rows([np.arange(len(rows))], group, share)
+    chosen = last_rows([np.arange(len(rows))], None, share) if chosen.all() else chosen
+    chosen &= not chosen.all()
+    return rows.take(np.flatnonzero(~chosen)), rows.take(np.flatnonzero(chosen))
+
+
+def _last_windows(rows: Windows, source: int, span: tuple[int, int], share: float) -> tuple[range, range]:
+    """Of those of one log. The rest ends where its labels would lie within the first window that is held out."""
+    log, offset, (start, stop) = rows.sources[source], sum(map(len, rows.sources[:source])), span
+    first = stop - round(share * (stop - start))
+    assert isinstance(log, Log)
+
+    def end_of(window: int) -> np.ndarray:
+        return rows.numbers[window : window + 1] - offset
+
+    begins = log.time[log.rows(end_of(first))[0, 0]] if first < stop else np.inf
+    count = bisect.bisect_left(range(start, first), begins, key=lambda w: log.time[log.targets(end_of(w))[0]])
+    return (range(start, start + count), range(first, stop)) if count else (range(start, stop), range(stop, stop))
+
+
+def _among(rows: Windows, spans: Sequence[range]) -> Windows:
+    if len(spans) == 1:  # a long log's windows are not copied
+        return rows.between(spans[0].start, spans[0].stop)
+    return rows.take(np.concatenate([np.arange(span.start, span.stop) for span in spans]))
 
 
 def _parted(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:

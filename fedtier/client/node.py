@@ -10,7 +10,7 @@ from fedtier.client.holdout import DeviceRows, divided
 from fedtier.client.local import Prepared, finish, prepare
 from fedtier.client.personal import personal_weights, with_local
 from fedtier.client.rows import Loader
-from fedtier.client.scoring import parts_of, sums_of
+from fedtier.client.scoring import parts_of, persistence_of, sums_of
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import Weights
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
@@ -111,7 +111,7 @@ class DeviceNode:
         else:
             rows = self.rows(instruction.setup)
             shared = parts_of(model, instruction.weights, rows)
-            scores = DeviceScores(shared, parts_of(model, own, rows) if own else Parts())
+            scores = DeviceScores(shared, parts_of(model, own, rows) if own else Parts(), persistence_of(model, rows))
             reason = f"fewer than {FEWEST_ROWS} rows to report on"
         if not scores.shared.reported:
             return Reply(instruction.round_id, "abstained", reason=reason)
@@ -124,5 +124,6 @@ class DeviceNode:
         if self._rows is None:
             if callable(self._source):
                 self.name, self._source = self._source(setup)
-            self._rows = divided(self._source, setup.settings, self.name, self.test)
+            timed = setup.model.spec.schema.timing is not None
+            self._rows = divided(self._source, setup.settings, self.name, self.test, timed=timed)
         return self._rows

@@ -9,10 +9,12 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.model.alarms import histograms, scores_of
 from fedtier.common.model.metrics import outputs_and_labels, row_metrics
 from fedtier.common.model.model import Model
+from fedtier.common.model.persistence import unchanged
 from fedtier.common.protocol.scores import Parts
 from fedtier.common.task import sums
 from fedtier.common.task.examples import Rows
 from fedtier.common.task.sums import FEWEST_ROWS, Sums
+from fedtier.common.task.supervised import Supervised
 
 DOMINANT = 0.9  # share of the labels' spread, above which their sums would give one label away
 
@@ -23,16 +25,30 @@ def parts_of(model: Model, weights: Weights, rows: DeviceRows) -> Parts:
 
 def sums_of(model: Model, weights: Weights, rows: Rows, *, ranked: bool = False) -> Sums | None:
     """None for too few rows. `ranked` adds the histograms of the scores, which are too large to send every round."""
-    if model.supervised and not model.spec.classes:
-        rows = _without_dominant_labels(rows)
-    if len(rows) < FEWEST_ROWS:
+    if len(rows := _scored(model, rows)) < FEWEST_ROWS:
         return None
-    if not (task := model.supervised):
+    if not model.supervised:
         return of_means(len(rows), {k: float(v.double().mean()) for k, v in row_metrics(model, weights, rows).items()})
-    outputs, y = outputs_and_labels(model, weights, rows)
+    found = _of_outputs(model.supervised, *outputs_and_labels(model, weights, rows))
+    scored = scores_of(model, weights, rows) if ranked else None
+    return Sums(found.rows, found.totals, found.counts, histograms(scored)) if scored else found
+
+
+def persistence_of(model: Model, rows: DeviceRows) -> Parts:
+    """On the same rows as the model."""
+    if not model.supervised or not model.spec.schema.past or len(some := _scored(model, rows.reported)) < FEWEST_ROWS:
+        return Parts()
+    return Parts(_of_outputs(model.supervised, unchanged(model.spec, some), some.y))
+
+
+def _scored(model: Model, rows: Rows) -> Rows:
+    return _without_dominant_labels(rows) if model.supervised and not model.spec.classes else rows
+
+
+def _of_outputs(task: Supervised, outputs: Tensor, y: Tensor) -> Sums:
     values: dict[str, Tensor] = {sums.LOSS: task.losses(outputs, y)}
     classes: dict[str, Tensor] = {}
-    if model.spec.classes:
+    if task.spec.classes:
         predicted = outputs.argmax(1)
         classes = {sums.HITS: y[predicted == y], sums.ACTUAL: y, sums.PREDICTED: predicted}
     else:
@@ -40,8 +56,7 @@ def sums_of(model: Model, weights: Weights, rows: Rows, *, ranked: bool = False)
     return Sums(
         len(y),
         {name: float(each.double().sum()) for name, each in values.items()},
-        {name: torch.bincount(each, minlength=model.spec.outputs).tolist() for name, each in classes.items()},
-        histograms(scored) if ranked and (scored := scores_of(model, weights, rows)) else {},
+        {name: torch.bincount(each, minlength=task.spec.outputs).tolist() for name, each in classes.items()},
     )
 
 

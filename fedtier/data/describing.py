@@ -28,9 +28,11 @@ from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.notation import STYLES, agreed
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS, why_personal
+from fedtier.data.splits.chronology import with_time
 from fedtier.data.splits.subjects import group_numbers, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Column, Table, key
+from fedtier.data.timing import pace_of
 
 LONGEST_LEVEL = LONGEST_TEXT - len(LEVEL)
 FEW_NUMBERS = 10  # a column with no more may be one of categories on another device
@@ -68,6 +70,7 @@ def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Des
         raise InputError(*problems)
     if not len(rows := np.flatnonzero(_present(label))):
         return Description()
+    of_time = _time(table, with_time(settings, table))
     table = take(table, rows)
     label, guessed = table.columns[key(label.name)], with_group(settings, table)
     subjects, unused, ids = group_numbers(table, guessed), unused_columns(settings), unused_columns(guessed)
@@ -76,6 +79,7 @@ def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Des
     columns = {name: _column(table.columns[name], subjects, settings, name in ids, cells) for name in names}
     columns |= {} if table.tensor is None else _array(table.tensor, subjects)
     columns[key(label.name)], classes = _label(label, subjects, settings)
+    columns[key(label.name)].votes.update({question: {answer: 1} for question, answer in of_time.items()})
     description = Description(_sized(table.rows, classes), columns)
     try:
         description.check()
@@ -84,6 +88,15 @@ def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Des
             "its rows have too many columns, or too long a name, to be described. Set data.drop, or data.schema."
         ) from None
     return description
+
+
+def _time(table: Table, settings: Data) -> dict[str, str]:
+    """The column that orders the rows and, for windows, their pace."""
+    answers = {"time": settings.time} if settings.time else {}
+    if settings.has_windows and (pace := pace_of(table, settings, np.arange(table.rows))):
+        answers |= {"step": repr(pace.step), "gap": repr(pace.gap), "change": repr(pace.change)}
+        answers |= {"dated": ""} if pace.dated else {}
+    return answers
 
 
 def describe_labels(y: Tensor, classes: Sequence[str], subjects: Indices | None = None) -> Description:

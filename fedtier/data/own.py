@@ -13,26 +13,30 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import Factory
 from fedtier.common.runtime.threads import each, one_thread_per_operation
 from fedtier.common.task.description import Description, added
-from fedtier.common.task.examples import Examples, Indices
+from fedtier.common.task.examples import Indices, Rows
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.admission import admit, with_fitting_files
 from fedtier.data.describing import describe, describe_labels
+from fedtier.data.encoded import Encoded
 from fedtier.data.files import find, read
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
-from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, tamed, warn_of_twins
+from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, warn_of_twins
 from fedtier.data.schema.fleet import spec_of_fleet
 from fedtier.data.schema.inference import infer_spec, raw_labels
-from fedtier.data.schema.inputs import cells_of, inputs
+from fedtier.data.schema.inputs import cells_of
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import widespread
+from fedtier.data.splits.chronology import ordered, periods, public_blocks, warn_of_time, with_time
 from fedtier.data.splits.cutting import TEST_SHARE, groups, held_out, public_rows
 from fedtier.data.splits.devices import Owners, owners_of
 from fedtier.data.splits.partition import made_up
 from fedtier.data.splits.subjects import group_numbers, warn_of_guess, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Table, key
+from fedtier.data.timing import as_known, fleet_pace, reach, timing_of, with_timing
+from fedtier.data.windows import times_of
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +65,8 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None =
     data = (settings if known else with_integers(settings, own)).data
     cut = with_fitting_files(data, known, lambda tables: _cut(tables, settings, known))
     warn_of_guess(settings.data, cut.data)
+    if not (known and known.schema.timing):
+        warn_of_time(settings.data, cut.data)
     if data.site:
         warn_of_twins(data.site, dict.fromkeys(cut.owners.sites))
     return cut
@@ -71,26 +77,50 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     check_names(whole, data, whole=True)
     owners = owners_of(whole, tables, data)
     raw, rows = raw_labels(whole, data, known)
-    data = with_group(data, whole, owners.of_rows)
-    group = group_numbers(whole, data)
+    data = with_time(with_group(as_known(data, known), whole, owners.of_rows), whole, owners.of_rows)
+    settings, group = settings.model_copy(update={"data": data}), group_numbers(whole, data)
+    time = times_of(whole, data.time) if data.time else None
+    labelled = np.zeros(whole.rows, bool)
+    labelled[rows] = True
+    if data.time or data.has_windows:
+        raw, rows = _in_time(raw, labelled, whole, data, owners.of_rows)
 
     def groups_of(rows: Indices) -> Indices | None:
         return None if group is None else group[rows]
 
     tested = np.zeros(len(raw), bool)
     if not isinstance(data.test, str) and data.has_test:
-        tested = held_out(raw, owners.of_rows[rows], owners.sites, data.test or TEST_SHARE, settings, groups_of(rows))
+        share, times = data.test or TEST_SHARE, None if time is None else time[rows]
+        tested = held_out(raw, owners.of_rows[rows], owners.sites, share, settings, groups_of(rows), times)
         if group is not None and (tested.all() or not tested.any()):
             raise _too_few(data, group[rows], "test")
     if tested.all():
         raise InputError(f"data.test leaves none of the {len(rows)} labelled rows to train on. Lower the share.")
-    test, rest, raw = rows[tested], rows[~tested], from_numpy(raw.numpy()[~tested])
-    taken = np.empty(0, np.int64) if isinstance(data.public, str) else public_rows(raw, settings, groups_of(rest))
-    needed = 0 if isinstance(data.public, str) or data.public == 0 else 1 if raw.is_floating_point() else 2  # labels
+    kept = ~tested
+    if group is not None and data.split == "time":  # a group that reaches past the cut-off is not trained on
+        kept &= ~np.isin(group[rows], group[rows[tested]])
+        if 2 * kept.sum() < (~tested).sum():
+            raise InputError(
+                f'data.group: most values of {data.group!r} lie on both sides of the cut-off of data.split = "time". '
+                'Set data.group = "" to test on the same subjects later, or split by "devices" or "rows".'
+            )
+    test, rest, raw = rows[tested], rows[kept], from_numpy(raw.numpy()[kept])
+    by_device = [rest[own] for own in groups(owners.of_rows[rest], 1)] if data.has_windows and not known else []
+    pace = fleet_pace(whole, data, by_device)
+    timing = known.schema.timing if known else timing_of(data, pace)
+    span = reach(timing) if timing and timing.lags else None
+    if isinstance(data.public, str):
+        taken = np.empty(0, np.int64)
+    elif span is None:
+        taken = public_rows(raw, settings, groups_of(rest))
+    else:
+        taken = public_blocks(raw, labelled[rest], owners.of_rows[rest], span, settings)
+    none = isinstance(data.public, str) or data.public == 0 or span is not None
+    needed = 0 if none else 1 if raw.is_floating_point() else 2  # labels
     if group is not None and len(np.unique(raw.numpy()[taken])) < min(needed, len(np.unique(raw.numpy()))):
         raise _too_few(data, group[rows], "public")
     # With no public rows, release 0.1 let the devices' rows stand in for them.
-    basis = rest[taken] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
+    basis = rest[taken][labelled[rest[taken]]] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
 
     def usual(name: str) -> set[str]:
         column = replace(whole, columns={name: whole.columns[key(name)]}, tensor=None)
@@ -101,12 +131,15 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     def divided(usable: npt.NDArray[np.bool_]) -> tuple[dict[str, Indices], list[str] | None]:
         if owners.known:
             return _own_devices(left, usable, owners, settings)
-        shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings, groups_of(left))
+        if span is None:
+            shares = made_up(from_numpy(np.delete(raw.numpy(), taken)), settings, groups_of(left))
+        else:
+            shares = periods(len(left), span, settings)
         return {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
 
     fleet = None
     if known or len(taken) or data.released:
-        spec = known or infer_spec(take(whole, basis), data, raw.is_floating_point(), usual)
+        spec = known or with_timing(infer_spec(take(whole, basis), data, raw.is_floating_point(), usual), data, pace)
     else:
         fleet = added(describe(take(whole, own), data) for own in divided(np.ones(whole.rows, bool))[0].values())
         spec = spec_of_fleet(fleet, data)
@@ -114,10 +147,31 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     admit(tables, spec)
 
     y, usable = labels(whole, spec, "data.source")
-    devices, sites = divided(usable)
+    can_train = usable
+    if span is not None:
+        _, ends = Encoded.of(whole, spec, y, usable, owners.of_rows).part(left, training=False)
+        if not len(ends):
+            raise InputError(
+                "no row has a label at data.horizon after it. Shorten that, or make it fit the time between rows."
+            )
+        can_train = usable.copy()
+        can_train[left] = np.isin(left, ends)
+    devices, sites = divided(can_train)
     if not devices:
         raise InputError("data.source: no device has a row with a label that the model knows. Check data.label.")
     return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners, data, group, fleet)
+
+
+def _in_time(raw: Tensor, labelled: np.ndarray, whole: Table, data: Data, owners: np.ndarray) -> tuple[Tensor, Indices]:
+    """The labels and the rows, by device and time. Windows also need the rows that have no label."""
+    everywhere = raw.new_zeros(whole.rows).masked_scatter_(from_numpy(labelled), raw)
+    rows = ordered(whole, data, owners)
+    rows = rows if data.has_windows else rows[labelled[rows]]
+    if data.time and (absent := np.isnan(times_of(whole, data.time)[rows])).any() and data.split != "rows":
+        if not data.has_windows:  # which say so themselves
+            log.warning("skipped %d rows without a time, such as %s", absent.sum(), whole.place(int(rows[absent][0])))
+        rows = rows[~absent]
+    return everywhere[rows], rows
 
 
 def description_of(cut: Cut, settings: Data) -> Description:
@@ -175,8 +229,8 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
 
 
-def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
-    """The test rows, the public rows, and each device's."""
+def encode_cut(cut: Cut) -> tuple[Rows, Rows, dict[str, Rows], Indices]:
+    """The test rows, the public rows, each device's, and where in the table each of the first is."""
     schema, odd = cut.spec.schema, dict[tuple[str, str], list[str]]()
     cells = cells_of(cut.whole, schema)
     for name, rows in cut.devices.items() if cut.sites else ():
@@ -184,14 +238,9 @@ def encode_cut(cut: Cut) -> tuple[Examples, Examples, dict[str, Examples]]:
             odd.setdefault((column, what), []).append(name)
     for (column, what), names in odd.items():
         log.warning("column %r %s on %s", column, what, _listed(names))
-    everything = Examples(
-        inputs(cut.whole, cut.spec), cut.y, None if cut.group is None else from_numpy(cut.group).long()
-    )
-
-    def part(rows: Indices) -> Examples:
-        return everything.take(rows[cut.usable[rows]])
-
+    encoded = Encoded.of(cut.whole, cut.spec, cut.y, cut.usable, cut.owners.of_rows, cut.group)
+    encoded.warn_of_times()
     with one_thread_per_operation():
-        test, public, *devices = each(part, [cut.test, cut.public, *cut.devices.values()])
-    trained = {name: tamed(rows, cut.whole, cut.spec) for name, rows in zip(cut.devices, devices, strict=True)}
-    return test, tamed(public, cut.whole, cut.spec), trained
+        test, tested = encoded.part(cut.test, training=False)
+        public, *devices = each(lambda rows: encoded.part(rows, training=True)[0], [cut.public, *cut.devices.values()])
+    return test, public, {name: rows for name, rows in zip(cut.devices, devices, strict=True) if len(rows)}, tested

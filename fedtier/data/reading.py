@@ -9,26 +9,29 @@ import torch
 
 from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
-from fedtier.common.task.examples import Examples
+from fedtier.common.task.examples import Examples, Indices, Rows
 from fedtier.common.task.spec import TaskSpec
+from fedtier.data.encoded import Encoded
 from fedtier.data.files import find, read
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import (
     check_no_class_is_lost,
-    examples,
+    labels,
     lacks,
     misfits,
     reading_for,
-    tamed,
-    usable_examples,
 )
 from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.notation import agreed, stated
+from fedtier.data.splits.chronology import ordered, with_time
+from fedtier.data.splits.cutting import groups
 from fedtier.data.splits.subjects import group_numbers, names_subjects, with_group
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
+from fedtier.data.timing import Pace, fleet_pace, owners_in, with_timing
+from fedtier.data.windows import devices_by, windows_of
 
 log = logging.getLogger(__name__)
 MOST_PROBLEMS = 20
@@ -38,14 +41,15 @@ MOST_PROBLEMS = 20
 class Labelled:
     files: list[Table]
     whole: Table  # `files` end to end
-    rows: Examples
-    usable: np.ndarray  # which rows of `whole` those are
+    rows: Rows
+    usable: Indices  # which rows of `whole` those are, or where in it those windows end
 
 
 def reading_of(settings: Data, known: TaskSpec | None = None, *, growing: bool = False) -> Reading:
     names = [label_name(settings), settings.device, settings.site, settings.group, *settings.categorical]
     spelt = frozenset(key(name) for name in names if name is not None) | {"device", "site"}
-    skipped = frozenset(map(key, settings.drop)) - spelt
+    timing = known and known.schema.timing
+    skipped = frozenset(map(key, settings.drop)) - spelt - {key(settings.time or (timing and timing.column) or "")}
     if settings.group is None:  # a subject's id keeps its rows together, even if it is dropped
         skipped -= {key(name) for name in settings.drop if names_subjects(name)}
     owners = frozenset(key(name) for name in (settings.device, settings.site) if name is not None)
@@ -73,6 +77,7 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
         "data.label": [label_name(settings)],
         "data.categories": settings.categories,
         "data.values": [*settings.values],
+        "data.time": [settings.time or None] if whole or settings.has_windows else [],
     }
     if whole:
         named |= {"data.device": [settings.device], "data.site": [settings.site], "data.drop": settings.drop}
@@ -88,7 +93,7 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
         raise InputError(*problems)
 
 
-def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Examples] | None:
+def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Rows] | None:
     """For public data in files of its own, which settles the task unless an earlier run has. None: it has no labels."""
     tables = _public_tables(source, settings, start)
     name = key(start.schema.label if start else label_name(settings))
@@ -101,10 +106,35 @@ def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tupl
         if problems := [lacks(table, names) for table, names in absent if names]:
             raise InputError(*problems[:MOST_PROBLEMS])
         check_names(whole := stack(tables), settings, whole=False)
-        y, rows = raw_labels(whole, settings, None)
-        start = infer_spec(take(whole, rows), with_group(settings, whole), y.is_floating_point())
-    whole = fitting(tables, start)
-    return start, tamed(examples(whole, start), whole, start)
+        start = _spec_of_public(tables, whole, settings)
+    return start, _labelled(tables, fitting(tables, start), start, training=True).rows
+
+
+def _spec_of_public(tables: Sequence[Table], whole: Table, settings: Data) -> TaskSpec:
+    y, rows = raw_labels(whole, settings, None)
+    data, pace = with_group(settings, whole), Pace()
+    if not data.time or key(data.time) in whole.columns:
+        devices = _devices(tables, whole, owners_in(data))
+        data = with_time(data, whole, devices)
+        order = ordered(whole, data, devices) if data.time else rows
+        rows, pace = order[np.isin(order, rows)], fleet_pace(whole, data, groups(devices, 1))
+    return with_timing(infer_spec(take(whole, rows), data, y.is_floating_point()), data, pace)
+
+
+def _devices(files: Sequence[Table], whole: Table, owners: Sequence[str]) -> Indices:
+    """Numbered by the columns that name them or, failing those, by file."""
+    if owners and key(owners[-1]) in whole.columns:
+        return devices_by(whole, owners)
+    return np.arange(len(files)).repeat([table.rows for table in files])
+
+
+def _labelled(files: list[Table], whole: Table, spec: TaskSpec, *, training: bool, own: bool = False) -> Labelled:
+    """A device's `own` files are one log."""
+    timing = spec.schema.timing
+    devices = _devices([whole] if own else files, whole, timing.owners if timing else ())
+    encoded = Encoded.of(whole, spec, *labels(whole, spec, str(whole.path)), devices)
+    encoded.warn_of_times()
+    return Labelled(files, whole, *encoded.part(np.arange(whole.rows), training=training))
 
 
 def _public_tables(source: str, settings: Data, known: TaskSpec | None) -> list[Table]:
@@ -114,8 +144,11 @@ def _public_tables(source: str, settings: Data, known: TaskSpec | None) -> list[
 
 def unlabelled_examples(source: str, settings: Data, spec: TaskSpec) -> Examples:
     """With zeros as their labels."""
-    whole = fitting(_public_tables(source, settings, spec), spec, labelled=False)
+    whole = fitting(tables := _public_tables(source, settings, spec), spec, labelled=False)
     log.warning("data.public has no labels in a column %r, so its rows serve as inputs alone", spec.schema.label)
+    if spec.schema.has_windows:
+        devices = _devices(tables, whole, owners_in(settings))
+        return Examples(windows_of(whole, spec.schema, devices=devices)[0].x, no_rows(spec).y.new_zeros(whole.rows))
     return Examples(inputs(whole, spec), no_rows(spec).y.new_zeros(whole.rows))
 
 
@@ -136,7 +169,7 @@ def file_examples(
     growing: bool = False,
     grouping: Data | None = None,
     lengths: Mapping[str, int] | None = None,
-) -> Examples:
+) -> Rows:
     """Files that are `growing` are a device's, to train on. With `grouping`, its rows get their groups.
 
     `lengths` has the rows that each table had when the device described it. Any later ones are left out.
@@ -148,7 +181,8 @@ def file_examples(
     if not growing:
         return found.rows
     check_no_class_is_lost(found.whole, spec)
-    rows = tamed(found.rows, found.whole, spec)
+    if not isinstance(rows := found.rows, Examples):
+        return rows
     data = grouping and with_group(grouping.model_copy(update={"label": spec.schema.label}), found.whole)
     group = group_numbers(found.whole, data) if data and key(data.group or "") in found.whole.columns else None
     return rows if group is None else dataclasses.replace(rows, group=torch.from_numpy(group[found.usable]).long())
@@ -161,7 +195,7 @@ def labelled_files(source: str, spec: TaskSpec, reading: Reading, lengths: Mappi
         files = [take(table, np.arange(min(table.rows, lengths[str(table.path)]))) for table in described]
     whole = fitting(files, spec)
     warn_of_oddities(whole, spec.schema)
-    return Labelled(files, whole, *usable_examples(whole, spec))
+    return _labelled(files, whole, spec, training=reading.growing, own=reading.growing)
 
 
 def fitting(tables: Sequence[Table], spec: TaskSpec, *, labelled: bool = True) -> Table:

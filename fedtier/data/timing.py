@@ -1,21 +1,28 @@
 """From the settings and the pace of the logs to what a schema says of time."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 
 from fedtier.common.config.durations import seconds_in
 from fedtier.common.config.settings import Data
-from fedtier.common.task.schema import DAY, Feature, Timing
+from fedtier.common.errors import InputError
+from fedtier.common.task.examples import Indices
+from fedtier.common.task.log import Log, in_order
+from fedtier.common.task.schema import DAY, Feature, Schema, Timing
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import class_keys
-from fedtier.data.table import Floats, key
+from fedtier.data.schema.inference import label_name
+from fedtier.data.schema.outliers import IN_LABELS, outliers
+from fedtier.data.table import Table, key
+from fedtier.data.windows import seconds
 
 USUAL_STEPS = 32  # of a forecast's window, where the settings give none
 MOST_STEPS = 256
+LEAST_CHANGE = 0.01  # of the label's spread
 EPOCH = 1e8  # a later time is taken to count from 1970
 
 
@@ -24,30 +31,54 @@ class Pace:
     step: float = 1.0  # the usual seconds from one moment to the next
     gap: float = 10.0  # more than this is a long gap
     dated: bool = False  # the times are dates, and do not count from the log's beginning
+    change: float = 0.0  # of a forecast's amount up to the horizon, as a root mean square; 0 if it is not known
 
 
-def pace_of(time: Floats) -> Pace | None:
-    """Of one device, rounded. None for fewer than six moments."""
-    moments = np.unique(time[~np.isnan(time)])
-    if len(steps := np.diff(moments)) < 5:
+def pace_of(table: Table, data: Data, rows: Indices) -> Pace | None:
+    """Of one device's `rows`, rounded. None for fewer than six moments."""
+    time = seconds(table.columns[key(data.time)], rows) if data.time else np.arange(len(rows), dtype=np.float64)
+    rows, time = rows[~np.isnan(time)], time[~np.isnan(time)]
+    if len(steps := np.diff(np.unique(time))) < 5:
         return None
     usual, long = np.quantile(steps, [0.5, 0.95], method="lower")
-    return Pace(float(f"{usual:.4g}"), float(f"{max(10 * usual, 4 * long):.2g}"), bool(moments[-1] > EPOCH))
+    pace = Pace(float(f"{usual:.4g}"), float(f"{max(10 * usual, 4 * long):.2g}"), bool(time.max() > EPOCH))
+    if not data.horizon or data.kind == "classification":
+        return pace
+    amounts = table.columns[key(label_name(data))].numbers[rows]
+    amounts[outliers(amounts, IN_LABELS)] = np.nan
+    order = in_order(time, amounts[:, None])
+    log = Log(Schema(timing=timing_of(data, pace)), time[order], np.empty((len(rows), 0), np.float32))
+    targets, amounts = log.targets(np.arange(len(log))), amounts[order]
+    changes = (amounts[targets] - amounts)[targets >= 0]
+    if np.count_nonzero(changes := changes[~np.isnan(changes)]) < 5:
+        return pace
+    return replace(pace, change=float(np.exp2(np.round(np.log2(np.mean(changes**2)) / 2))))
 
 
-def fleet_pace(paces: Iterable[Pace | None]) -> Pace:
-    """The median step, and a gap that is long even for the slower devices."""
-    if not (known := [pace for pace in paces if pace]):
+def fleet_pace(table: Table, data: Data, devices: Iterable[Indices]) -> Pace:
+    paces = [pace for rows in devices if (pace := pace_of(table, data, rows))] if data.has_windows else []
+    steps, gaps, changes = [p.step for p in paces], [p.gap for p in paces], [p.change for p in paces if p.change]
+    return joint_pace(sorted(steps), sorted(gaps), sorted(changes), sum(pace.dated for pace in paces))
+
+
+def joint_pace(steps: Sequence[float], gaps: Sequence[float], changes: Sequence[float], dated: int) -> Pace:
+    """From the devices' figures, each in ascending order. A third of the devices cannot take any of them far."""
+
+    def high(values: Sequence[float]) -> float:
+        return values[-1 - (len(values) - 1) // 3]
+
+    if not steps or not gaps:
         return Pace()
-    steps, gaps = sorted(pace.step for pace in known), sorted(pace.gap for pace in known)
-    dated = 2 * sum(pace.dated for pace in known) > len(known)
-    return Pace(steps[(len(steps) - 1) // 2], gaps[-1 - (len(gaps) - 1) // 3], dated)
+    change = math.sqrt(np.mean(np.minimum(changes, 8 * high(changes)) ** 2)) if changes else 0.0
+    return Pace(steps[(len(steps) - 1) // 2], high(gaps), 2 * dated > len(steps), change)
 
 
 def timing_of(data: Data, pace: Pace) -> Timing | None:
     if not data.has_windows:
         return Timing(data.time) if data.time else None
     horizon_timed, timed = isinstance(data.horizon, str), isinstance(data.window or data.horizon, str)
+    if (timed or horizon_timed) and not data.time:
+        raise InputError("a duration in data.window or data.horizon needs a column of times. Set data.time.")
     horizon = seconds_in(data.horizon) if isinstance(data.horizon, str) else data.horizon or 0
     if isinstance(data.window, str):
         steps = max(1, round(seconds_in(data.window) / pace.step))
@@ -57,7 +88,7 @@ def timing_of(data: Data, pace: Pace) -> Timing | None:
     lags = np.arange(steps) if steps <= MOST_STEPS else np.r_[:half, np.linspace(half, steps - 1, half).round()]
     return Timing(
         data.time or "",
-        tuple(name for name in (data.site, data.device) if name),
+        owners_in(data),
         tuple((lags[::-1] * (pace.step if timed else 1.0)).tolist()),
         timed,
         float(horizon),
@@ -68,17 +99,61 @@ def timing_of(data: Data, pace: Pace) -> Timing | None:
     )
 
 
+def reach(timing: Timing) -> int:
+    """About how many rows lie between a window's beginning and its label."""
+    back = timing.lags[0] / timing.step if timing.timed else timing.lags[0]
+    return math.ceil(back + (timing.horizon / timing.step if timing.horizon_timed else timing.horizon))
+
+
 def with_timing(spec: TaskSpec, data: Data, pace: Pace) -> TaskSpec:
     """For a task that was inferred from single rows."""
     if not (timing := timing_of(data, pace)):
         return spec
-    schema, shape = spec.schema, spec.shape
-    if timing.lags:
-        features = [feature for feature in schema.features if key(feature.name) != key(timing.column)]
-        if timing.horizon and spec.classes:
-            features.append(Feature(schema.label, "category", categories=tuple(class_keys(spec))))
-        elif timing.horizon:
-            features.append(Feature(schema.label, "number", spec.centre, spec.scale))
-        schema = msgspec.structs.replace(schema, features=tuple(features))
-        shape = (len(timing.lags), sum(feature.width for feature in features) + 2 * len(timing.cycles))
-    return msgspec.structs.replace(spec, shape=shape, schema=msgspec.structs.replace(schema, timing=timing))
+    schema, scale = spec.schema, spec.scale
+    # A date tells the hour and the weekday, but a number of seconds only where in its log a row is.
+    features = [f for f in schema.features if key(f.name) != key(timing.column) or (f.cycles and not timing.lags)]
+    if timing.horizon and spec.classes:
+        features.append(Feature(schema.label, "category", categories=tuple(class_keys(spec))))
+    elif timing.horizon:
+        # What is learnt is the change, so that sets the units of the loss.
+        scale = max(pace.change, LEAST_CHANGE * scale) if pace.change else scale
+        spread = max(spec.scale, scale / 2)
+        features.append(
+            Feature(schema.label, "number", spec.centre, spread, spec.centre - 3 * spread, spec.centre + 3 * spread)
+        )
+    if timing.lags and not features:
+        raise InputError("data.window needs a table with a column to learn from. Check data.drop, or remove it.")
+    schema = msgspec.structs.replace(schema, features=tuple(features) or schema.features, timing=timing)
+    width = sum(feature.width for feature in schema.features)
+    shape = (len(timing.lags), width + 2 * len(timing.cycles)) if timing.lags else (width,) if width else spec.shape
+    return msgspec.structs.replace(spec, shape=shape, schema=schema, scale=scale)
+
+
+def with_timing_of(start: TaskSpec, data: Data) -> TaskSpec:
+    """For the task of an earlier run, whose windows stand."""
+    old = start.schema.timing or Timing()
+    if not old.lags and not data.has_windows:
+        timing = start.schema.timing if data.time is None else timing_of(data, Pace())
+    else:
+        named = data.model_copy(update={"time": old.column if data.time is None else data.time})
+        new = timing_of(named, Pace(old.step)) or old
+        differs = {
+            "window": not old.lags or (new.lags, new.timed) != (old.lags, old.timed),
+            "horizon": (new.horizon, new.horizon_timed) != (old.horizon, old.horizon_timed),
+        }
+        if odd := [f"data.{name}" for name, other in differs.items() if other and getattr(data, name)]:
+            origin = "model.start" if data.schema is None else "data.schema"
+            raise InputError(f"{origin} was trained with another {' and '.join(odd)}. Remove one or the other.")
+        timing = msgspec.structs.replace(old, column=named.time or old.column, owners=owners_in(data) or old.owners)
+    return msgspec.structs.replace(start, schema=msgspec.structs.replace(start.schema, timing=timing))
+
+
+def as_known(data: Data, known: TaskSpec | None) -> Data:
+    """With the time of a task that is settled, and with some window if that has one."""
+    if not known or not (timing := known.schema.timing):
+        return data
+    return data.model_copy(update={"time": timing.column, "window": len(timing.lags) or None})
+
+
+def owners_in(data: Data) -> tuple[str, ...]:
+    return tuple(name for name in (data.site, data.device) if name and data.device)

@@ -12,7 +12,7 @@ from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
 from fedtier.common.model.architectures import Factory
 from fedtier.common.task.description import Description, added
-from fedtier.common.task.examples import Examples, Indices, Pools, Rows
+from fedtier.common.task.examples import Indices, Pools, Rows
 from fedtier.common.task.sampling import split_public
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.text import printable
@@ -26,6 +26,7 @@ from fedtier.data.schema.inference import taken_over, with_shares
 from fedtier.data.splits.cutting import Site, public_rows
 from fedtier.data.splits.partition import made_up
 from fedtier.data.splits.sites import held_out_sites, named_sites
+from fedtier.data.timing import with_timing_of
 
 DEVICES_PER_EDGE = 5  # in a made-up partition, unless the settings say otherwise
 MOST_EDGES = 4
@@ -85,10 +86,13 @@ def described(data: Data, devices: bool) -> str:
 
 def settled_by_server(
     settings: Settings, start: TaskSpec | None, factory: Factory | None
-) -> tuple[TaskSpec | None, Examples | None]:
+) -> tuple[TaskSpec | None, Rows | None]:
     """The task, as far as it is known without the devices' rows, and the public files' rows if they have labels."""
     data = settings.data
-    spec = SOURCES[data.source]().spec if data.source in SOURCES else start and taken_over(start, data)
+    if data.source in SOURCES:
+        spec: TaskSpec | None = SOURCES[data.source]().spec
+    else:
+        spec = start and with_timing_of(taken_over(start, data), data)
     if not isinstance(data.public, str):
         return spec, None
     settled = settings if spec else integers.with_integers(settings, factory)
@@ -109,7 +113,7 @@ def _from_files(
         test = reading.file_examples(data.test, source.spec) if isinstance(data.test, str) else source.test
         trial = cut(Source(source.spec, source.train, test), settings, test.none() if unlabelled else public)
         return _with_unlabelled(trial, data) if unlabelled else trial
-    devices: dict[str, Examples] = {}
+    devices: dict[str, Rows] = {}
     sites: list[str] | None = []
     divided = None
     if with_devices:
@@ -120,7 +124,7 @@ def _from_files(
             )
         divided = own.cut_source(settings, spec, factory)
         own.warn_of_shared_groups(divided)
-        test, taken, devices = own.encode_cut(divided)
+        test, taken, devices, held = own.encode_cut(divided)
         spec, sites, public = divided.spec, divided.sites, public or taken
         fleet = None if data.released else own.description_of(divided, data)
     elif not spec:
@@ -133,9 +137,12 @@ def _from_files(
         files = reading.labelled_files(data.test, spec, replace(reading.reading_of(data, spec), skipped=frozenset()))
         test, tested = files.rows, named_sites(divided, files, data) if divided else {}
     elif divided and test:
-        tested = held_out_sites(divided)
+        tested = held_out_sites(divided, held)
     if not test and data.has_test:
-        raise InputError("data.test leaves no row with a known label to test on. Raise the share, or give more rows.")
+        what = "window" if spec.schema.has_windows else "row"
+        raise InputError(
+            f"data.test leaves no {what} with a known label to test on. Raise the share, or give more rows."
+        )
     if data.schema is not None:
         fleet = Description()
     weighted = not names_code(data.task)  # the user's loss is taken as it is, unless the settings ask

@@ -1,5 +1,7 @@
 """From a table that fits its schema to its windows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -15,14 +17,20 @@ from fedtier.data.table import Column, Floats, Table, key
 LARGEST = 1e6  # scaled value that a log holds, so that its square fits float32
 
 
-def seconds(column: Column) -> Floats:
+def seconds(column: Column, rows: Indices | slice = slice(None)) -> Floats:
     """Numbers are seconds, unless they are as large as milli-, micro- or nanoseconds since 1970."""
-    return np.asarray(column.numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(column.numbers)))
+    numbers = column.numbers[rows]
+    return np.asarray(numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers)))
 
 
-def times_of(table: Table, column: str | None) -> Floats:
-    """With no column for it, a row's time is its number."""
-    return seconds(table.columns[key(column)]) if column else np.arange(table.rows, dtype=np.float64)
+def times_of(table: Table, column: str | None, devices: Indices | None = None) -> Floats:
+    """With no column for it, a row's time is its number among its device's."""
+    if column:
+        return seconds(table.columns[key(column)])
+    time = np.arange(table.rows, dtype=np.float64)
+    for own in () if devices is None else groups(devices, 1):
+        time[own] = np.arange(len(own))
+    return time
 
 
 def values_of(table: Table, schema: Schema) -> Values:
@@ -38,8 +46,12 @@ def values_of(table: Table, schema: Schema) -> Values:
 
 def devices_in(table: Table, schema: Schema) -> Indices:
     """A number for each row's device, by those of the columns for sites and devices that the table has."""
+    return devices_by(table, schema.timing.owners if schema.timing else ())
+
+
+def devices_by(table: Table, columns: Sequence[str]) -> Indices:
     numbers = np.zeros(table.rows, np.int64)
-    for name in schema.timing.owners if schema.timing else ():
+    for name in columns:
         if key(name) in table.columns:
             found = levels_of(table.columns[key(name)])
             numbers = np.unique(numbers * (len(found.keys) + 1) + found.codes, return_inverse=True)[1]
@@ -55,13 +67,12 @@ def windows_of(
     NaN or a negative class for none. `devices` numbers each row's device, unless the table's columns are to tell.
     """
     assert schema.timing
-    time = times_of(table, schema.timing.column)
+    devices = devices_in(table, schema) if devices is None else devices
+    time = times_of(table, schema.timing.column, devices)
     if y is None and np.isnan(time).any():
         place = table.place(int(np.isnan(time).argmax()))
         raise InputError(f"{place}, column {schema.timing.column!r}: the time is missing. Fill it in, or drop the row.")
-    rows = np.flatnonzero(~np.isnan(time))
-    devices = (devices_in(table, schema) if devices is None else devices)[rows]
-    return windows_by_device(schema, time, values_of(table, schema), y, [rows[own] for own in groups(devices, 1)])
+    return windows_by_device(schema, time, values_of(table, schema), y, groups(devices, 1))
 
 
 def windows_by_device(
@@ -69,7 +80,8 @@ def windows_by_device(
 ) -> tuple[Windows, Indices]:
     """The same, from the times and values of a table, and the rows of each device."""
     parts, ends = [], []
-    for own in [own for own in devices if len(own)] or [np.empty(0, np.int64)]:
+    timed = (own[~np.isnan(time[own])] for own in devices)
+    for own in [own for own in timed if len(own)] or [np.empty(0, np.int64)]:
         rows = own[in_order(time[own], values[own], None if y is None else y[own])]
         log = Log(schema, time[rows], values[rows])
         parts.append(Windows.of(log) if y is None else labelled(log, y[rows]))

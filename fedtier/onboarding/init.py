@@ -18,8 +18,10 @@ from fedtier.data.admission import with_fitting_files
 from fedtier.data.files import find
 from fedtier.data.integers import with_integers
 from fedtier.data.reading import check_names
-from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind
+from fedtier.data.schema.inference import MOST_CATEGORIES, label_name, raw_labels, task_kind, unused_columns
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of
+from fedtier.data.splits import serial
+from fedtier.data.splits.chronology import MANY_DEVICES, ordered, with_time
 from fedtier.data.splits.cutting import TEST_SHARE, groups
 from fedtier.data.splits.devices import owners_of
 from fedtier.data.splits.subjects import group_numbers, repeated_ids
@@ -31,8 +33,12 @@ from fedtier.onboarding.config_text import chosen, config_text, schedule
 from fedtier.onboarding.quiet import quietly
 
 log = logging.getLogger(__name__)
-MANY_DEVICES = 10  # enough to spare whole ones for the test
 LEAST_SIDE = 16  # of images that get the cnn
+_HELD_OUT = {
+    "time": "All rows after one moment are held out.",
+    "devices": "Whole devices are held out.",
+    "last": "Each device's last rows are held out.",
+}
 
 
 @dataclass
@@ -101,8 +107,9 @@ def _find_ids(draft: Draft, settings: Settings) -> None:
 def _size(trial: Trial) -> str:
     rows, public = (sum(map(len, parts)) for parts in (trial.devices.values(), trial.pools.parts))
     edges = f"under {len(trial.edges):,} edges" if trial.edges else "with no edges"
+    what = "windows" if trial.spec.schema.has_windows else "rows"
     return (
-        f"{rows:,} rows on {len(trial.devices):,} devices {edges}, {public:,} public and {len(trial.test):,} to test."
+        f"{rows:,} {what} on {len(trial.devices):,} devices {edges}, {public:,} public and {len(trial.test):,} to test."
     )
 
 
@@ -131,17 +138,20 @@ def _survey(draft: Draft) -> None:
     if whole.tensor is not None:
         return
 
-    sample = survey.sample_of(whole, groups(owners.of_rows, len(owners.names)))
+    data = _find_time(draft, whole, data, owners.of_rows)
+    order = ordered(whole, data, owners.of_rows)
+    sample = serial.sample_of(whole, [order[own] for own in groups(owners.of_rows[order], len(owners.names))])
     features = _sort_columns(draft, whole, sample, data)
-    y = leaks.targets(sample.table.columns[key(label.name)], classification)
+    y = serial.targets(sample.table.columns[key(label.name)], classification)
     if not isinstance(data.test, str):
         spare = len(owners.names) >= MANY_DEVICES
         if (group := group_numbers(whole, data)) is not None:
             # A subject's rows may well be alike, as they are never parted.
             sample = replace(sample, follows=sample.follows & (np.diff(group[sample.rows]) != 0))
             spare &= len(np.unique(group * len(owners.names) + owners.of_rows)) == len(np.unique(group))
-        _choose_split(draft, leaks.serial_columns(sample, features, y, classification), spare)
-    for names, score in leaks.leaking_columns(features, y, classification):
+        _choose_split(draft, serial.serial_columns(sample, features, y, classification), spare)
+    # A forecast is made before its label is known, so no column can give that away.
+    for names, score in () if data.horizon else leaks.leaking_columns(features, y, classification):
         measure = f"{'balanced accuracy' if classification else 'R²'} {score:.2f} on held-out rows"
         draft.warnings.append(
             f"column {names[0]!r} alone predicts {label.name!r} ({measure}), so it may give the label away. "
@@ -153,9 +163,7 @@ def _survey(draft: Draft) -> None:
 
 
 def _features(table: Table, data: Data) -> list[Column]:
-    others = {
-        key(name) for name in (label_name(data), data.device, data.site, data.group, *data.drop) if name is not None
-    }
+    others = unused_columns(data)
     return [column for name, column in table.columns.items() if name not in others]
 
 
@@ -186,7 +194,7 @@ def _find_group(draft: Draft, whole: Table, data: Data, owners: np.ndarray) -> N
             draft.add("data.drop", name, f"{name!r} is a repeated id.")
 
 
-def _sort_columns(draft: Draft, whole: Table, sample: survey.Sample, data: Data) -> list[Column]:
+def _sort_columns(draft: Draft, whole: Table, sample: serial.Sample, data: Data) -> list[Column]:
     """Returns the sample's columns that remain as features."""
     kept, settled = [], set(map(key, data.categorical))
     for column in _features(sample.table, data):
@@ -216,11 +224,20 @@ def _take_as_codes(draft: Draft, column: Column) -> None:
         )
 
 
-def _choose_split(draft: Draft, serial: Sequence[str], can_spare_devices: bool) -> None:
-    alike = f"Neighbouring rows are alike in {', '.join(map(repr, serial)):.200}, so random test rows would leak."
-    if not serial:
+def _find_time(draft: Draft, whole: Table, data: Data, owners: np.ndarray) -> Data:
+    settled = with_time(data, whole, owners)
+    if settled.time:
+        draft.propose("data.time", settled.time, "This column orders each device's rows.")
+    if settled.split != "rows" and not isinstance(data.test, str):
+        draft.propose("data.split", settled.split, f"The rows are a series in time. {_HELD_OUT[str(settled.split)]}")
+    return draft.settings().data
+
+
+def _choose_split(draft: Draft, columns: Sequence[str], can_spare_devices: bool) -> None:
+    alike = f"Neighbouring rows are alike in {', '.join(map(repr, columns)):.200}, so random test rows would leak."
+    if not columns:
         draft.propose("data.split", "rows", "A row does not resemble its neighbours, so test rows are drawn at random.")
     elif can_spare_devices:
-        draft.propose("data.split", "devices", f"{alike} Whole devices are held out.")
+        draft.propose("data.split", "devices", f"{alike} {_HELD_OUT['devices']}")
     else:
-        draft.propose("data.split", "last", f"{alike} Each device's last rows are held out.")
+        draft.propose("data.split", "last", f"{alike} {_HELD_OUT['last']}")

@@ -1,4 +1,4 @@
-"""Two kinds of leakage that inflate a test score: rows that resemble their neighbours, and columns with the label."""
+"""Columns that give the label away, and so inflate a test score."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,53 +8,12 @@ import numpy as np
 
 from fedtier.common.runtime.seeds import generator
 from fedtier.data.schema.levels import levels_of
+from fedtier.data.splits.serial import LEAST_ROWS
 from fedtier.data.table import Column
-from fedtier.onboarding.survey import Sample, is_monotone, steps_of
 
-ALIKE = 0.3  # lag-1 autocorrelation above which a column follows its previous row
 NEAR_PERFECT = 0.98  # balanced accuracy, or R²
 NEAR_PERFECT_FLAGS = 0.93  # lower, as a few failures are usually of no listed kind
 LEAST_GAIN = 0.004  # in a tree's impurity: about what a flag for a hundredth of a class brings
-LEAST_ROWS = 20
-BINS = 50  # that stand in for classes where the label is an amount
-
-
-def targets(label: Column, classification: bool) -> np.ndarray:
-    """Class numbers or amounts; NaN where a row has no label."""
-    if not classification:
-        return label.numbers
-    codes = levels_of(label).codes
-    return np.where(codes >= 0, codes, np.nan)
-
-
-def autocorrelation(values: np.ndarray, groups: np.ndarray, follows: np.ndarray) -> float:
-    """At lag 1, of the ranks about their group's mean, so that neither outliers nor sorting by group count."""
-    known = ~np.isnan(values)
-    pairs = follows & known[1:] & known[:-1] & (groups[1:] == groups[:-1])
-    if pairs.sum() < LEAST_ROWS:
-        return 0.0
-    ranks = np.where(known, np.searchsorted(np.sort(values[known]), values), 0.0)
-    rest = ranks - (np.bincount(groups, ranks) / np.bincount(groups, known).clip(1))[groups]
-    before, after = rest[:-1][pairs], rest[1:][pairs]
-    if before @ after <= 4 * np.linalg.norm(before * after):  # may be chance, as when a rare flag is set twice running
-        return 0.0
-    return float(before @ after / (np.linalg.norm(before) * np.linalg.norm(after)))
-
-
-def serial_columns(sample: Sample, features: Sequence[Column], y: np.ndarray, classification: bool) -> list[str]:
-    """The columns that follow their previous row, if they are enough to make the rows a series."""
-    keys = [sample.owners]
-    if is_monotone(np.diff(y)[sample.follows]) or classification:
-        edges = np.unique(y) if classification else np.nanquantile(y, np.linspace(0, 1, BINS + 1)[1:-1])
-        keys.append(np.searchsorted(edges, y))
-    # The file may also be sorted by a column of names that was not given as the device.
-    for column in features:
-        if 1 < len(column.texts) == np.count_nonzero(np.diff(column.codes)) + 1 <= len(y) // LEAST_ROWS:
-            keys.append(column.codes)
-    groups = np.unique(np.stack(keys), axis=1, return_inverse=True)[1].ravel()
-    varying = [column for column in features if not is_monotone(steps_of(column, sample))]
-    serial = [column.name for column in varying if autocorrelation(column.numbers, groups, sample.follows) > ALIKE]
-    return serial if len(serial) >= min(3, len(varying) / 4) else []
 
 
 def leaking_columns(features: Sequence[Column], y: np.ndarray, classification: bool) -> list[tuple[list[str], float]]:

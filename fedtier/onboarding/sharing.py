@@ -21,7 +21,7 @@ SCALING_ROWS = 20  # enough for a column's mean and spread
 
 def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
     """Where only the schema needs public rows, the others go back to their devices."""
-    if public_users(settings) or not len(cut.public):
+    if public_users(settings) or not len(cut.public) or cut.spec.schema.has_windows:
         return cut
     public = cut.public[cut.usable[cut.public]]
     size = max(SCALING_ROWS, len(cut.spec.classes))

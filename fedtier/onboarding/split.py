@@ -28,6 +28,7 @@ from fedtier.data.files import arrays, find, read, write_parts
 from fedtier.data.own import Cut, cut_source
 from fedtier.data.reading import reading_of
 from fedtier.data.schema.notation import common_style
+from fedtier.data.splits.cutting import groups
 from fedtier.data.splits.devices import owner_columns
 from fedtier.data.table import key
 from fedtier.data.trial import Trial, load_trial
@@ -86,7 +87,8 @@ def _files(trial: Trial) -> Files:
     edges = dict(zip(trial.edges, node_names(trial.edges, "edge", taken), strict=True))
     above = {name: edges[edge] for edge, members in trial.edges.items() for name in members}
     devices = {name: Path(DEVICES, above.get(name, ""), f"{node}.{ending}") for name, node in nodes.items()}
-    public, test = Path(f"public.{ending}"), Path(f"test.{ending}")
+    # Windows must not span two devices, so each one's rows get a file in a folder.
+    public, test = (Path(name if trial.spec.schema.has_windows else f"{name}.{ending}") for name in ("public", "test"))
     return Files(public if trial.pools.shared else None, test if trial.test else None, devices, edges)
 
 
@@ -191,18 +193,30 @@ def _write_own(
         if file and isinstance(source, str):
             reading = reading_of(data, spec)
             tables = [read(path, reading) for path in find(source)]
-            write_parts(tables, reading, {folder / file: np.arange(sum(table.rows for table in tables))}, only)
+            sizes = [table.rows for table in tables]
+            parts = _parts(folder / file, np.arange(sum(sizes)), np.arange(len(sizes)).repeat(sizes))
+            write_parts(tables, reading, parts, only)
         elif file:
-            shared[folder / file] = rows
+            shared |= _parts(folder / file, rows, cut.owners.of_rows[rows])
     reading = reading_of(data, known)
     if shared:
         write_parts(cut.tables, reading, shared, only)
     write_parts(cut.tables, reading, {folder / files.devices[name]: rows for name, rows in cut.devices.items()})
 
 
+def _parts(path: Path, rows: Indices, owners: Indices) -> dict[Path, Indices]:
+    """One file, or a folder with a file for each owner."""
+    if path.suffix:
+        return {path: rows}
+    parts = [rows[own] for own in groups(owners, 1) if len(own)]
+    return {path / f"{number:0{len(str(len(parts)))}}.csv": part for number, part in enumerate(parts)}
+
+
 def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
     """Keys of the columns that the model uses, and of those that tell `compare` the site of a test row."""
     owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
+    if timing := spec.schema.timing:
+        owners |= {key(name) for name in (timing.column, *timing.owners) if name}
     return {key(spec.schema.label), *(key(feature.name) for feature in spec.schema.features), *owners}
 
 
@@ -215,13 +229,17 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     fixed = {key(name) for name in categories} - set(map(key, data.values))
     values: dict[str, Sequence[object]]
     values = {f.name: list(f.categories) for f in spec.schema.features if f.categories and key(f.name) not in fixed}
+    values.pop(spec.schema.label, None)
     if not len(cut.public) or settings.model.start or data.schema:
         values = {name: listed for name, listed in values.items() if key(name) in map(key, data.values)}
     values |= {name: listed for name, listed in data.values.items() if key(name) == key(spec.schema.label)}
     drop = list(dict.fromkeys([*data.drop, *unshared]))
     found = {"data.drop": drop or None, "data.categories": categories or None, "data.values": values or None}
-    # The server must not look for a repeated id anew, in the few rows that it has.
-    return found | {"data.group": data.group or "" if len(cut.public) else data.group}
+    # The server must not look for a repeated id or a time anew, in the few rows that it has.
+    return found | {
+        "data.group": data.group or "" if len(cut.public) else data.group,
+        "data.time": data.time if data.time or len(cut.public) else settings.data.time,
+    }
 
 
 def _names_text(files: Files) -> str:

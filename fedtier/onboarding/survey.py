@@ -1,20 +1,16 @@
 """What a table's columns appear to be, judged from a sample of its rows."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
-from fedtier.common.task.examples import Indices
 from fedtier.data.schema.inference import MOST_CATEGORIES, is_identifier
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS, is_sentence, names_people, why_personal, words_of
-from fedtier.data.stacking import take
-from fedtier.data.table import Column, Table
+from fedtier.data.splits.serial import MOST_ROWS, Sample, is_monotone, steps_of
+from fedtier.data.table import Column
 
-MOST_ROWS = 20_000
-BLOCK = 50  # rows that are sampled together, so that they keep their neighbours
 FEW_VALUES = 10
 FEWEST_REPEATS = 3
 # What loggers and questionnaires write for no value, even if only once.
@@ -37,25 +33,6 @@ _POSITION = _CLOCK - {"counter", "cycle", "day"} | {"id", "index", "row", "no"}
 _WEAR = {"wear", "service", "maintenance", "overhaul", "mileage"}
 _CODE = {"code", "zip", "postcode", "type", "kind", "category", "class", "group", "region", "mode", "status", "id"}
 _AMOUNT = {"n", "num", "number", "count", "age", "years", "days", "hours", "total", "qty", "quantity"}
-
-
-@dataclass(frozen=True)
-class Sample:
-    table: Table  # by device, and within each in the file's order
-    owners: np.ndarray
-    follows: np.ndarray  # for each row but the first, whether its device's previous row is the one before it
-    rows: Indices  # in the whole table
-
-
-def sample_of(table: Table, by_device: Sequence[Indices]) -> Sample:
-    order = np.concatenate(by_device)
-    places = np.arange(len(order))
-    if len(order) > MOST_ROWS:
-        starts = np.linspace(0, len(order) - BLOCK, MOST_ROWS // BLOCK).astype(np.int64)
-        places = (starts[:, None] + np.arange(BLOCK)).ravel()
-    owners = np.searchsorted(np.cumsum([len(rows) for rows in by_device]), places, "right")
-    follows = (np.diff(places) == 1) & (np.diff(owners) == 0)
-    return Sample(take(table, order[places]), owners, follows, order[places])
 
 
 def _numbers(column: Column) -> np.ndarray:
@@ -128,18 +105,6 @@ def is_constant(column: Column) -> bool:
     numbers = column.numbers
     alike = np.isnan(numbers).all() or (numbers == numbers[0]).all()
     return bool(alike and (column.codes == column.codes[0]).all())
-
-
-def steps_of(column: Column, sample: Sample) -> np.ndarray:
-    """From each row to its device's next."""
-    steps = np.diff(column.numbers)
-    return np.compress(sample.follows & ~np.isnan(steps), steps)
-
-
-def is_monotone(steps: np.ndarray) -> bool:
-    """Whether the steps all go one way, but for a rare restart."""
-    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
-    return min(rises, falls) <= 0.02 * max(rises, falls)
 
 
 def _resets(column: Column, sample: Sample) -> bool:

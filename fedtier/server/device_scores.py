@@ -97,8 +97,8 @@ def objection(scores: FleetScores, plan: Plan) -> str | None:
     return device_gate.objection(ours, first, has_start=bool(plan.settings.model.start))
 
 
-def fleet_metrics(devices: Mapping[str, DeviceScores], spec: TaskSpec) -> Metrics:
-    return metrics_of(total_of(devices, "shared"), spec)
+def fleet_metrics(devices: Mapping[str, DeviceScores], spec: TaskSpec, model: str = "shared") -> Metrics:
+    return metrics_of(total_of(devices, model), spec)
 
 
 def summarised(scores: FleetScores, model: str, spec: TaskSpec) -> Metrics:

@@ -63,7 +63,7 @@ def _alike(samples: Samples, spec: TaskSpec) -> Iterator[str]:
 
 def _columns(rows: Examples, spec: TaskSpec) -> dict[str, np.ndarray]:
     """A table's columns of numbers, scaled as the model sees them, by what a message calls them."""
-    found, at, x = {}, 0, rows.x.numpy()
+    found, at, x = {}, 0, (rows.x[:, -1] if spec.schema.has_windows else rows.x).numpy()
     for feature in spec.schema.features:
         if feature.kind == "number" and len(values := x[x[:, at + 1] == 0, at] if feature.gaps else x[:, at]):
             found[f"column {feature.name!r}"] = values

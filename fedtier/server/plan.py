@@ -191,7 +191,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         _warn_of_scarce_classes(pools, model)
     elif users := public_users(settings, needed=True):
         raise InputError(f"{', '.join(users)} need 4 labelled public rows or more. Give those, or set data.public = 0.")
-    if public_users(settings) or (settings.client.whiten and not labelled):
+    if public_users(settings) or spec.schema.has_windows or (settings.client.whiten and not labelled):
         pools = Pools(*(portable(part, spec) for part in pools.parts))
     rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
     rows |= {DEVICE_TESTS: [*trial.device_tests.values()]} if trial.device_tests else {}

@@ -70,7 +70,7 @@ def describe(summary: Summary, out: Path) -> str:
     metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
     details = read(out / DETAILS_FILE, Details) or Details()
     measure, alone = MEASURES[details.measure], summary["public_only"]
-    built_in = measure is not LOSS
+    built_in, unchanged = measure is not LOSS, summary.get("persistence")
 
     def scored(found: Metrics) -> str:
         loss = f", loss {number(LOSS.of(found))}" * (built_in and measure.key in found)
@@ -80,6 +80,7 @@ def describe(summary: Summary, out: Path) -> str:
         "test": "" if details.by_devices else scored(metrics),
         "held out": scored(summary.get("device_metrics", {})),
         "personal": scored(summary.get("personal_metrics", {})),
+        "baseline": f"{headline(unchanged, measure)}, by persistence (the last known value)" if unchanged else "",
         "public": f"{headline(alone, measure)}, from the public rows alone" if alone else "",
         "clients": listed(summary.get("client_metrics", {})),
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",

@@ -11,12 +11,14 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.errors import InputError
 from fedtier.common.model.metrics import evaluate
+from fedtier.common.model.persistence import persistence, without_class_loss
 from fedtier.common.model.saved import MODEL_FILE, file_digest, saved_model
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.storage.names import SERVER_SCOPE
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.fingerprints import repeatable
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.sums import metrics_of
 from fedtier.common.task.supervised import Metrics, Regression
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
@@ -45,6 +47,7 @@ class Summary(TypedDict):
     device_metrics: NotRequired[Metrics]  # on the latter: the fleet's, with its `sites` and `devices` beneath
     personal_metrics: NotRequired[Metrics]  # the same, of each device's own model
     public_only: Metrics | None  # of a model trained on the public rows alone
+    persistence: NotRequired[Metrics]  # a forecast's `metrics` if the last known label were predicted
     client_metrics: NotRequired[dict[str, float]]  # that the user's own clients reported in the last round
     rounds: int
     parameters: int
@@ -89,6 +92,8 @@ def run_rounds(
     if tested and folder.totals.public_only is None and (alone := _public_only(plan)):
         folder.totals.public_only = evaluate(plan.model, alone, plan.test)  # committed with the next round
         folder.note(public_only=folder.totals.public_only)
+    if unchanged := persistence(spec, plan.test):
+        folder.note(persistence=unchanged)
     looked = -math.inf
     for number in range(folder.totals.rounds + 1, plan.settings.server.rounds + 1):
         began = time.perf_counter()
@@ -109,6 +114,8 @@ def run_rounds(
     if scores and scores.public_only:
         folder.totals.public_only = fleet_metrics(scores.public_only, spec)
         folder.note(public_only=folder.totals.public_only)
+    if scores and not tested and (unchanged := _persistence_on_devices(scores, spec)):
+        folder.note(persistence=unchanged)
     summary, weights = _summary(plan, folder, scores), strategy.result()
     if attackers is not None:
         summary["attackers"] = sorted(attackers)
@@ -164,6 +171,10 @@ def _objection(plan: Plan, weights: Weights, scores: FleetScores | None) -> str 
     return UNSCORED if scores else None
 
 
+def _persistence_on_devices(scores: FleetScores, spec: TaskSpec) -> Metrics:
+    return without_class_loss(fleet_metrics(scores.final, spec, "persistence"), spec)
+
+
 def _summary(plan: Plan, folder: RunFolder, scores: FleetScores | None) -> Summary:
     totals, nodes = folder.totals, folder.totals.by_node()
     summary: Summary = {
@@ -180,6 +191,8 @@ def _summary(plan: Plan, folder: RunFolder, scores: FleetScores | None) -> Summa
         "nodes": nodes,
         "suspects": sorted(name for name, node in nodes.items() if suspicion(node["verdicts"])),
     }
+    if folder.details.persistence:
+        summary["persistence"] = folder.details.persistence
     if totals.client_metrics:
         summary["client_metrics"] = totals.client_metrics
     if scores:
@@ -187,7 +200,8 @@ def _summary(plan: Plan, folder: RunFolder, scores: FleetScores | None) -> Summa
         if not len(plan.test):
             summary["metrics"] = fleet_metrics(scores.final, spec)
         if shared := summarised(scores, "shared", spec):
-            summary["device_metrics"] = shared
+            unchanged = _persistence_on_devices(scores, spec)
+            summary["device_metrics"] = shared | ({"persistence": unchanged} if unchanged else {})
         if personal := summarised(scores, "personal", spec):
             summary["personal_metrics"] = personal
     return summary

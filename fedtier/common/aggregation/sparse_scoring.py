@@ -22,7 +22,7 @@ class FirstLayer:
     def __init__(self, model: Model, base: Weights, rows: Examples) -> None:
         self.model, self.base, self.rows = model, base, rows
         self._first, manual = model.layout.parameters[0], model.manual_backprop
-        perceptron = manual is not None and not manual.paddings and len(model.layout.parameters) > 2
+        perceptron = manual is not None and not (manual.paddings or manual.changes) and len(model.layout.parameters) > 2
         few = not model.spec.coding or len(rows) <= KEPT_BLOCKS * model.spec.block_rows
         self._wide = perceptron and few and model.device == CPU and self._first.shape.numel() >= WIDE
 

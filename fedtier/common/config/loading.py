@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from fedtier.common.config.durations import seconds_in
 from fedtier.common.config.presets import (
     CHANGED_SINCE_RELEASE,
     DEMO,
@@ -23,7 +24,7 @@ from fedtier.common.config.presets import (
     Layer,
     preset_for,
 )
-from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Section, Settings, dotted
+from fedtier.common.config.settings import ADAMW_RATE, BUILT_IN, SECTIONS, Data, Section, Settings, dotted
 from fedtier.common.errors import InputError
 from fedtier.common.storage.names import RUN_FILE
 
@@ -33,6 +34,7 @@ MAX_UNKNOWN_KEYS = 20  # named in one message
 KEYS = list(Settings().flattened())
 PATH_KEYS = ("data.source", "data.public", "data.test", "data.schema", "model.start")
 _OF_OWN_FILES = ("label", "device", "site", "group", "drop", "categories", "values", "classes", "schema", "image")
+_OF_TIME = ("time", "window", "horizon")
 # Of each pair only one can hold: a higher layer that sets one clears the other.
 EITHER = [("client.steps", "client.epochs"), ("data.dirichlet", "data.labels"), ("client.density", "client.budget")]
 # Closing quotes are optional, so that a search never starts over inside a string.
@@ -94,7 +96,9 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
     settings = with_values(settings, {key: then[key] for key in same if then["preset"] == settings.preset})
     if then["client.lr"] == RELEASED_BOLD_RATE and "lr" not in settings.client.model_fields_set:
         settings = with_values(settings, {"client.lr": RELEASED_BOLD_RATE})
-    return settings if settings.data.source in BUILT_IN else as_released(settings)
+    if settings.data.source in BUILT_IN:
+        return with_values(settings, {"data.split": settings.data.split or "rows"})
+    return as_released(settings)
 
 
 def as_released(settings: Settings) -> Settings:
@@ -328,7 +332,7 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield f"attack.edges = {attack.edges} is above topology.edges = {edges}. Use fewer."
     data = settings.data
     if data.source in BUILT_IN:
-        idle = [f"data.{key}" for key in (*_OF_OWN_FILES, "loader") if getattr(data, key)]
+        idle = [f"data.{key}" for key in (*_OF_OWN_FILES, *_OF_TIME, "loader") if getattr(data, key)]
         if idle := idle + ["data.test"] * (isinstance(data.test, float) and data.test > 0):
             yield f"{', '.join(idle)} cannot apply to the built-in {data.source}. Remove that, or set data.source."
     if data.schema and settings.model.start:
@@ -337,10 +341,24 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield 'data.classes has no effect under data.task = "regression". Remove one.'
     if data.group and data.loader:
         yield "data.group names a column, and data.loader gives none. Remove it, and give data.test as a path."
+    yield from _time_conflicts(data)
     if data.image and data.image[0] not in (1, 3):
         yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."
     if settings.model.hidden is not None and ":" in settings.model.source:
         yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
+
+
+def _time_conflicts(data: Data) -> Iterator[str]:
+    for key, span in (("window", data.window), ("horizon", data.horizon)):
+        if isinstance(span, str):
+            try:
+                seconds_in(span)
+            except ValueError as error:
+                yield f"data.{key} = {span!r} is no duration: {error}."
+    if data.loader and (named := [f"data.{key}" for key in _OF_TIME if getattr(data, key)]):
+        yield f"{', '.join(named)} need the columns of a table, and data.loader gives none. Remove one."
+    if data.has_windows and data.split == "rows":
+        yield 'data.split = "rows" would put test rows inside the windows that are trained on. Remove it.'
 
 
 def without_public_rows(settings: Settings) -> Settings:

@@ -55,9 +55,9 @@ class Data(Section):
     group: str | None = None
     """A column, such as a patient's id, whose rows are held out together, or "" for none. Unset: a repeated id."""
     time: str | None = None
-    """The column that orders a device's rows."""
+    """The column that orders a device's rows, or "" for none. Unset: a column of times, if neighbours are alike."""
     window: Span | None = None
-    """How far the model looks back: a number of rows, or a duration such as "24h"."""
+    """How far the model looks back: a number of rows, or a duration such as "24h". Unset: 32 rows for a forecast."""
     horizon: Span | None = None
     """How far ahead of the window's end its label lies, in rows or as a duration. Unset: at its end."""
     alarms: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -86,8 +86,8 @@ class Data(Section):
     """Whether an .npz array holds `ids`, which stay as they are, or `amounts`. Unset: as the model uses them."""
     test: Annotated[float, Field(ge=0, lt=1)] | str | None = None
     """A path, or the share to hold out, from 0 to below 1. Unset: 0.2, or 0 with no source; a built-in has its own."""
-    split: Literal["rows", "devices", "last"] = "rows"
-    """How a share is held out: `rows` at random, whole `devices`, or each device's `last` rows."""
+    split: Literal["rows", "devices", "last", "time"] | None = None
+    """Test `rows` at random, whole `devices`, each one's `last` rows, or all after one `time`. Unset: as suits them."""
     public: Count | str | None = None
     """A path, or a number of rows taken class-wise out of the source. Unset: a tenth of the rows, at most 1,000."""
     balance: bool = True
@@ -106,11 +106,10 @@ class Data(Section):
         return self._released
 
     def as_released(self) -> Self:
-        """Release 0.1 also kept every value, took all whole numbers as amounts, and looked for no repeated id."""
+        """Release 0.1 also kept every value, took all whole numbers as amounts, and looked for no id or time."""
         redact = self.redact and "redact" in self.model_fields_set
-        data = self.model_copy(
-            update={"redact": redact, "integers": self.integers or "amounts", "group": self.group or ""}
-        )
+        then = {"integers": "amounts", "group": "", "time": "", "split": "rows"}
+        data = self.model_copy(update={"redact": redact} | {k: getattr(self, k) or v for k, v in then.items()})
         data._released = True
         return data
 

@@ -13,6 +13,7 @@ from torch import nn
 from fedtier.common.config.importing import imported, names_code, not_here
 from fedtier.common.config.settings import Architecture
 from fedtier.common.errors import InputError
+from fedtier.common.model.window_net import Changes, WindowNet
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.task.spec import TaskSpec
 
@@ -71,8 +72,15 @@ def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | 
         if not spec.shape and spec.own_task:
             raise InputError(f"model.source = {architecture.source!r} needs (input, label) pairs. Give your own model.")
         hidden = () if architecture.hidden is None else (architecture.hidden,)
-        module = built_in(spec.shape, spec.outputs, *hidden)
+        if spec.schema.has_windows and built_in is mlp:
+            changes = Changes(spec)
+            module: nn.Module = WindowNet(changes, mlp([changes.width], spec.outputs, *hidden), spec.outputs)
+        else:
+            module = built_in(spec.shape, spec.outputs, *hidden)
     initialise(module, seed)
+    if isinstance(module, WindowNet):  # a forecast begins as persistence
+        for layer in (module.linear, module.mlp[-1]):
+            nn.init.zeros_(layer.get_parameter("weight"))
     return module
 
 

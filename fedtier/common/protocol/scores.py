@@ -23,6 +23,7 @@ class Parts(Wire, frozen=True):
 class DeviceScores(Wire, frozen=True):
     shared: Parts  # of the model that it was sent
     personal: Parts = Parts()  # of its own, if the run makes one
+    persistence: Parts = Parts()  # of a forecast: if the last known label were predicted
 
 
 ByDevice = dict[Name, DeviceScores]  # an edge passes each device's sums on, because each gets a figure of its own
@@ -35,7 +36,7 @@ def read_scores(data: bytes, name: str, spec: TaskSpec, *, edge: bool) -> ByDevi
     for scores in found.values():
         if not scores.shared.reported:
             raise MalformedError("the scores lack those of the reported rows")
-        for parts in (scores.shared, scores.personal):
+        for parts in (scores.shared, scores.personal, scores.persistence):
             for sums in filter(None, (parts.reported, parts.steering)):
                 checked(sums, spec)
     return found

@@ -33,6 +33,7 @@ from fedtier.data.schema.inference import (
 from fedtier.data.schema.levels import column_of, levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.table import Column, key
+from fedtier.data.timing import Pace, joint_pace, with_timing
 
 log = logging.getLogger(__name__)
 ARRAY = " array"  # no column's key begins with a space
@@ -196,9 +197,17 @@ def _array(fleet: Description) -> tuple[tuple[int, ...], int | None, bool, Scali
     return shape, None, False, Scaling(axis, tuple(m[0] for m in found), tuple(m[1] or 1.0 for m in found))
 
 
+def _pace(tally: Tally) -> Pace:
+    """From the label's tally."""
+    steps, gaps, changes = ([x for x in _ranked(tally, what) if 0 < x < 1e30] for what in ("step", "gap", "change"))
+    return joint_pace(steps, gaps, changes, _voters(tally, "dated"))
+
+
 def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
     """The classes' shares are left to the caller."""
     name, devices = key(label_name(settings)), fleet.devices
+    if settings.time is None and name in fleet.columns and 2 * _voters(fleet.columns[name], "time") > devices:
+        settings = settings.model_copy(update={"time": _commonest(fleet.columns[name].votes["time"])})
     if name not in fleet.columns:
         raise InputError(f"no device has described rows with the label {label_name(settings)!r}. Check data.label.")
     tally, label = fleet.columns[name], _column(name, fleet.columns[name])
@@ -226,9 +235,10 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
             warn_of_twins(found.name, found.categories)
             columns.append(column)
             features.append(found)
-        if not features:
+        if not features and not settings.horizon:
             raise InputError("the devices' rows leave no column to learn from. Check data.drop, or set data.schema.")
         shape, pixel_max, ids, scaling = (sum(feature.width for feature in features),), None, False, None
     named_by_fleet = bool(classes) and not settings.classes
     schema = schema_of(columns, tuple(features), scaling, levels, settings, fleet_classes=named_by_fleet)
-    return TaskSpec(shape, classes, pixel_max, ids, schema=schema, centre=centre, scale=scale)
+    spec = TaskSpec(shape, classes, pixel_max, ids, schema=schema, centre=centre, scale=scale)
+    return with_timing(spec, settings, _pace(tally))

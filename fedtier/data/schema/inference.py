@@ -34,7 +34,7 @@ MOST_CHANNELS = 16
 YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
-_BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
+BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
 TO_USE = "(list it in data.categories to use it)"
 # Gives the values of a column that are common in the whole fleet. Only a trial can know them.
 Usual = Callable[[str], set[str]]
@@ -206,7 +206,7 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
     numbers = _usual_numbers(column, IN_INPUTS)
     moments = float(numbers.mean()), float(numbers.std()), float(numbers.min()), float(numbers.max())
     # Dates are clipped at the ends of their range, which must therefore be exact, unless they are birthdays.
-    exact = not settings.redact or (column.time == "date" and not _BIRTH & set(words_of(column.name)))
+    exact = not settings.redact or (column.time == "date" and not BIRTH & set(words_of(column.name)))
     timed = bool((numbers % DAY).any())
     return number_feature(column.name, column.time or "number", *moments, timed=timed, gaps=gaps, exact=exact)
 
@@ -326,7 +326,7 @@ def with_shares(spec: TaskSpec, rows: np.ndarray, settings: Data) -> TaskSpec:
 def unused_columns(settings: Data) -> set[str]:
     """The keys of those that the settings make no feature."""
     roles = label_name(settings), settings.device, settings.site, settings.group, *settings.drop
-    return {key(name) for name in roles if name is not None}
+    return {key(name) for name in (*roles, settings.time if settings.has_windows else None) if name is not None}
 
 
 def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Feature, ...]:
@@ -339,7 +339,7 @@ def _features(public: Table, settings: Data, usual: Usual | None) -> tuple[Featu
             warn_of_twins(found.name, found.categories)
         else:
             log.warning("column %r is left out: %s", public.columns[name].name, found)
-    if not features:
+    if not features and not settings.horizon:
         raise InputError(f"{public.path}: no column is left to learn from. Check data.drop and the file.")
     return tuple(features)
 

@@ -29,15 +29,31 @@ def groups(owners: np.ndarray, count: int) -> list[Indices]:
 
 
 def held_out(
-    y: Tensor, owners: np.ndarray, sites: list[str], share: float, settings: Settings, group: Indices | None = None
+    y: Tensor,
+    owners: np.ndarray,
+    sites: list[str],
+    share: float,
+    settings: Settings,
+    group: Indices | None = None,
+    time: np.ndarray | None = None,
 ) -> np.ndarray:
     """A mask of the test rows. `owners` and `group` number each row's device and group; `sites` are the devices'."""
     rng = generator(settings.seed, "test")
+    if settings.data.split == "time":
+        if time is None:
+            raise InputError('data.split = "time" needs a column of times. Set data.time, or split by "last".')
+        return np.asarray(time > cut_off(time, share))
     if settings.data.split == "devices":
         return _whole_devices(owners, sites, share, group, rng)
     if settings.data.split == "last":
         return last_rows(groups(owners, len(sites)), group, share)
     return holdout(y, group, share, rng, spare=2)  # a group for the public rows, and one to train on
+
+
+def cut_off(time: np.ndarray, share: float) -> float:
+    """The last moment to train on, after which about `share` of the rows lie."""
+    earlier = time[time < time.max()]
+    return float(min(np.quantile(time, 1 - share, method="lower"), earlier.max(initial=-np.inf)))
 
 
 def _whole_devices(

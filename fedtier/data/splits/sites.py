@@ -12,10 +12,10 @@ from fedtier.data.splits.devices import owner_columns, owners_of
 from fedtier.data.table import key
 
 
-def held_out_sites(cut: Cut) -> dict[str, Site]:
-    """For test rows that were cut from the source."""
+def held_out_sites(cut: Cut, test: Indices) -> dict[str, Site]:
+    """For test rows that were cut from the source, and lie at these rows of it."""
     names, of_devices = _numbered(cut)
-    return _sites(cut, names, of_devices[cut.owners.of_rows[cut.test[cut.usable[cut.test]]]])
+    return _sites(cut, names, of_devices[cut.owners.of_rows[test]])
 
 
 def named_sites(cut: Cut, test: Labelled, data: Data) -> dict[str, Site]:

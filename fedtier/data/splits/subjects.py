@@ -48,7 +48,7 @@ def group_numbers(table: Table, data: Data) -> Indices | None:
 
 def with_group(data: Data, table: Table, owners: np.ndarray | None = None) -> Data:
     """Unless `data.group` is set, a repeated id becomes it, and any others are dropped. `owners` numbers devices."""
-    if data.group is not None or not (ids := repeated_ids(table, data, owners)):
+    if data.group is not None or data.has_windows or not (ids := repeated_ids(table, data, owners)):
         return data
     return data.model_copy(update={"group": ids[0], "drop": list(dict.fromkeys([*data.drop, *ids[1:]]))})
 
@@ -72,7 +72,7 @@ def names_subjects(name: str) -> bool:
 def repeated_ids(table: Table, data: Data, owners: np.ndarray | None = None) -> list[str]:
     """The columns that tell which subject a row is of, the best to group by first."""
     label = table.columns[key(data.label or "label")]
-    taken = {key(name) for name in (label.name, data.device, data.site) if name}
+    taken = {key(name) for name in (label.name, data.device, data.site, data.time) if name}
     columns = [column for name, column in table.columns.items() if name not in taken and not column.time]
     witnesses = [label, *columns[:: len(columns) // WITNESSES + 1]]
     owners = np.zeros(table.rows, np.int64) if owners is None else owners

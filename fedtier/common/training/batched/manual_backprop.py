@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedtier.common.model.layout import Layout
+from fedtier.common.model.window_net import Changes, WindowNet
 
 MOST_CHANNELS = 16  # PyTorch's own convolutions are faster for more
 
@@ -101,16 +102,30 @@ class _Pooled:
         return functional.pad(error, (0, 0, *[-self._padding] * 4)) if self._padding else error
 
 
-Passes = list[_Dense | _Pooled]
+class _Beside:
+    """The last layer of a `WindowNet`'s MLP, with its linear path."""
+
+    def __init__(self, last: _Dense, linear: _Dense, start: Tensor) -> None:
+        self._both, self.passed_back = (last, linear), last.passed_back
+        self.outputs: Tensor = last.outputs.add_(linear.outputs).add_(start)
+
+    def gradients(self, error: Tensor) -> list[Gradient]:
+        return [gradient for layer in self._both for gradient in layer.gradients(error)]
+
+
+Passes = list[_Dense | _Pooled | _Beside]
 
 
 @dataclass(frozen=True)
 class ManualBackprop:
     paddings: tuple[int, ...]  # of the convolutions
+    changes: Changes | None = None  # of a `WindowNet`
 
     @classmethod
     def of(cls, module: nn.Module, shape: Sequence[int], layout: Layout) -> Self | None:
-        """None unless the module is of the kind that `mlp` and `cnn` build, with every parameter trained, none tied."""
+        """None unless the module is of the kind that is built in, with every parameter trained, none tied."""
+        if type(module) is WindowNet:
+            return cls((), module.changes) if len(layout.parameters) == len(module.state_dict()) else None
         layers, paddings = list(module) if type(module) is nn.Sequential else [], []
         while len(shape) == 3 and (padding := _padding_of_block(layers[:3])) is not None:
             layers = layers[3:]
@@ -126,6 +141,12 @@ class ManualBackprop:
 
     def forward(self, weights: Sequence[Tensor], inputs: Tensor) -> Passes:
         """`inputs` is (jobs, *shape of one input, rows). The last pass has the outputs: (jobs, outputs, rows)."""
+        if self.changes is not None:
+            windows = inputs.movedim(-1, 1)
+            inputs = self.changes(windows).mT
+            *hidden, last = ManualBackprop(()).forward(weights[:-2], inputs)
+            assert isinstance(last, _Dense)
+            return [*hidden, _Beside(last, _Dense(weights[-2], weights[-1], inputs), self.changes.start(windows).mT)]
         passes: Passes = []
         for number, (weight, bias) in enumerate(zip(weights[0::2], weights[1::2], strict=True)):
             before = passes[-1].outputs.relu_() if passes else inputs

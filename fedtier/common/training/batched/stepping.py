@@ -1,6 +1,7 @@
 """SGD with a proximal L1 step, for many jobs of a supervised model at once."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -12,7 +13,7 @@ from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import split
 from fedtier.common.runtime.hardware import resident
-from fedtier.common.task.examples import Examples, joined
+from fedtier.common.task.examples import Examples, Windows, joined
 from fedtier.common.task.supervised import Supervised
 from fedtier.common.training.batched.gradients import Batch, gradients
 from fedtier.common.training.batched.manual_backprop import Gradient
@@ -23,12 +24,13 @@ LANES = 8  # a product with 31 rows takes twice as long as one with 32
 STEPS_AHEAD = 256  # for which the batches are laid out at once
 # The same where each step expands codes. While its outputs are kept, the heap cannot reuse its inputs' room.
 STEPS_AHEAD_WITH_CODES = 16
+WINDOW_VALUES = 1 << 22  # of the windows that are made at once
 
 
 def batchable(job: Job) -> bool:
     """Whether this trainer knows the job's rule. Whether the model can be batched is for `together` to say."""
     plain_sgd = job.optimizer == "sgd" and not job.proximal and not job.bfloat16 and job.step_factor is None
-    return plain_sgd and job.model.supervised is not None and isinstance(job.rows, Examples)
+    return plain_sgd and job.model.supervised is not None and isinstance(job.rows, Examples | Windows)
 
 
 def train_together(jobs: Sequence[Job]) -> list[Trained]:
@@ -101,19 +103,26 @@ class _Moving:
 
 def _batches(jobs: Sequence[Job]) -> Iterator[Iterator[Batch]]:
     """One for each step, of the jobs that still run, several steps at a time."""
-    model, rows = jobs[0].model, cast(Examples, joined([job.rows for job in jobs]))
+    model, rows = jobs[0].model, cast(Examples | Windows, joined([job.rows for job in jobs]))
     importance, offsets = torch.cat([job.row_weights for job in jobs]), None
     if any(job.offsets is not None for job in jobs):
         none = torch.zeros(model.spec.outputs)
         offsets = torch.stack([none if job.offsets is None else job.offsets for job in jobs])[..., None].to(
             model.device
         )
-    x = resident(model.spec.at_hand(rows).x, model.device)
-    ahead = STEPS_AHEAD_WITH_CODES if x.shape[1:] != model.spec.shape else STEPS_AHEAD
+    if isinstance(rows, Windows):
+        stored, each = None, math.prod(model.spec.shape) * sum(len(job.batches[0]) for job in jobs)
+        ahead = min(STEPS_AHEAD, max(1, WINDOW_VALUES // each))
+    else:
+        stored = resident(model.spec.at_hand(rows).x, model.device)
+        ahead = STEPS_AHEAD_WITH_CODES if stored.shape[1:] != model.spec.shape else STEPS_AHEAD
 
     def steps(start: int) -> Iterator[Batch]:
         numbers, shares, widths, counts = _laid_out(jobs, slice(start, start + ahead))
         y, shares = rows.y[numbers].to(model.device), (shares * importance[numbers]).to(model.device)
+        if (x := stored) is None:
+            x = rows.take(numbers.flatten().numpy()).x.to(model.device)
+            numbers = torch.arange(len(x)).view_as(numbers)
         lines = (torch.split(tensor, counts) for tensor in (numbers.to(x.device), y, shares))
         for width, *parts in zip(widths, *lines, strict=True):
             index, labels, weights = parts if width == y.shape[1] else (part[:, :width] for part in parts)

@@ -1,0 +1,86 @@
+"""A table that fits its schema, encoded once. Any part of it then becomes rows or windows to train or score on."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtier.common.task.examples import Examples, Indices, Rows, Windows, joined_windows
+from fedtier.common.task.log import Values, in_order
+from fedtier.common.task.spec import TaskSpec
+from fedtier.data.schema.encoding import tamed
+from fedtier.data.schema.inputs import inputs
+from fedtier.data.splits.cutting import groups
+from fedtier.data.table import Floats, Table, key
+from fedtier.data.windows import times_of, values_of, windows_by_device
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Each array has an entry for every row of the table."""
+
+    table: Table
+    spec: TaskSpec
+    rows: Examples  # under windows, `x` holds a log's values
+    usable: np.ndarray  # whether a row has a label that the task knows
+    devices: Indices
+    time: Floats | None
+
+    @classmethod
+    def of(
+        cls, table: Table, spec: TaskSpec, y: Tensor, usable: np.ndarray, devices: Indices, group: Indices | None = None
+    ) -> Self:
+        schema, timing = spec.schema, spec.schema.timing
+        timed = timing and (timing.lags or key(timing.column) in table.columns)
+        time = times_of(table, timing.column, devices) if timing and timed else None
+        x = torch.from_numpy(values_of(table, schema)) if schema.has_windows else inputs(table, spec)
+        rows = Examples(x, y, None if group is None else torch.from_numpy(group).long())
+        return cls(table, spec, rows, usable, devices, time)
+
+    def warn_of_times(self) -> None:
+        if self.time is not None and self.spec.schema.has_windows:
+            _warn_of_times(self.table, self.time, self.devices)
+
+    def part(self, rows: Indices, *, training: bool) -> tuple[Rows, Indices]:
+        """What can be made of those rows alone, and the table's row of each result. Rows with a time are in order."""
+        if self.spec.schema.has_windows:
+            parts = [self._windows(rows[own], training) for own in groups(self.devices[rows], 1) if len(own)]
+            windows, ends = zip(*parts or [self._windows(rows, training)], strict=True)
+            return joined_windows(windows), np.concatenate(ends)
+        rows = rows[self.usable[rows]]
+        if self.time is not None and len(rows):
+            x, y = self.rows.x.numpy()[rows].reshape(len(rows), -1), self.rows.y.numpy()[rows]
+            rows = rows[in_order(np.nan_to_num(self.time[rows], nan=-1e300), x, y)]
+        elif len(rows) == len(self.rows) and (np.diff(rows) == 1).all():
+            return tamed(self.rows, self.table, self.spec) if training else self.rows, rows
+        some = self.rows.take(rows)
+        return tamed(some, self.table, self.spec) if training else some, rows
+
+    def _windows(self, rows: Indices, training: bool) -> tuple[Windows, Indices]:
+        assert self.time is not None
+        spec, some = self.spec, self.rows.take(rows)
+        values: Values = some.x.numpy()
+        y = np.where(usable := self.usable[rows], some.y.numpy(), -1 if spec.classes else np.nan)
+        if training:
+            y[usable] = tamed(Examples(some.y[usable], some.y[usable]), self.table, spec).y.numpy()
+        if spec.schema.past and not spec.classes:  # a wild label is as harmful among the inputs
+            clipped = np.flatnonzero(usable & (y != some.y.numpy()))
+            values[clipped, -1] = y[clipped] * (spec.scale / spec.schema.features[-1].scale)
+        windows, ends = windows_by_device(spec.schema, self.time[rows], values, y, [np.arange(len(rows))])
+        return windows, rows[ends]
+
+
+def _warn_of_times(table: Table, time: Floats, devices: Indices) -> None:
+    if (absent := np.isnan(time)).any():
+        log.warning("skipped %d rows without a time, the first at %s", absent.sum(), table.place(int(absent.argmax())))
+    moments = sum(len(np.unique(time[own])) for own in groups(devices, 1))
+    if 1.5 * moments < (~absent).sum():
+        log.warning(
+            "%s: many rows of one device have the same time, and a window holds one row of each moment. If they are of "
+            "several devices, name their column in data.device", table.path,
+        )  # fmt: skip
