@@ -9,6 +9,7 @@ from fedtier.common.config.presets import PRESETS
 from fedtier.common.training import baselines as references
 from fedtier.simulation.compare import baselines as alone
 from fedtier.simulation.compare import comparing as compare
+from fedtier.simulation.compare import pooled
 from tests.ward import configure, succeed, write
 
 SMALL = {"data.source": "rows.csv", "data.device": "bed", "data.public": 24, "model.hidden": [8], "server.rounds": 2}
@@ -32,7 +33,9 @@ def compared(cli, *arguments, out="out"):
 
 def test_every_entry_runs_as_simulate_would_and_the_odd_site_is_named(cli):
     text, found = compared(cli, "--seeds", 1, "--set", "seed=4")
-    assert {*found} == {(name, 4) for name in (*PRESETS, "fedavgm", "no-public", "pooled", "public-only", "local-only")}
+    assert {*found} == {
+        (name, 4) for name in (*PRESETS, "fedavgm", "no-public", "pooled", "trees", "public-only", "local-only")
+    }
     succeed(cli, "simulate", "trial.toml", "--set", "seed=4", "--set", "preset=greedy", "--out", "run")
     single = json.loads(Path("run/summary.json").read_text())
     assert all(found["greedy", 4][key] == single[key] for key in ("metrics", "bytes", "rounds", "parameters"))
@@ -51,7 +54,10 @@ def test_every_entry_runs_as_simulate_would_and_the_odd_site_is_named(cli):
 
 def test_each_reference_trains_on_its_own_rows_and_never_on_test_rows(cli, monkeypatch):
     sizes = {}
-    monkeypatch.setattr(alone, "trained_alone", lambda m, rows, _, name: sizes.update({name: len(rows)}) or m.initial)
+    monkeypatch.setattr(
+        alone, "trained_alone", lambda m, rows, _, name, *more: sizes.update({name: len(rows)}) or m.initial
+    )
+    monkeypatch.setattr(pooled, "trained_alone", alone.trained_alone)
     compared(cli, "--seeds", 1, "--only", "pooled,public-only", "--only", "local-only")
     assert (sizes.pop("pooled"), sizes.pop("public-only"), sum(sizes.values())) == (448, 24, 424)
 

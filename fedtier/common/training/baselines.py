@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
@@ -26,18 +27,29 @@ MOST_RATE = 0.02
 WARM_UP = 0.1  # share of the steps
 
 
-def trained_alone(model: Model, rows: Rows, settings: Settings, name: str) -> Weights:
+class Schedule(NamedTuple):
+    steps: int
+    decay: float
+
+
+def schedule_alone(model: Model, rows: Rows, settings: Settings) -> Schedule:
+    return Schedule(steps_alone(model, rows, settings), decay_alone(model, rows, settings))
+
+
+def trained_alone(model: Model, rows: Rows, settings: Settings, name: str, schedule: Schedule | None = None) -> Weights:
     """Minimise the fleet's loss from its initial weights. `name` keys the random draws."""
-    return trained_from(model.initial, model, rows, settings, name) if len(rows) else model.initial
+    return trained_from(model.initial, model, rows, settings, name, schedule) if len(rows) else model.initial
 
 
-def trained_from(start: Weights, model: Model, rows: Rows, settings: Settings, name: str) -> Weights:
+def trained_from(
+    start: Weights, model: Model, rows: Rows, settings: Settings, name: str, schedule: Schedule | None = None
+) -> Weights:
     """The optimiser is the task's own, or the devices' AdamW, or else Adam at a rate that suits the model's size."""
-    keys, steps = (settings.seed, "alone", name), steps_alone(model, rows, settings)
+    keys, (steps, decay) = (settings.seed, "alone", name), schedule or schedule_alone(model, rows, settings)
     batches = batches_by_steps(len(rows), batch_alone(model, settings), steps, generator(*keys))
     peak = min(MOST_RATE, 1.4 / math.sqrt(model.layout.size))  # Adam moves every weight alike, so wide layers need less
     job = Job(
-        model, start, rows, batches, peak, seed=derive(*keys), decay=decay_alone(model, rows, settings),
+        model, start, rows, batches, peak, seed=derive(*keys), decay=decay,
         optimizer="adam", step_factor=lambda step: rate_factor(step, steps),
     )  # fmt: skip
     if settings.client.optimizer == "adamw":

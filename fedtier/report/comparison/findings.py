@@ -102,5 +102,15 @@ def site_findings(comparison: Comparison) -> Iterator[Finding]:
         yield Finding(f"None of the {len(sites)} sites scored does worse under {subject} than alone.", good=True)
 
 
+def forecast_findings(comparison: Comparison) -> Iterator[Finding]:
+    measure, subject = comparison.measure, comparison.subject
+    if subject and (scores := comparison.persistence(measure)):
+        ours, theirs = comparison.mean(subject), mean_and_deviation(scores)[0]
+        beats = measure.sign * (ours - theirs) > 0
+        detail = f"{subject} has {measure.label} {measure.phrase(ours)} against {measure.phrase(theirs)}"
+        yield Finding(f"The forecast {'beats' if beats else 'does not beat'} persistence: {detail}.", good=beats)
+
+
 def findings(comparison: Comparison) -> list[Finding]:
-    return [*public_findings(comparison), *sharing_findings(comparison), *site_findings(comparison)]
+    kinds = forecast_findings, public_findings, sharing_findings, site_findings
+    return [finding for kind in kinds for finding in kind(comparison)]

@@ -14,7 +14,7 @@ def comparison_page(comparison: Comparison) -> str:
     entries = entries_table(comparison)
     return document(
         f"Comparison on {comparison.title}",
-        heading(comparison.title, "Does federation pay? Every entry has the same model, split and seeds."),
+        heading(comparison.title, "Does federation pay? Every entry has the same split and seeds."),
         *(notice(finding.text, tone="good" if finding.good else "warn") for finding in findings(comparison)),
         card(
             "Quality, traffic and time",

@@ -8,7 +8,8 @@ import numpy as np
 from fedtier.report.measures import Measure, Scores, mean_and_deviation
 
 Summary = dict[str, Any]
-POOLED, PUBLIC, LOCAL = "pooled", "public-only", "local-only"
+POOLED, TREES, PUBLIC, LOCAL = "pooled", "trees", "public-only", "local-only"
+PERSISTENCE = "persistence"  # no entry, but a key of a forecast's summary
 NO_PUBLIC, SOME_PUBLIC = "no-public", "some-public"  # `default` on another cut of the data
 
 
@@ -57,6 +58,10 @@ class Comparison:
 
     def mean(self, name: str, site: str | None = None) -> float:
         return mean_and_deviation(self.scores(name, site))[0]
+
+    def persistence(self, measure: Measure) -> Scores:
+        """Of a forecast, by seed. Empty for any other task."""
+        return {s["seed"]: measure.of(s[PERSISTENCE]) for s in self.summaries if s.get(PERSISTENCE)}
 
     def sent(self, name: str, link: str) -> float:
         return float(np.mean([summary["bytes"][link] for summary in self.of(name)]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedtier.report import units
-from fedtier.report.comparison.summaries import LOCAL, POOLED, PUBLIC, Comparison
+from fedtier.report.comparison.summaries import LOCAL, PERSISTENCE, POOLED, PUBLIC, Comparison
 from fedtier.report.measures import measures_in
 
 
@@ -30,7 +30,11 @@ def entries_table(comparison: Comparison) -> Table:
         ]
 
     headings = ["entry", *(measure.heading for measure in measures), *(link.replace("_", " ") for link in links)]
-    return Table([*headings, "time"], [row(name) for name in comparison.names])
+    rows = [row(name) for name in comparison.names]
+    if comparison.persistence(comparison.measure):
+        figures = (measure.with_spread(comparison.persistence(measure)) for measure in measures)
+        rows.append([PERSISTENCE, *figures, *[units.NONE] * (len(links) + 1)])
+    return Table([*headings, "time"], rows)
 
 
 def sites_table(comparison: Comparison, names: Sequence[str]) -> Table:

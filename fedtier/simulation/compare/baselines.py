@@ -1,7 +1,8 @@
 """The references of a comparison as summaries, and any model's scores site by site."""
 
+import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fedtier.common.compression.update import Weights
@@ -11,12 +12,14 @@ from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.training.baselines import trained_alone
 from fedtier.data.splits.cutting import Site
-from fedtier.report.comparison.summaries import LOCAL, POOLED, Summary
+from fedtier.report.comparison.summaries import LOCAL, POOLED, TREES, Summary
 from fedtier.server.folder import LINKS
+from fedtier.simulation.compare.pooled import boosted_trees, pooled_weights
 from fedtier.simulation.run import Simulation
 
 MOST_DEVICES = 20  # that train alone
 MOST_SITES = 50
+Scoring = Callable[[Rows], Metrics]
 
 
 def sample(names: Iterable[str], most: int) -> list[str]:
@@ -33,23 +36,31 @@ def scored_sites(simulation: Simulation) -> dict[str, Site]:
     return {} if whole else {name: sites[name] for name in sample(sites, MOST_SITES)}
 
 
-def site_score(simulation: Simulation, weights: Weights, site: Site) -> dict[str, Any]:
+def scoring(simulation: Simulation, weights: Weights) -> Scoring:
+    return functools.partial(evaluate, simulation.plan.model, weights)
+
+
+def site_score(simulation: Simulation, score: Scoring, site: Site) -> dict[str, Any]:
     rows = simulation.trial.test.take(site.test)
-    return {"test_rows": len(rows), "metrics": evaluate(simulation.plan.model, weights, rows)}
+    return {"test_rows": len(rows), "metrics": score(rows)}
 
 
 def reference(name: str, simulation: Simulation) -> Summary:
     trial, began = simulation.trial, time.perf_counter()
-    public = trial.pools.parts
     if name == LOCAL:
         found = _each_alone(simulation)
     else:
-        weights = _trained(simulation, [*public, *trial.devices.values()] if name == POOLED else public, name)
-        sites = {n: site_score(simulation, weights, site) for n, site in scored_sites(simulation).items()}
-        found = {"metrics": evaluate(simulation.plan.model, weights, simulation.trial.test), "sites": sites}
+        if name == TREES:
+            score = boosted_trees(simulation)
+        elif name == POOLED:
+            score = scoring(simulation, pooled_weights(simulation, name))
+        else:
+            score = scoring(simulation, _trained(simulation, trial.pools.parts, name))
+        sites = {n: site_score(simulation, score, site) for n, site in scored_sites(simulation).items()}
+        found = {"metrics": score(trial.test), "sites": sites}
     return found | {
         "rounds": 0,
-        "parameters": simulation.plan.model.layout.total,
+        "parameters": 0 if name == TREES else simulation.plan.model.layout.total,
         "bytes": dict.fromkeys(LINKS, 0),
         "seconds": time.perf_counter() - began,
     }
@@ -69,7 +80,7 @@ def _each_alone(simulation: Simulation) -> Summary:
         if len(members) == 1 and members[0] in sampled:
             devices[members[0]] = evaluate(simulation.plan.model, weights, simulation.trial.test)
         if members in owners:
-            scores[owners[members]] = site_score(simulation, weights, sites[owners[members]])
+            scores[owners[members]] = site_score(simulation, scoring(simulation, weights), sites[owners[members]])
     return {"metrics": _mean(list(devices.values())), "devices": devices, "sites": {n: scores[n] for n in sites}}
 
 

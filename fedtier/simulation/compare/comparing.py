@@ -19,13 +19,22 @@ from fedtier.common.task.examples import Pools
 from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
-from fedtier.report.comparison.summaries import LOCAL, NO_PUBLIC, POOLED, PUBLIC, SOME_PUBLIC, Comparison, Summary
+from fedtier.report.comparison.summaries import (
+    LOCAL,
+    NO_PUBLIC,
+    POOLED,
+    PUBLIC,
+    SOME_PUBLIC,
+    TREES,
+    Comparison,
+    Summary,
+)
 from fedtier.report.files import HistoryLines, Scored
 from fedtier.report.measures import MEASURES, Measure
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Origin
 from fedtier.simulation.api import run
-from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, site_score
+from fedtier.simulation.compare.baselines import MOST_DEVICES, MOST_SITES, reference, scored_sites, scoring, site_score
 from fedtier.simulation.compare.entries import (
     OWN,
     REFERENCES,
@@ -40,7 +49,7 @@ from fedtier.simulation.run import Simulation, default_out, prepare, released_ou
 log = logging.getLogger(__name__)
 SHARED = "references"  # the folder that says what the comparison was made with, and keeps the references' scores
 PAGE, SUMMARIES = "comparison.html", "comparison.json"
-OF_DEVICE_ROWS = (NO_PUBLIC, SOME_PUBLIC, POOLED, LOCAL)  # the entries that need the devices' rows
+OF_DEVICE_ROWS = (NO_PUBLIC, SOME_PUBLIC, POOLED, TREES, LOCAL)  # the entries that need the devices' rows
 
 
 def compare(
@@ -59,6 +68,10 @@ def compare(
     if settings.data.test == 0:  # every entry is scored on the same rows
         settings = with_data(settings, test=None)
     trial = origin.trial(settings)
+    if not trial.spec.schema.features or origin.own.task:
+        names = [name for name in names if name != TREES]
+    if not names:
+        raise InputError(f"--only: {TREES} needs a table under a built-in task. Choose another entry.")
     possible = _possible(names, settings, trial, origin)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
     out = out or default_out(first.plan, title, "compare-", SHARED)
@@ -158,7 +171,8 @@ def _federated(simulation: Simulation, out: Path, progress: bool) -> Summary:
     result = run(simulation, out, "", "local", progress, strict=False)
     weights, nodes = simulation.plan.model.layout.weights(result.state_dict()), result.summary["nodes"]
     sites = {
-        name: site_score(simulation, weights, site) | {"kept": _kept(name, site, simulation.trial, nodes)}
+        name: site_score(simulation, scoring(simulation, weights), site)
+        | {"kept": _kept(name, site, simulation.trial, nodes)}
         for name, site in scored_sites(simulation).items()
     }
     return {key: value for key, value in result.summary.items() if key != "nodes"} | {"sites": sites}

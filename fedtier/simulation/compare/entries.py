@@ -11,7 +11,7 @@ from fedtier.report.comparison.summaries import NO_PUBLIC, SOME_PUBLIC
 
 MOST_SEEDS = 100
 OWN = "config"  # the CONFIG as `simulate` would run it, where it departs from its preset
-REFERENCES = ("pooled", "public-only", "local-only")
+REFERENCES = ("pooled", "trees", "public-only", "local-only")
 METHODS: dict[str, Layer] = {
     "fedavg": {"preset": "fedavg"},
     "fedavgm": {"preset": "fedavg", "server.momentum": 0.7},

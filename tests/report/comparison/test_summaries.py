@@ -83,3 +83,10 @@ def test_a_sites_name_cannot_steer_the_terminal():
     scores = {"default": [0.5], "local-only": [0.6]}
     text = comparison_text(comparison_of(scores, {"\x1b[2Jx": scores}))
     assert "\x1b" not in text and text.count(r"\x1b[2Jx") == 2
+
+
+def test_a_forecast_is_shown_beside_persistence():
+    comparison = comparison_of({"default": [2.0], "pooled": [1.0]}, measure=RMSE)
+    comparison.summaries[0]["persistence"] = {"rmse": 1.5}
+    assert entries_table(comparison).rows[-1] == ["persistence", "1.5", "–", "–", "–"]
+    assert findings(comparison)[0].text == "The forecast does not beat persistence: default has RMSE 2 against 1.5."
