@@ -20,7 +20,7 @@ from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Plan
 from fedtier.server.strategy import ServerStrategy
 
-HOLDOUT = 0.2
+HOLDOUT, MOST_HOLDOUT = 0.2, 0.5  # by default
 UNSCORED = (
     f"no device could score it, which takes {FEWEST_ROWS} held-out rows or an `evaluate` in your own client. "
     "Raise client.holdout, give data.test, or set client.holdout = 0 to deliver a model unscored"
@@ -42,7 +42,11 @@ def with_holdout(plan: Plan) -> Settings:
     """The settings as the fleet is told them. Only the server knows whether there are test rows."""
     settings, client = plan.settings, plan.settings.client
     if client.holdout is None and (client.personalise or client.local or not len(plan.test)):
-        share = HOLDOUT / 2 if plan.has_device_tests else HOLDOUT  # then only the steering half is needed
+        share = HOLDOUT
+        if plan.has_device_tests:
+            share /= 2  # only the steering half is needed
+        elif 0 < share * plan.device_rows < FEWEST_ROWS:  # or few devices could score, and perhaps none
+            share = min(MOST_HOLDOUT, (FEWEST_ROWS + 1) / plan.device_rows)
         return settings.model_copy(update={"client": client.model_copy(update={"holdout": share})})
     return settings
 

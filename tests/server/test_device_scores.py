@@ -147,10 +147,18 @@ def test_users_own_clients_score_with_their_evaluate(tmp_path):
 
 def test_unequal_devices_give_the_figures_of_their_rows_together(tmp_path):
     rows = [TensorDataset(x, y % 2) for size in (30, 600) for x, y in [blobs(size).tensors]]
+    torch.manual_seed(0)
     model = network().append(torch.nn.Linear(3, 2))
     summary = fedtier.simulate(model, rows, rows, settings=PLAIN, out=tmp_path, progress=False).summary
-    for name in ("loss", "accuracy", "roc_auc"):
-        assert summary["device_metrics"][name] == pytest.approx(summary["metrics"][name], abs=0.002)
+    for name, error in {"loss": 1e-6, "accuracy": 1e-6, "roc_auc": 0.02}.items():  # the last is of binned scores
+        assert summary["device_metrics"][name] == pytest.approx(summary["metrics"][name], abs=error)
+
+
+@pytest.mark.parametrize(("rows", "reported"), [(10, 5), (20, 5), (100, 10)])
+def test_by_default_small_devices_hold_out_enough_rows_to_be_scored(tmp_path, rows, reported):
+    devices = [blobs(rows, seed) for seed in range(3)]
+    summary = fedtier.simulate(network(), devices, settings=PLAIN, out=tmp_path, progress=False).summary
+    assert summary["device_metrics"]["rows"] == 3 * reported
 
 
 class Claiming(Unscoring):
