@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from fedtier.client.local import job_for
+from fedtier.client.local import job_for, prepare
+from fedtier.common.compression.outbox import Outbox
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.storage.store import MemoryStore
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import WEIGHTING, built_in_task
@@ -64,3 +67,34 @@ def test_a_calibrated_device_with_one_class_hardly_pulls_the_model_towards_it():
 def test_mix_limits_the_first_sample_class_by_class_and_keeps_every_own_row(mix, each):
     rows = job(mix, Examples(*blobs(55, classes=(0,)).tensors)).rows
     assert torch.bincount(rows.y).tolist() == [55 + each, each, each]
+
+
+def test_with_no_first_sample_only_a_very_skewed_device_goes_by_its_own_shares():
+    task = built_in_task(TaskSpec((4,), ("a", "b"), shares=(0.5, 0.5), prior=(0.5, 0.5)))
+    mild, _ = task.calibration(torch.tensor([0] * 79 + [1] * 20), 99)
+    extreme, weights = task.calibration(torch.tensor([0] * 98 + [1]), 99)
+    assert mild.tolist() == pytest.approx([0, 0])
+    assert (extreme[0] - extreme[1]).exp() == pytest.approx(98.5 / 1.5) and weights.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("middle", "classes", "public"), [([nn.BatchNorm1d(6)], (1,), 60), ([nn.BatchNorm1d(6)], (0, 1), 3), ([], (1,), 3)]
+)
+def test_a_device_with_one_class_gives_batch_norm_mixed_batches(middle, classes, public):
+    model = Model(network(*middle), TASK)
+    setup = RunSetup(load_settings(None, {"client.sample": 30}), model, SAMPLE, SAMPLE.none(), b"")
+    own = Examples(*blobs(60, classes=classes).tensors)
+    prepared = prepare(TrainInstruction(setup, RoundId(1, 1), model.initial), "d", own, Outbox(MemoryStore()))
+    assert len(prepared.job.rows) == 60 + public
+
+
+def test_devices_with_few_rows_whiten_by_their_own_and_train_together():
+    model = Model(nn.Sequential(nn.Flatten(), nn.Linear(100, 3)), TaskSpec((10, 10), ("a", "b", "c")))
+    none = Examples(torch.zeros(0, 10, 10), torch.zeros(0).long())
+    setup = RunSetup(load_settings(None, PLAIN | {"client.whiten": True}), model, none, none, b"")
+    instruction, rng = TrainInstruction(setup, RoundId(1, 1), model.initial), torch.Generator().manual_seed(0)
+    owns = [Examples(1e15 ** (n == 9) * torch.rand(n, 10, 10, generator=rng), torch.arange(n) % 3) for n in (7, 60, 9)]
+    jobs = [prepare(instruction, "d", own, Outbox(MemoryStore())).job for own in owns]
+    assert all(job.whitening[0].gain.isfinite() for job in jobs)
+    for together, job in zip(train(jobs[:2]), jobs, strict=False):
+        torch.testing.assert_close(together.weights.parameters, train([job])[0].weights.parameters)

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.nn.functional import normalize
@@ -17,11 +17,22 @@ SD_PER_MAD = 1.48
 LEAST_SPREAD = 0.005  # of cosines
 
 
+def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
+    """One with over twice the median's entries keeps only its largest, or it would outweigh several compressed ones."""
+    usual, kept = max(1, statistics.median_high(len(u.values) for u in updates.values())), dict(updates)
+    for name, update in updates.items():
+        if len(update.values) > 2 * usual:
+            places = update.values.abs().topk(usual, sorted=False).indices.sort().values
+            positions = places if update.positions is None else update.positions[places]
+            kept[name] = Update(update.values[places], positions, update.buffers)
+    return kept
+
+
 class ByMajority(UpdateEvaluator):
     """An update's agreement is its mean cosine with its peers, beside the median peer's, in their standard deviations.
 
-    Flipped signs and wrong labels pull against the others, and noise pulls with nobody. Where honest devices differ
-    much, their spread is wide, and excuses more.
+    Flipped signs and wrong labels pull against the others. Where honest devices differ much, their spread is wide, and
+    excuses more.
     """
 
     def __init__(self, validation: ValidationSet, updates: Sequence[Update], trusted: Sequence[bool]) -> None:
@@ -33,6 +44,7 @@ class ByMajority(UpdateEvaluator):
         for update in peers:
             Update(normalize(update.values, dim=0), update.positions, update.buffers).add_to(self._sum)
         cosines = [self._cosine(update, is_peer=True) for update in peers]
+        self._length = statistics.median_low(float(update.values.norm()) for update in peers)
         self._median = statistics.median(cosines)
         spread = SD_PER_MAD * statistics.median(abs(cosine - self._median) for cosine in cosines)
         self._spread = max(spread, LEAST_SPREAD, 10 / len(peers) ** 3)  # three peers may be alike by chance
@@ -40,16 +52,18 @@ class ByMajority(UpdateEvaluator):
     def scale(self, server_round: int) -> Scale:
         """Of the median update, which stands in for a reference update."""
         base, slots = self.validation.base.buffers, self.validation.model.layout.buffers
-        length = statistics.median_low(float(update.values.norm()) for update in self._peers)
         moved = [[float((u.buffers[s.span] - base[s.span]).norm()) for u in self._peers] for s in slots]
-        return Scale(length, length, tuple(map(statistics.median_low, moved)), server_round)
+        return Scale(self._length, self._length, tuple(map(statistics.median_low, moved)), server_round)
 
     def examine(self, updates: Sequence[Update]) -> list[Evidence]:
         """`updates` are the round's, in their order, and may have been clipped."""
         found = []
         for update, is_peer in zip(updates, self._is_peer, strict=True):
             length, direction = float(update.values.norm()), normalize(sketch(update, len(self._sum)), dim=0)
-            agreement = (self._cosine(update, is_peer) - self._median) / self._spread
+            cosine = self._cosine(update, is_peer)
+            agreement = (cosine - self._median) / self._spread
+            if cosine >= 0:  # a device with rows of its own kind pulls with nobody, but against nobody either
+                agreement = max(0.0, agreement)
             found.append(Evidence(length, length, agreement, 0.0, direction))
         return found
 

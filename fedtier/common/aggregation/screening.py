@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
-from fedtier.common.aggregation.majority import ByMajority
+from fedtier.common.aggregation.majority import ByMajority, evened
 from fedtier.common.aggregation.reputation import MOST_EVIDENCE, MOST_REPUTATION, Reputations, Scale
 from fedtier.common.aggregation.scoring import ValidationSet
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
@@ -45,6 +45,7 @@ class Screen(Step):
         for name in round.faulty:
             reputations.note_failure(name)
         if each := {name: one.update for name, one in updates.items()}:
+            each = each if len(round.held) else evened(each)
             passed = screen(_evaluator(round, each, reputations), each, reputations)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
@@ -178,6 +179,8 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputation
     sketches = [sketch(updates[name], len(evaluator.validation.base.parameters)) for name in passed]
     counts = crowds(list(passed.values()), sketches, CHANCE)
     for (name, found), (alike, colluding) in zip(passed.items(), counts, strict=True):
+        if 2 * alike > len(updates) and isinstance(evaluator, ByMajority):
+            alike = colluding = 1  # the majority is taken to be honest
         presence = min(1.0, max(1e-3, found.effect / full)) if full > 0 else 1.0  # never 0, so that there is a mean
         clip = strongest / found.effect if found.effect > strongest > 0 else 1.0
         relative = yield_of(found, scale) or 1.0

@@ -148,6 +148,8 @@ class Classification(Supervised):
         if spec.prior:
             smoothed = counts + 0.5 * (spec.outputs * np.array(spec.prior) - 1)  # the added rows are in the fleet's mix
             skew = torch.from_numpy(np.log(smoothed / smoothed.sum() / spec.prior, dtype=np.float32))
+            if own == len(y) and y.min() == y.max():
+                skew /= 2  # whole offsets would explain a single class, and leave nothing to learn
             if not spec.shares:
                 return skew, None
             if own == len(y) and skew.abs().max() > math.log(MOST_SKEW):  # and no first sample makes up for it

@@ -213,3 +213,13 @@ def test_a_reference_is_trained_in_every_early_round_then_ever_more_rarely():
             assert not due(scale, number)  # not again in the next edge round
     assert rounds == [1, 2, 3, 5, 8, 12, 18, 26, 34]
     assert due(Scale(math.inf, 1.0, (), 40), 40)
+
+
+def test_weight_decay_is_no_disagreement():
+    # At w = 1 the rows fit but for noise. Shrinking w raises their loss a little, and lowers the penalty by more.
+    rng = torch.Generator().manual_seed(0)
+    x = torch.randn(200, 1, generator=rng)
+    rows = Examples(x, 1.05 * x[:, 0] + 0.01 * torch.randn(200, generator=rng))
+    held = validation_set(Model(nn.Linear(1, 1, bias=False), TaskSpec((1,), ())), Weights(torch.ones(1), NOTHING), rows)
+    without, with_decay = (evaluator_for(held, decay).examine([update(-0.01)])[0].agreement for decay in (0.0, 0.2))
+    assert without < -rule.CHANCE and with_decay > rule.CHANCE

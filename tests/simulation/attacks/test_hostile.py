@@ -232,7 +232,7 @@ def test_a_run_resumes_in_mid_attack_bit_for_bit(tmp_path, kind, who):
         ({"attack.kind": "sign", "attack.fraction": 0.5, "attack.trigger": "blend"}, "attack.trigger has an effect"),
         ({"edge.gain": 0.5}, "edge.gain"),
         ({"client.mix": 0.0}, "client.mix"),
-        ({"data.public": 0}, "edge.screen, server.screen"),
+        ({"data.public": 0, "server.keep": "half"}, "server.keep need"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings, named):
