@@ -1,4 +1,4 @@
-"""Trials of images in which screening could wrong honest devices."""
+"""Trials of images in which screening could wrong honest devices, or miss faulty ones."""
 
 import dataclasses
 
@@ -32,4 +32,14 @@ def unlike_public(trial: Trial, settings) -> Trial:
     return dataclasses.replace(trial, pools=Pools(*map(changed, trial.pools.parts)))
 
 
-SCENARIOS = {"rare-class": rare_class, "unlike-public": unlike_public}
+def faulty_labels(trial: Trial, settings) -> Trial:
+    """Three devices in ten have their classes in reverse order. Unlike attackers, they run the ordinary code."""
+    last = len(trial.spec.classes) - 1
+    devices = {
+        name: Examples(rows.x, last - rows.y) if number % 10 < 3 else rows
+        for number, (name, rows) in enumerate(trial.devices.items())
+    }
+    return dataclasses.replace(trial, devices=devices)
+
+
+SCENARIOS = {"faulty-labels": faulty_labels, "rare-class": rare_class, "unlike-public": unlike_public}
