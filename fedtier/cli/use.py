@@ -71,7 +71,10 @@ def predict(
     code: Code = None,
     loader: Loader = None,
 ) -> None:
-    """Print FILE as CSV, with its columns and row order, plus `prediction`."""
+    """Print FILE as CSV, with its columns and row order, plus `prediction`.
+
+    With - as FILE, answer each line of standard input as it comes.
+    """
     from fedtier.serving import prediction
 
     saved = _saved(run, model=code, loader=loader).with_threshold(threshold)

@@ -23,7 +23,7 @@ from fedtier.common.task.ranking import positive_class
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import reading_for
 from fedtier.data.table import Column, Table, key
-from fedtier.serving import graph
+from fedtier.serving import graph, graph_windows
 from fedtier.serving.prediction import outputs_for, predictions, probabilities
 
 CHECKED_BATCHES = (1, 257)  # rows; neither is the size that was traced
@@ -85,7 +85,10 @@ def _wrapped(core: onnx.ModelProto, spec: TaskSpec, threshold: float | None) -> 
     prefix = " "  # no column's name starts with one
     whole = onnx.compose.add_prefix(core, f"{prefix}model/", rename_functions=False)
     body, before, after = whole.graph, graph.Nodes(f"{prefix}before/"), graph.Nodes(f"{prefix}after/")
-    inputs = graph.preprocessing(before, spec, body.input[0].name)
+    if spec.schema.has_windows:
+        inputs = graph_windows.preprocessing(before, spec.schema, body.input[0].name)
+    else:
+        inputs = graph.preprocessing(before, spec, body.input[0].name)
     outputs = graph.postprocessing(after, spec, body.output[0].name, threshold)
     nodes = [*before.made, *body.node, *after.made]
     for node in nodes:
@@ -105,11 +108,24 @@ def _made_up(spec: TaskSpec, rows: int) -> tuple[Table, dict[str, np.ndarray]]:
             names = {key(word): word for word in reading_for(spec).notation(feature.name).names}
             texts = [*(names.get(name, name) for name in feature.categories), "a category that no row had"]
             codes = rng.integers(-1, len(texts), rows, np.int32)
-            feed[graph.input_name(feature)] = np.array([*texts, ""], object)[codes]
+            feed[graph.input_name(feature.name)] = np.array([*texts, ""], object)[codes]
         else:
             spread = rng.choice([1, 30, np.nan], rows, p=[0.85, 0.05, 0.1])
-            numbers = feed[graph.input_name(feature)] = feature.centre + feature.scale * spread * rng.normal(size=rows)
+            numbers = feed[graph.input_name(feature.name)] = feature.centre + feature.scale * spread * rng.normal(
+                size=rows
+            )
         columns[key(feature.name)] = Column(feature.name, numbers, codes, texts)
+    if (timing := spec.schema.timing) and timing.lags:
+        steps = rng.choice(
+            [0, *timing.step * np.array([1, 1.3, 3]), 2 * timing.gap], rows, p=[0.1, 0.7, 0.1, 0.09, 0.01]
+        )
+        if timing.column:
+            time = feed[graph.input_name(timing.column)] = rng.permutation(1e9 + steps.cumsum())
+            columns[key(timing.column)] = Column(timing.column, time, np.full(rows, -1, np.int32), [])
+        for name in (name for name in timing.owners if key(name) not in columns):
+            codes = (rng.random(rows) < 0.1).astype(np.int32)
+            feed[graph.input_name(name)] = np.array(["a", "b"], object)[codes]
+            columns[key(name)] = Column(name, np.full(rows, np.nan), codes, ["a", "b"])
     if not columns:
         shape, scaling = (rows, *spec.shape), spec.schema.scaling
         values: np.ndarray

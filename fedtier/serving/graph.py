@@ -19,6 +19,7 @@ from fedtier.data.files.tables import spelling
 from fedtier.data.schema.levels import loosely, twin_of
 from fedtier.data.table import key
 from fedtier.serving.prediction import log_shares
+from fedtier.serving.rows import kinds_of
 
 OPSET = 20  # the first with RegexFullMatch, which unlike StringNormalizer needs no locale
 ROWS = "rows"
@@ -36,17 +37,23 @@ class Nodes:
 
     def __call__(self, operator: str, *inputs: Any, out: str | None = None, **attributes: Any) -> str:
         """An input is the name of a value, or a constant from NumPy."""
+        return self._node(operator, inputs, [out or next(self._names)], attributes)[0]
+
+    def several(self, count: int, operator: str, *inputs: Any) -> list[str]:
+        """The same, for an operator's first `count` outputs."""
+        return self._node(operator, inputs, [*itertools.islice(self._names, count)], {})
+
+    def _node(self, operator: str, inputs: Iterable[Any], outputs: list[str], attributes: dict[str, Any]) -> list[str]:
         names = [
             x if isinstance(x, str) else self("Constant", value=numpy_helper.from_array(np.asarray(x))) for x in inputs
         ]
-        out = out or next(self._names)
-        self.made.append(helper.make_node(operator, names, [out], next(self._names), **attributes))
-        return out
+        self.made.append(helper.make_node(operator, names, outputs, **{"name": next(self._names), **attributes}))
+        return outputs
 
 
-def input_name(feature: Feature) -> str:
+def input_name(column: str) -> str:
     """No column's name is padded, so one that clashes with an output's can be."""
-    return feature.name + " " * (feature.name in (PREDICTION, PROBABILITIES))
+    return column + " " * (column in (PREDICTION, PROBABILITIES))
 
 
 def pattern(levels: Iterable[str], zeros: str = "0*") -> str:
@@ -70,45 +77,76 @@ def _literal(text: str) -> str:
     return "".join(c if c.isascii() and c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
-def _parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
-    """The feature's inputs, each of shape (rows,)."""
-    cells, notation = input_name(feature), dict(schema.notations).get(key(feature.name), Notation())
+def _notation(feature: Feature, schema: Schema) -> tuple[list[str], list[str]]:
+    """The column's own spellings of a missing value, and the words such as NA that are none in it."""
+    notation = dict(schema.notations).get(key(feature.name), Notation())
     missing = [*schema.missing, *notation.missing]
+    return missing, [word for word in notation.names if key(word) not in map(key, missing)]
+
+
+def gap_in(add: Nodes, feature: Feature, schema: Schema) -> str:
+    """Which of the feature's cells are missing."""
+    cells, (missing, names) = input_name(feature.name), _notation(feature, schema)
     if feature.kind == "category":
         gap = add("RegexFullMatch", cells, pattern=pattern(sorted(map(loosely, {*spelling.MISSING, *missing}))))
-        if names := [word for word in notation.names if key(word) not in map(key, missing)]:
+        if names:
             words = "|".join(f"(?i:{word})" if word.islower() else word for word in names)
             gap = add("And", gap, add("Not", add("RegexFullMatch", cells, pattern=f"{_SPACE}*(?:{words}){_SPACE}*")))
-        known = feature.categories
-        zeros = "" if any(map(spelling.PADDED, known)) else "0*"
-        for name in known:
-            found = add("RegexFullMatch", cells, pattern=pattern(filter(None, [name, twin_of(name, known)]), zeros))
-            yield add("And", found, add("Not", gap)) if name in map(key, names) else found  # Na, but not NA
-        if feature.gaps:
-            yield gap
-        return
+        return gap
     gap = add("Not", add("Less", add("Abs", cells), np.float64(np.inf)))  # NaN is less than nothing
     for code in spelling.codes(missing, schema.decimal) if feature.kind == "number" else ():
         gap = add("Or", gap, add("Equal", cells, np.float64(code)))
-    bounded = add("Clip", cells, np.float64(feature.low), np.float64(feature.high)) if feature.kind == "date" else cells
-    scaled = add("Div", add("Sub", bounded, np.float64(feature.centre)), np.float64(feature.scale))
-    parts = [add("Cast", add("Clip", scaled, np.float64(-CLIP), np.float64(CLIP)), to=TensorProto.FLOAT)]
-    for period in feature.cycles:
-        angle = add("Mul", add("Mod", cells, np.float64(period), fmod=1), np.float64(math.tau / period))
+    return gap
+
+
+def categories(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
+    """For each category, which cells are it."""
+    known, names = feature.categories, [*map(key, _notation(feature, schema)[1])]
+    zeros = "" if any(map(spelling.PADDED, known)) else "0*"
+    for name in known:
+        spellings = pattern(filter(None, [name, twin_of(name, known)]), zeros)
+        found = add("RegexFullMatch", input_name(feature.name), pattern=spellings)
+        yield add("And", found, add("Not", gap_in(add, feature, schema))) if name in names else found  # Na, but not NA
+
+
+def phases(add: Nodes, seconds: str, periods: Iterable[float]) -> Iterator[str]:
+    for period in periods:
+        angle = add("Mul", add("Mod", seconds, np.float64(period), fmod=1), np.float64(math.tau / period))
         angle = add("Cast", angle, to=TensorProto.FLOAT)
-        parts += [add("Sin", angle), add("Cos", angle)]
-    yield from (add("Where", gap, np.float32(0), part) for part in parts)
+        yield from (add("Sin", angle), add("Cos", angle))
+
+
+def parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
+    """The feature's inputs, each of shape (rows,)."""
+    cells, gap = input_name(feature.name), gap_in(add, feature, schema)
+    if feature.kind == "category":
+        yield from categories(add, feature, schema)
+    else:
+        ends = np.float64(feature.low), np.float64(feature.high)
+        bounded = add("Clip", cells, *ends) if feature.kind == "date" else cells
+        scaled = add("Div", add("Sub", bounded, np.float64(feature.centre)), np.float64(feature.scale))
+        value = add("Cast", add("Clip", scaled, np.float64(-CLIP), np.float64(CLIP)), to=TensorProto.FLOAT)
+        yield from (add("Where", gap, np.float32(0), part) for part in [value, *phases(add, cells, feature.cycles)])
     if feature.gaps:
         yield gap
+
+
+def columns(schema: Schema) -> list[onnx.ValueInfoProto]:
+    """The graph's inputs, for a model of a table."""
+    return [
+        helper.make_tensor_value_info(
+            input_name(name), TensorProto.STRING if kind == "category" else TensorProto.DOUBLE, [ROWS]
+        )
+        for name, kind in kinds_of(schema).items()
+    ]
 
 
 def preprocessing(add: Nodes, spec: TaskSpec, out: str) -> list[onnx.ValueInfoProto]:
     """Makes `out`, which the module takes. Returns the graph's inputs."""
     if features := spec.schema.features:
-        parts = [add("Cast", part, to=TensorProto.FLOAT) for f in features for part in _parts(add, f, spec.schema)]
-        add("Concat", *(add("Unsqueeze", part, np.array([1])) for part in parts), axis=1, out=out)
-        kinds = [TensorProto.STRING if f.kind == "category" else TensorProto.DOUBLE for f in features]
-        return [helper.make_tensor_value_info(input_name(f), k, [ROWS]) for f, k in zip(features, kinds, strict=True)]
+        found = [add("Cast", part, to=TensorProto.FLOAT) for f in features for part in parts(add, f, spec.schema)]
+        add("Concat", *(add("Unsqueeze", part, np.array([1])) for part in found), axis=1, out=out)
+        return columns(spec.schema)
     x = ARRAY
     if spec.pixel_max:
         x = add("Div", add("Cast", x, to=TensorProto.FLOAT), np.float32(spec.pixel_max))

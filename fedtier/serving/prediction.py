@@ -2,11 +2,13 @@
 
 import csv
 import itertools
-import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import numpy as np
 import torch
@@ -30,19 +32,19 @@ from fedtier.data.datasets import loaded
 from fedtier.data.files import find, read, write_csv
 from fedtier.data.reading import file_examples
 from fedtier.data.schema.encoding import reading_for
-from fedtier.data.schema.inputs import inputs
-from fedtier.data.table import Table, key
-from fedtier.serving.predictor import Predictor, as_given, predictions
+from fedtier.data.table import Table
+from fedtier.serving.predictor import Predictor, as_given, free_names, predictions, row_outputs
 from fedtier.serving.rows import tensor_table
+from fedtier.serving.stream import answer
 
 __all__ = ["log_shares", "outputs_for", "predict", "predictions", "probabilities", "score"]
 
-log = logging.getLogger(__name__)
+STREAM = "-"  # in place of a file: standard input
 
 
 def outputs_for(model: Model, table: Table) -> Tensor:
     with one_thread_per_operation():  # as in a run, whose sums would differ with more
-        return outputs_of(model, model.initial, inputs(table, model.spec))
+        return row_outputs(table, model.spec, partial(outputs_of, model, model.initial))
 
 
 def log_shares(spec: TaskSpec) -> Tensor:
@@ -119,7 +121,13 @@ def predict(
             added |= zip((f"probability_{name}" for name in spec.classes), probabilities(outputs, spec).T, strict=True)
         return added
 
-    if own_loader := _loader(saved, loader):
+    own_loader = _loader(saved, loader)
+    if file == STREAM:
+        if own_loader or not spec.schema.features:
+            raise InputError("standard input takes the lines of a table, but this model reads none. Give a path.")
+        answer(cast(BufferedIOBase, sys.stdin.buffer), target, predictor, columns_for)
+        return
+    if own_loader:
         added = columns_for(_loaded_outputs(predictor, own_loader, file))
         csv.writer(target, lineterminator="\n").writerows([["row", *added], *zip(itertools.count(), *added.values())])
         return
@@ -128,15 +136,9 @@ def predict(
     reading = reading_for(spec)
     table = read(paths[0], reading)
     added = columns_for(predictor.outputs_for(table))
-    taken, columns = set(table.columns), {}
-    for name, values in added.items():
-        numbered = (f"{name}_{number}" for number in itertools.count(2))
-        free = next(option for option in itertools.chain([name], numbered) if key(option) not in taken)
-        if free != name:
-            log.warning("%s has a column %r already, which is kept. The new one is %r", table.path, name, free)
-        taken.add(key(free))
-        columns[free] = values
-    write_csv(target, table, reading, columns)
+    write_csv(
+        target, table, reading, dict(zip(free_names(added, table.columns, table.path), added.values(), strict=True))
+    )
 
 
 def score(

@@ -1,7 +1,10 @@
 """`fedtier.load`: a RUN's model, ready to predict."""
 
 import copy
+import itertools
+import logging
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +25,11 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.drift import warn_of_oddities
 from fedtier.data.schema.encoding import misfits
 from fedtier.data.schema.inputs import inputs
-from fedtier.data.table import Table
+from fedtier.data.table import Table, key
+from fedtier.data.windows import windows_of
 from fedtier.serving.rows import array_of, table_of, tensor_table
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -74,7 +80,7 @@ class Predictor:
         if problems := misfits(table, self.spec, labelled=False):
             raise InputError(*problems)
         warn_of_oddities(table, self.spec.schema)
-        return self.outputs(inputs(table, self.spec))
+        return row_outputs(table, self.spec, self.outputs)
 
     def outputs(self, x: Tensor) -> Tensor:
         """From encoded inputs to (rows, ...), on the CPU."""
@@ -104,6 +110,29 @@ class Predictor:
     def is_prediction(self, outputs: Tensor) -> bool:
         """Whether these are a score for each class, or one amount."""
         return has_one_label(self.spec) and outputs.shape[1:] == (self.spec.outputs,)
+
+
+def row_outputs(table: Table, spec: TaskSpec, outputs: Callable[[Tensor], Tensor]) -> Tensor:
+    """The `outputs` for the inputs of each row of a table that fits, or for the window that ends there."""
+    if not spec.schema.has_windows:
+        return outputs(inputs(table, spec))
+    (windows, ends), size = windows_of(table, spec.schema), spec.block_rows
+    return torch.cat([outputs(windows.between(at, at + size).x) for at in range(0, len(ends) or 1, size)])[
+        ends.argsort()
+    ]
+
+
+def free_names(wanted: Iterable[str], present: Iterable[str], shown: Path) -> list[str]:
+    """For new columns beside those whose keys are `present`."""
+    taken, names = set(present), []
+    for name in wanted:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        free = next(option for option in itertools.chain([name], numbered) if key(option) not in taken)
+        if free != name:
+            log.warning("%s has a column %r already, which is kept. The new one is %r", shown, name, free)
+        taken.add(key(free))
+        names.append(free)
+    return names
 
 
 def has_preprocessing(spec: TaskSpec) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from fedtier.common.errors import InputError
+from fedtier.common.task.schema import Schema
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import LABEL_KEYS
 from fedtier.data.files.tables import spelling
@@ -39,17 +40,30 @@ def _place(row: int) -> str:
     return f"rows[{row}]"
 
 
+def kinds_of(schema: Schema, present: Container[str] | None = None) -> dict[str, str]:
+    """The columns that a model reads: each with its feature's kind, or with "time".
+
+    Those that name devices are left out unless their keys are `present`, since one device's own log needs none.
+    """
+    kinds: dict[str, str] = {feature.name: feature.kind for feature in schema.features}
+    if (timing := schema.timing) and timing.lags:
+        kinds |= {timing.column: "time"} if timing.column else {}
+        owners = [name for name in timing.owners if key(name) not in map(key, kinds)]
+        kinds |= {name: "category" for name in owners if present is None or key(name) in present}
+    return kinds
+
+
 def table_of(rows: Any, spec: TaskSpec) -> Table:
     """For a model of a table: from a list of dicts, a DataFrame, or the 2-d array of an .npz file."""
-    features = spec.schema.features
-    count, found = _by_name(rows, [feature.name for feature in features])
-    if absent := [feature.name for feature in features if key(feature.name) not in found]:
+    count, found = _by_name(rows, [*kinds_of(spec.schema, ())])
+    kinds = kinds_of(spec.schema, found)
+    if absent := [name for name in kinds if key(name) not in found]:
         present = {name: Column(name, np.empty(0), np.empty(0, np.int32), []) for name in found}
         raise InputError(lacks(Table(ROWS, count, present, _place), absent))
     # As in a file, the other columns may show whether 1,234 has a decimal mark, and whether the day comes first.
     texts = {name: [value for value in values[:SAMPLE] if isinstance(value, str)] for name, values in found.items()}
     readings = settled(texts, reading_for(spec))
-    columns = {key(f.name): _column(f.name, f.kind, found[key(f.name)], readings[key(f.name)]) for f in features}
+    columns = {key(name): _column(name, kind, found[key(name)], readings[key(name)]) for name, kind in kinds.items()}
     return Table(ROWS, count, columns, _place)
 
 
@@ -81,12 +95,16 @@ def _by_name(rows: Any, wanted: Sequence[str]) -> tuple[int, dict[str, Values]]:
 
 
 def _column(name: str, kind: str, values: Values, reading: Reading) -> Column:
-    """`kind` is the feature's."""
+    """`kind` is from `kinds_of`."""
     none = np.full(len(values), -1, np.int32)
+    types = {values.dtype.type} if isinstance(values, np.ndarray) and values.dtype != object else set(map(type, values))
+    numeric = all(issubclass(t, float | np.floating | np.integer | None) or t is int for t in types)
+    numeric &= np.timedelta64 not in types  # which NumPy counts among its integers, whatever its unit
+    if kind == "time":
+        kind = "number" if numeric else "date"
     if isinstance(values, np.ndarray) and values.dtype.kind == "M" and kind == "date":
         return understood(name, Cells(_seconds(values), none, []), reading, _place, kind)
-    types = {values.dtype.type} if isinstance(values, np.ndarray) and values.dtype != object else set(map(type, values))
-    if kind == "number" and all(issubclass(t, float | np.floating | np.integer | None) or t is int for t in types):
+    if kind == "number" and numeric:
         with suppress(OverflowError, TypeError):
             numbers = np.array(values, np.float64)
             return understood(name, Cells(np.where(np.isinf(numbers), np.nan, numbers), none, []), reading, _place)
