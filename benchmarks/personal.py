@@ -19,19 +19,17 @@ from fedtier.common.training.baselines import trained_alone
 from fedtier.data.builtin import fashion_mnist
 
 DEVICES, DIRICHLET, FEWEST_ROWS = 20, 0.1, 40
-SKEW = {
-    "preset": "fedavg",
-    "topology.edges": 0,
-    "server.momentum": 0.7,
-    "server.nesterov": True,
-    "server.averaging": True,
-    "client.epochs": 1,
-    "client.batch": 64,
-    "client.lr": 0.1,
-    "client.decay": 0.001,
-    "client.calibrate": True,
-    "client.holdout": 0.05,
-    "client.personalise": True,
+SKEW = {"topology.edges": 0, "client.epochs": 1, "client.batch": 64, "client.holdout": 0.05, "client.personalise": True}
+PRESETS = {
+    "fedavg": {
+        "server.momentum": 0.7,
+        "server.nesterov": True,
+        "server.averaging": True,
+        "client.lr": 0.1,
+        "client.decay": 0.001,
+        "client.calibrate": True,
+    },
+    "default": {},
 }
 SITES, SITE_ROWS, CONTRAST = 6, 1200, 0.25
 METHODS = {
@@ -83,8 +81,9 @@ def skew(arguments: argparse.Namespace) -> None:
     if arguments.validation:
         train, test = three_quarters(train)
     initialise(module := cnn((1, 28, 28), 10), seed)
-    settings = SKEW | {"seed": seed, "server.rounds": arguments.rounds or 80}
-    out = arguments.keep / f"skew-{seed}{'-validation' * arguments.validation}"
+    settings = SKEW | PRESETS[arguments.preset] | {"preset": arguments.preset}
+    settings |= {"seed": seed, "server.rounds": arguments.rounds or 80}
+    out = arguments.keep / f"skew-{arguments.preset}-{seed}{'-validation' * arguments.validation}"
     shared, personal = simulated(module, train, test, settings, out).values()
     model, checked = Model(module, load_saved(out).spec), resolve({"settings": settings})
     # Training alone needs no steering rows, so it gets those too.
@@ -131,6 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setting", nargs="?", choices=["skew", "contrast"], default="skew")
     parser.add_argument("--rounds", type=int, help="default: 80 for skew, and 10 for contrast")
+    parser.add_argument("--preset", choices=PRESETS, default="fedavg", help="for skew")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--validation", action="store_true", help="skew: score on part of the training rows")
     parser.add_argument("--keep", type=Path, default=Path("runs/personal"), help="a folder for the RUNs, which resume")
