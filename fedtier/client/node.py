@@ -102,15 +102,18 @@ class DeviceNode:
         return sums_of(setup.model, weights, rows.steering)
 
     def _scores(self, instruction: TrainInstruction) -> Reply:
-        model, final = instruction.setup.model, instruction.query == Query.SCORE
+        setup, model, final = instruction.setup, instruction.setup.model, instruction.query == Query.SCORE
         own = self.personal(instruction) if final else None
         if isinstance(self._source, ForeignClient):
             shared = Parts(self._source.sums(instruction))
             scores = DeviceScores(shared, Parts(self._source.sums(replace(instruction, weights=own)) if own else None))
             reason = f"its client did not evaluate {FEWEST_ROWS} rows"
         else:
-            rows = self.rows(instruction.setup)
-            shared = parts_of(model, instruction.weights, rows)
+            rows, weights = self.rows(setup), instruction.weights
+            if setup.partial:  # a rival was not trained with this device's local parameters
+                local = self._outbox.local_values() if final else None
+                weights = with_local(model, weights, local, rows.training, setup.settings)
+            shared = parts_of(model, weights, rows)
             scores = DeviceScores(shared, parts_of(model, own, rows) if own else Parts(), persistence_of(model, rows))
             reason = f"fewer than {FEWEST_ROWS} rows to report on"
         if not scores.shared.reported:

@@ -27,7 +27,7 @@ def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code:
                 own = device.personal(instruction) or instruction.weights
                 return None if own is instruction.weights else saved_model(setup.model, own, setup.settings.model)
 
-            content = saved_model(setup.model, instruction.weights, setup.settings.model, digest)
+            content = saved_model(setup.model, instruction.weights, setup.settings.model, digest, partial=setup.partial)
             installed.install(child, content, personal)
 
         def fresh() -> DeviceNode:

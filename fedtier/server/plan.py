@@ -15,7 +15,6 @@ from fedtier.common.config.loading import conflicts, public_users, without_publi
 from fedtier.common.config.settings import BUILT_IN, Architecture, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import build, own_factory
-from fedtier.common.model.local import Local
 from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code, Saved, code_of, load_saved
 from fedtier.common.protocol.own_code import TIERS, OwnCode, own_code
@@ -28,7 +27,7 @@ from fedtier.common.task.examples import Examples, Pools, Rows
 from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.job import check_optimizer
-from fedtier.common.training.statistics import statistics_among
+from fedtier.common.training.statistics import has_local_statistics
 from fedtier.data.datasets import entries, trial_of_loader, with_clients
 from fedtier.data.schedule import suited
 from fedtier.data.trial import Trial, described, load_trial, settled_by_server
@@ -54,6 +53,7 @@ class Plan:
     backdoor: Examples | None = None  # test rows with a simulated attacker's trigger, labelled as it wants them
     coded: Mapping[str, Sequence[Rows]] = field(default_factory=dict)  # rows with codes, by their fingerprint's key
     device_sample: Examples | None = None  # of the devices' rows, if the server has them
+    partial: bool = False  # as in `RunSetup`. There is then no `test`
 
     @property
     def has_device_tests(self) -> bool:
@@ -172,12 +172,10 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     model = Model(module, spec, settings.client.train, settings.seed, task=own.task, sample=_sample(trial))
     if problems := list(conflicts(settings)):  # again, now that the data has fixed the topology
         raise InputError(*problems)
-    local = Local.of(model.layout, settings.client.local)
-    if statistics_among(model, local.buffers) and not (pools.shared or trial.test):
-        log.warning(
-            "the server has no rows to estimate the statistics of client.local on, so the RUN's model keeps those that "
-            "it began with. Predict with a device's --state, or give data.public."
-        )
+    if partial := has_local_statistics(model, settings.client.local) and not pools.shared:
+        if trial.test and not trial.device_tests:
+            log.warning("the test rows go unused: with client.local and no public rows, only devices have whole models")
+        trial = replace(trial, test=trial.test.none())
     for tier in TIERS:
         if tier in own.strategies or not names_code(getattr(settings, tier).strategy):  # an edge may load its own
             stock_step(tier, getattr(settings, tier), own.strategies.get(tier))
@@ -204,7 +202,9 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         fingerprints["schemas"] = hashlib.sha256(msgspec.json.encode(spec)).hexdigest()[:16]
     device_rows = trial.census.mean_rows
     plan = Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
-    return replace(plan, coded=rows if spec.coding else {}, device_sample=sample_of(rows["devices' rows"]))
+    return replace(
+        plan, coded=rows if spec.coding else {}, device_sample=sample_of(rows["devices' rows"]), partial=partial
+    )
 
 
 def _sample(trial: Trial) -> Rows | None:

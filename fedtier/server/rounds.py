@@ -65,7 +65,9 @@ class Summary(TypedDict):
 
 def resume(plan: Plan, folder: RunFolder) -> ServerStrategy:
     """The strategy as the folder's checkpoint left it."""
-    strategy = ServerStrategy.for_fleet(folder.run, with_holdout(plan), plan.model, plan.pools, plan.own, plan.test)
+    strategy = ServerStrategy.for_fleet(
+        folder.run, with_holdout(plan), plan.model, plan.pools, plan.own, tested=bool(plan.test), partial=plan.partial
+    )
     strategy.restore(Scope(folder.store, SERVER_SCOPE))
     # No fingerprint covers a model's code, but a change in that code shows in the test loss.
     if len(plan.test) and (was := folder.totals.metrics.get("loss")) and repeatable(plan.test):
@@ -123,7 +125,8 @@ def run_rounds(
     if reason := untrained(summary) or _objection(plan, weights, scores):
         summary["withheld"] = reason if reason == UNSCORED else f"{reason}. {advice(plan, folder.totals, folder.path)}"
         log.warning("the model is not fit to deliver: %s", summary["withheld"])
-    folder.finish(saved_model(plan.model, weights, plan.settings.model, file_digest(folder.path / MODEL_FILE)), summary)
+    like = file_digest(folder.path / MODEL_FILE)
+    folder.finish(saved_model(plan.model, weights, plan.settings.model, like, partial=plan.partial), summary)
     return summary
 
 

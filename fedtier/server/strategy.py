@@ -16,7 +16,7 @@ from fedtier.common.protocol.messages import Query, RoundId
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetup, frozen_digest
 from fedtier.common.task.datasets import portable
-from fedtier.common.task.examples import Pools, Rows, joined
+from fedtier.common.task.examples import Pools, joined
 from fedtier.common.task.sampling import split_public
 from fedtier.common.task.task import Task
 from fedtier.link.flower.aggregator import Aggregator
@@ -33,12 +33,10 @@ class ServerStrategy(Aggregator):
     In a flat topology it also does the edge's part: it scores on both held pools, and fine-tunes.
     """
 
-    def __init__(
-        self, settings: Settings, model: Model, pools: Pools, children: Children, own: OwnCode, test: Rows | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, model: Model, pools: Pools, children: Children, own: OwnCode) -> None:
         held = pools.server_held if settings.topology.edges else joined([pools.edge_held, pools.server_held])
         stock = stock_step("server", settings.server, own.strategies.get("server"))
-        steps = server_steps(settings, pools.shared, children.way_down, stock, test)
+        steps = server_steps(settings, pools.shared, children.way_down, stock)
         super().__init__("server", settings, model, held, own.steps.get("server", list)(steps), children)
         self._reachable = functools.lru_cache(maxsize=1)(self._nearest_to)
 
@@ -78,11 +76,19 @@ class ServerStrategy(Aggregator):
 
     @classmethod
     def for_fleet(
-        cls, run: str, settings: Settings, model: Model, pools: Pools, own: OwnCode, test: Rows | None = None
+        cls,
+        run: str,
+        settings: Settings,
+        model: Model,
+        pools: Pools,
+        own: OwnCode,
+        *,
+        tested: bool = False,
+        partial: bool = False,
     ) -> Self:
-        """For edges, or devices, that run fedtier. With no `test` rows, the devices score each round."""
-        setup = RunSetup(settings, model, pools.shared, pools.edge_held, frozen_digest(model), not test)
-        return cls(settings, model, pools, OurChildren(run, setup, edges=bool(settings.topology.edges)), own, test)
+        """For edges, or devices, that run fedtier. Unless the server has test rows, the devices score each round."""
+        setup = RunSetup(settings, model, pools.shared, pools.edge_held, frozen_digest(model), not tested, partial)
+        return cls(settings, model, pools, OurChildren(run, setup, edges=bool(settings.topology.edges)), own)
 
     @classmethod
     def alone(

@@ -59,6 +59,8 @@ def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
     if kind == "backdoor":
         if not spec.classes or spec.integers:
             raise InputError("attack.kind = 'backdoor' needs classes, and inputs that are no tokens. Choose another.")
+        if plan.partial:
+            raise InputError("attack.kind = 'backdoor' is scored on the shared model. Give client.local public rows.")
         plan = dataclasses.replace(plan, backdoor=backdoor_test(in_memory(trial.test), Trigger.of(settings, spec)))
     return Simulation(plan, trial)
 

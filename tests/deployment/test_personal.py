@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import fedtier
+from fedtier.common.errors import InputError
 from fedtier.common.model.saved import load_saved
+from tests.deployment.fleet import Deployment
 from tests.deployment.test_delivery import digest, file_of, gets, on_a_line, serve, start_on_file, write_line
 
 PERSONAL = {"client.personalise": True, "client.local": ["5.bias"], "server.rounds": 1, "client.epochs": 1}
@@ -50,3 +52,19 @@ def test_a_device_uses_its_personal_model_which_follows_the_shared_one(tmp_path,
         assert error(state) == error(tmp_path / "plain") and personal() == own
         shutil.copyfile(file_of(fleet, name="model.previous"), file_of(fleet))
         assert error(state) == first
+
+
+def test_without_public_rows_a_model_with_local_statistics_predicts_only_on_a_device(tmp_path, cli):
+    layers = "nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))"
+    (tmp_path / "normed.py").write_text(f"from torch import nn\ndef make(*_, **__):\n    return {layers}\n")
+    write_line(rows := tmp_path / "rows.csv")
+    settings = {"preset": "fedavg", "data.label": "y", "data.task": "regression", "server.rounds": 3, "client.lr": 0.1}
+    with Deployment(tmp_path, 0, 1, settings | {"model.source": "normed:make", "client.local": ["0.*"]}) as fleet:
+        start_on_file(fleet, fleet.config)
+        fleet.start("server")
+        fleet.finish()
+    assert fleet.model() == fleet.model("device-0") and fleet.summary()["metrics"]["r2"] > 0.9
+    assert json.loads(cli("evaluate", tmp_path / "device-0", rows).stdout)["r2"] > 0.9
+    for shared in (fleet.out, file_of(fleet)):
+        with pytest.raises(InputError, match="Use a device's --state"):
+            fedtier.load(shared)

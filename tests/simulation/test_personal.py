@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 import fedtier
 from fedtier.common.errors import InputError
-from tests.builders import PLAIN, blobs, history, network, scalar, targets, verdicts
+from tests.builders import PLAIN, blobs, history, model_bytes, network, scalar, targets, verdicts
 
 TRAINING = {"server.rounds": 4, "client.steps": 10, "client.lr": 0.1, "server.baseline": False}
 
@@ -57,20 +57,26 @@ def test_devices_that_disagree_each_get_a_model_of_their_own(tmp_path):
     assert result.metrics["accuracy"] < 0.45 and min(by_device(result, "personal_metrics")) > 0.85
 
 
-@pytest.mark.parametrize("preset", ["fedavg", "default"])
-def test_local_statistics_serve_a_shifted_site_and_leave_the_shared_model_usable(tmp_path, preset):
-    def rows(seed, scale=1.0):
-        x, y = blobs(150, seed).tensors
-        return TensorDataset(scale * (x + 20), y)
+def faint(seed, scale=1.0):
+    x, y = blobs(150, seed).tensors
+    return TensorDataset(scale * (x + 20), y)
 
-    train, test = [rows(0, 0.2), rows(1), rows(2), rows(3)], [rows(4, 0.2), rows(5), rows(6), rows(7)]
-    settings = TRAINING | {"preset": preset, "topology.edges": 2, "client.local": ["0.*"]}
-    model, public = nn.Sequential(nn.BatchNorm1d(4), network()), rows(8) if preset == "default" else None
-    result = simulate(tmp_path, model, train, test, settings, public)
+
+SITES, TESTS = ([faint(seed, 0.2), *map(faint, range(seed + 1, seed + 4))] for seed in (0, 4))
+LOCAL = TRAINING | {"topology.edges": 2, "client.local": ["0.*"]}
+
+
+def normalised():
+    return nn.Sequential(nn.BatchNorm1d(4), network())
+
+
+@pytest.mark.parametrize("preset", ["fedavg", "default"])
+def test_local_statistics_serve_a_shifted_site_and_public_rows_keep_the_shared_model_usable(tmp_path, preset):
+    result = simulate(tmp_path, normalised(), SITES, TESTS, LOCAL | {"preset": preset}, public := faint(8))
     assert min(by_device(result, "personal_metrics")) > 0.85 and by_device(result, "device_metrics")[0] < 0.7
     assert {verdict["verdict"] for verdict in verdicts(tmp_path)} == {"kept"} and "withheld" not in result.summary
-    inputs = public.tensors[0] if public else torch.cat([part.tensors[0] for part in test])
-    torch.testing.assert_close(result.state_dict()["0.running_mean"], inputs.mean(0), rtol=0.02, atol=0)
+    mean = fedtier.load(tmp_path, normalised()).module[0].running_mean
+    torch.testing.assert_close(mean, public.tensors[0].mean(0), rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -86,15 +92,26 @@ def test_settings_that_could_not_act_are_refused_before_anything_is_written(tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_with_no_rows_at_the_server_the_devices_score_and_judge_by_their_own_statistics(tmp_path, caplog):
-    train = [TensorDataset(x + 20 * seed, y) for seed in range(1, 5) for x, y in [blobs(300, seed).tensors]]
-    model = nn.Sequential(nn.BatchNorm1d(4), network())
-    result = simulate(tmp_path, model, train, None, TRAINING | {"client.local": ["0.*"]})
-    assert result.summary["personal_metrics"]["accuracy"] > 0.85 and "withheld" not in result.summary
-    assert history(tmp_path)[-1]["metrics"]["accuracy"] > 0.85
-    assert result.state_dict()["0.running_mean"].tolist() == [0] * 4 and "no rows to estimate" in caplog.text
-    fedtier.load(tmp_path, model)
-    assert "0.running_var of this model has never been estimated" in caplog.text
+@pytest.mark.parametrize("preset", ["fedavg", "default"])
+def test_with_no_public_rows_only_the_devices_have_whole_models_and_test_rows_steer_nothing(tmp_path, preset):
+    model, settings = normalised(), LOCAL | {"preset": preset, "client.holdout": 0.2}
+    for name, test in {"none": None, "pooled": TESTS[1], "by device": TESTS}.items():
+        result = simulate(tmp_path / name, model, SITES, test, settings)
+        assert result.metrics["accuracy"] > 0.85 and "withheld" not in result.summary
+        assert history(result.out)[-1]["metrics"]["accuracy"] > 0.8
+        assert model_bytes(result.out) == model_bytes(tmp_path / "none")
+    assert min(by_device(result, "device_metrics")) > 0.85 and by_device(result, "device_metrics", "rows") == [150] * 4
+    with pytest.raises(InputError, match="Use a device's --state"):
+        fedtier.load(result.out, model)
+
+
+def test_compare_scores_no_shared_model_that_lacks_its_statistics(tmp_path):
+    options = {"settings": LOCAL, "seeds": 1, "only": ["fedavg", "no-public"], "out": tmp_path}
+    with pytest.raises(InputError, match="need public rows"):
+        fedtier.compare(normalised(), SITES, TESTS[1], **options)
+    assert [entry["name"] for entry in fedtier.compare(normalised(), SITES, TESTS[1], faint(8), **options)] == [
+        "fedavg"
+    ]
 
 
 def test_flowers_engine_carries_local_values_and_test_rows(tmp_path):

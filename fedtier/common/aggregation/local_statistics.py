@@ -10,7 +10,7 @@ from fedtier.common.training.statistics import with_statistics
 
 @dataclass(frozen=True)
 class EstimateStatistics(Step):
-    """No device's rows give them, so the server's must. Only the inputs count."""
+    """No device's rows give them, so the public ones must. Only the inputs count."""
 
     rows: Rows
 

@@ -40,10 +40,8 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
     )
 
 
-def server_steps(
-    settings: Settings, shared: Rows, way_down: Rate | None, combine: Step | None, test: Rows | None = None
-) -> list[Step]:
-    """In a flat topology the server also does the edge's part. No label of `test` counts."""
+def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine: Step | None) -> list[Step]:
+    """In a flat topology the server also does the edge's part."""
     server, edge, flat = settings.server, settings.edge, not settings.topology.edges
     restart = server.keep in ("auto", "harmless")
     return _chosen(
@@ -55,7 +53,7 @@ def server_steps(
         FineTune(shared, edge.steps, checked=server.screen) if flat and edge.steps and not combine else None,
         Momentum(server.momentum, server.nesterov, restart) if server.momentum else None,
         Shrink() if server.shrink else None,
-        EstimateStatistics(shared or test or shared) if settings.client.local else None,
+        EstimateStatistics(shared) if settings.client.local else None,
         KeepFinite(),
         Publish(way_down) if way_down else None,
         RunningAverage() if server.averaging else None,

@@ -1,7 +1,6 @@
 """model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +20,6 @@ from fedtier.common.storage.files import write_atomically
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.spec import TaskSpec
 
-log = logging.getLogger(__name__)
 MODEL_FILE = "model.safetensors"
 PREVIOUS_FILE = "model.previous.safetensors"  # on a device
 PERSONAL_FILE = "personal-{}.safetensors"  # on a device, with the digest of the shared model that it was made of
@@ -37,6 +35,7 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True):
     hidden: list[int] | None
     spec: TaskSpec = msgspec.field(name="task")
     threshold: float | None = None  # the score, or the positive class's probability, from which a row raises an alarm
+    partial: bool = False  # it is of no use without a device's local statistics
 
 
 class Code(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,7 +73,13 @@ def note_code(run: Path, code: Code | None) -> None:
 
 
 def saved_model(
-    model: Model, weights: Weights, architecture: Architecture, like: str = "", threshold: float | None = None
+    model: Model,
+    weights: Weights,
+    architecture: Architecture,
+    like: str = "",
+    threshold: float | None = None,
+    *,
+    partial: bool = False,
 ) -> bytes:
     """One file, so that replacing it can never pair new weights with an old description.
 
@@ -82,7 +87,7 @@ def saved_model(
     """
     spec = model.spec
     is_new = spec.own_task or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new or threshold is not None
-    card = Card(FORMAT if is_new else 1, architecture.source, architecture.hidden, spec, threshold)
+    card = Card(FORMAT if is_new or partial else 1, architecture.source, architecture.hidden, spec, threshold, partial)
     tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
     if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):
         return bare
@@ -117,6 +122,7 @@ class Saved:
     spec: TaskSpec
     tensors: dict[str, Tensor]
     threshold: float | None = None
+    partial: bool = False  # as in `Card`
 
     def with_threshold(self, threshold: float | None) -> "Saved":
         """With the user's threshold, if they give one, in place of the stored one."""
@@ -190,13 +196,10 @@ def load_for_use(run: Path) -> Saved:
     """As `load_saved`, but a device's folder means the personal model that goes with its shared one, if it has one."""
     own = personal_file(run, file_digest(run / MODEL_FILE))
     saved = load_saved(own if own.is_file() else run)
-    if unset := [
-        name for name, tensor in saved.tensors.items() if name.endswith("running_var") and (tensor == 1).all()
-    ]:
-        log.warning(
-            "%.80s of this model has never been estimated. If client.local kept it on the devices, use a device's "
-            "--state, or the predictions will be poor.",
-            unset[0],
+    if saved.partial:
+        raise InputError(
+            f"the model in {run} lacks the running statistics that client.local kept on the devices. "
+            "Use a device's --state folder, or train with data.public to get a shared model that works alone."
         )
     return saved
 
@@ -218,4 +221,4 @@ def load_saved(run: Path) -> Saved:
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise InputError(f"{file} is damaged, or not fedtier's: {error!r}. Restore it.") from None
     architecture = Architecture.model_construct(source=card.source, hidden=card.hidden)
-    return Saved(run, architecture, card.spec, tensors, card.threshold)
+    return Saved(run, architecture, card.spec, tensors, card.threshold, card.partial)

@@ -46,6 +46,7 @@ class SetupMessage(Wire, frozen=True):
     traits: Traits = Traits()
     trees: dict[str, list[bytes]] = msgspec.field(default_factory=dict)  # a user's rows by pool, in place of `x`
     scores_each_round: bool = False
+    partial: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,7 @@ class RunSetup:
     held: Rows  # an edge's; never a device's
     frozen_digest: bytes
     scores_each_round: bool = False  # the server has no test rows, so devices send scores with their updates
+    partial: bool = False  # the shared model lacks local statistics, as the server has no rows to estimate them on
     _known: dict[bytes, Known] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -128,6 +130,7 @@ class RunSetup:
             model.traits,
             trees,
             self.scores_each_round,
+            self.partial,
         )
         return squeeze(pack(message))
 
@@ -193,7 +196,9 @@ class RunSetups:
             )
         tensors = load_tensors(setup_message.rows)
         shared, held = (_pool(setup_message, tensors, pool) for pool in ("shared", "held"))
-        return RunSetup(settings, model, shared, held, setup_message.frozen, setup_message.scores_each_round)
+        return RunSetup(
+            settings, model, shared, held, setup_message.frozen, setup_message.scores_each_round, setup_message.partial
+        )
 
     def _built(self, settings: Settings, message: SetupMessage) -> Model:
         spec = message.spec

@@ -6,6 +6,7 @@ import torch
 
 from fedtier.common.compression.update import Weights, finite
 from fedtier.common.model.layout import Slot
+from fedtier.common.model.local import Local
 from fedtier.common.model.metrics import SCORED_ROWS
 from fedtier.common.model.model import Model
 from fedtier.common.model.replica import has_statistics
@@ -21,6 +22,11 @@ def statistics_among(model: Model, buffers: Sequence[Slot]) -> list[tuple[Slot, 
     """Those that are running statistics, each with the name of its layer."""
     owned = [(slot, slot.names[0].rpartition(".")[0]) for slot in buffers if slot.dtype.is_floating_point]
     return [(slot, layer) for slot, layer in owned if has_statistics(model.module.get_submodule(layer))]
+
+
+def has_local_statistics(model: Model, globs: Sequence[str]) -> bool:
+    """`globs` are those of `client.local`. Only public rows can give the shared model such statistics."""
+    return bool(statistics_among(model, Local.of(model.layout, globs).buffers))
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.storage.files import as_json, names_in, write_atomically
 from fedtier.common.task.examples import Pools
+from fedtier.common.training.statistics import has_local_statistics
 from fedtier.data.splits.cutting import Site
 from fedtier.data.trial import Trial
 from fedtier.report.comparison.page import comparison_page
@@ -74,6 +75,13 @@ def compare(
         raise InputError(f"--only: {TREES} needs a table under a built-in task. Choose another entry.")
     possible = _possible(names, settings, trial, origin)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
+    if first.plan.partial:
+        raise InputError("compare scores shared models, which under client.local need public rows. Set data.public.")
+    if NO_PUBLIC in possible and has_local_statistics(first.plan.model, settings.client.local):
+        log.warning("%s is left out: under client.local it has no shared model to score", NO_PUBLIC)
+        names, possible = ([name for name in each if name != NO_PUBLIC] for each in (names, possible))
+        if not possible:
+            raise InputError(f"--only: no entry is left. Name another than {NO_PUBLIC}.")
     out = out or default_out(first.plan, title, "compare-", SHARED)
     subject, notes = OWN if departures(given) else given.preset, list(_notes(first, given, names, possible))
     summaries, curves = [], dict[str, list[list[float]]]()
