@@ -136,7 +136,7 @@ def main() -> None:
                 part = " (some devices)" * (rows < len(simulation.trial.test))
                 figures = [f"{rmse:.4g}" for rmse in (ours, summary["persistence"]["rmse"], alone, *others)]
                 show([name, *figures[:2], figures[2] + part, *figures[3:], f"{ours / min(others):.3f}"])
-    for window in (0, 16, "10s") if arguments.wearable else ():
+    for window in (0, "10s") if arguments.wearable else ():
         columns = {"label": "activity", "device": "trial", "site": "room"}
         metrics = run(columns | {"source": arguments.wearable, "window": window}, arguments.set)[1]["metrics"]
         print(f"wearable, data.window = {toml(window)}: balanced accuracy {metrics['balanced_accuracy']:.1%}")

@@ -94,7 +94,7 @@ def _time(table: Table, settings: Data) -> dict[str, str]:
     """The column that orders the rows and, for windows, their pace."""
     answers = {"time": settings.time} if settings.time else {}
     if settings.has_windows and (pace := pace_of(table, settings, np.arange(table.rows))):
-        answers |= {"step": repr(pace.step), "gap": repr(pace.gap), "change": repr(pace.change)}
+        answers |= {what: repr(getattr(pace, what)) for what in ("step", "gap", "days", "change")}
         answers |= {"dated": ""} if pace.dated else {}
     return answers
 

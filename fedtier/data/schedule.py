@@ -2,15 +2,40 @@
 
 import math
 
+import numpy as np
 import torch
 
 from fedtier.common.config.settings import Settings
+from fedtier.common.task.datasets import in_memory
+from fedtier.common.task.examples import Rows
+from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.decay import decay_for, effective_of, follows_data
 from fedtier.data.census import Census, class_rows
 from fedtier.data.trial import Trial
 
 UNKNOWN_DECAY = 0.001  # where the server is told nothing of the devices' rows
 STEPS = (20, 200)  # for a device of average size: at least, and at most
+UNWHITENED_RATE = 0.02  # a window's steps are much alike, and without public rows nothing evens that out
+LAGS = 24
+USUAL_NOISE = 0.3
+
+
+def _overlap(spec: TaskSpec) -> float:
+    """How many forecasts in a row are surprised by the same event, and so count as one."""
+    timing = spec.schema.timing
+    assert timing
+    return max(1.0, timing.horizon / (timing.step if timing.horizon_timed else 1))
+
+
+def _unexplained(spec: TaskSpec, public: Rows) -> float:
+    """The share of a forecast's change that a linear fit to its own past leaves. The less noise, the less decay."""
+    if spec.classes or len(public) < 4 * LAGS or not (past := spec.schema.past):
+        return USUAL_NOISE
+    rows = in_memory(public.take(np.arange(0, len(public), len(public) // 2000 + 1)))
+    own = rows.x[:, -LAGS:, past.start].double().numpy() * (spec.schema.features[-1].scale / spec.scale)
+    x, change = np.c_[own, np.ones(len(own))], rows.y.numpy() - own[:, -1]
+    left = change - x @ np.linalg.lstsq(x, change)[0]
+    return float(np.clip(left @ left / (len(x) - x.shape[1]) / (np.mean(change**2) or 1), 0.01, 1))
 
 
 def suited(settings: Settings, trial: Trial) -> Settings:
@@ -22,6 +47,10 @@ def suited(settings: Settings, trial: Trial) -> Settings:
     effective = float(sum(census.sizes) + len(shared))
     if trial.spec.shares:
         effective = effective_of(torch.from_numpy(census.classes + class_rows(shared, trial.spec)))
+    if trial.spec.schema.past:
+        effective /= _overlap(trial.spec) * _unexplained(trial.spec, shared)
+    if trial.spec.schema.has_windows and not len(trial.pools.shared) and "lr" not in client.model_fields_set:
+        chosen["lr"] = UNWHITENED_RATE
     if client.decay is None:
         chosen["decay"] = decay_for(effective) if census.sizes else UNKNOWN_DECAY
     if client.steps is None and client.epochs is None and census.sizes:

@@ -1,7 +1,7 @@
 """From the settings and the pace of the logs to what a schema says of time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -23,6 +23,7 @@ from fedtier.data.windows import seconds
 USUAL_STEPS = 32  # of a forecast's window, where the settings give none
 MOST_STEPS = 256
 LEAST_CHANGE = 0.01  # of the label's spread
+TURNS = 3  # of a cycle that the logs must span, or its phase would only name the moments trained on
 EPOCH = 1e8  # a later time is taken to count from 1970
 
 
@@ -31,6 +32,7 @@ class Pace:
     step: float = 1.0  # the usual seconds from one moment to the next
     gap: float = 10.0  # more than this is a long gap
     dated: bool = False  # the times are dates, and do not count from the log's beginning
+    days: float = 0.0  # that the log spans, rounded down to a power of two
     change: float = 0.0  # of a forecast's amount up to the horizon, as a root mean square; 0 if it is not known
 
 
@@ -42,6 +44,7 @@ def pace_of(table: Table, data: Data, rows: Indices) -> Pace | None:
         return None
     usual, long = np.quantile(steps, [0.5, 0.95], method="lower")
     pace = Pace(float(f"{usual:.4g}"), float(f"{max(10 * usual, 4 * long):.2g}"), bool(time.max() > EPOCH))
+    pace = replace(pace, days=_days(time))
     if not data.horizon or data.kind == "classification":
         return pace
     amounts = table.columns[key(label_name(data))].numbers[rows]
@@ -55,13 +58,21 @@ def pace_of(table: Table, data: Data, rows: Indices) -> Pace | None:
     return replace(pace, change=float(np.exp2(np.round(np.log2(np.mean(changes**2)) / 2))))
 
 
-def fleet_pace(table: Table, data: Data, devices: Iterable[Indices]) -> Pace:
+def _days(time: np.ndarray) -> float:
+    return float(np.exp2(np.floor(np.log2(max(1, (np.nanmax(time) - np.nanmin(time)) / DAY)))))
+
+
+def fleet_pace(table: Table, data: Data, devices: Sequence[Indices]) -> Pace:
+    """Of the devices in one table. Their days are counted together, as public rows are only some blocks of each."""
     paces = [pace for rows in devices if (pace := pace_of(table, data, rows))] if data.has_windows else []
     steps, gaps, changes = [p.step for p in paces], [p.gap for p in paces], [p.change for p in paces if p.change]
-    return joint_pace(sorted(steps), sorted(gaps), sorted(changes), sum(pace.dated for pace in paces))
+    days = [_days(seconds(table.columns[key(data.time)], np.concatenate(devices)))] if paces and data.time else []
+    return joint_pace(sorted(steps), sorted(gaps), days, sorted(changes), sum(pace.dated for pace in paces))
 
 
-def joint_pace(steps: Sequence[float], gaps: Sequence[float], changes: Sequence[float], dated: int) -> Pace:
+def joint_pace(
+    steps: Sequence[float], gaps: Sequence[float], days: Sequence[float], changes: Sequence[float], dated: int
+) -> Pace:
     """From the devices' figures, each in ascending order. A third of the devices cannot take any of them far."""
 
     def high(values: Sequence[float]) -> float:
@@ -70,7 +81,7 @@ def joint_pace(steps: Sequence[float], gaps: Sequence[float], changes: Sequence[
     if not steps or not gaps:
         return Pace()
     change = math.sqrt(np.mean(np.minimum(changes, 8 * high(changes)) ** 2)) if changes else 0.0
-    return Pace(steps[(len(steps) - 1) // 2], high(gaps), 2 * dated > len(steps), change)
+    return Pace(steps[(len(steps) - 1) // 2], high(gaps), 2 * dated > len(steps), high(days) if days else 0.0, change)
 
 
 def timing_of(data: Data, pace: Pace) -> Timing | None:
@@ -95,7 +106,7 @@ def timing_of(data: Data, pace: Pace) -> Timing | None:
         horizon_timed,
         pace.step,
         pace.gap if data.time else 1.0,
-        tuple(period for period in (DAY, 7 * DAY) if pace.dated and period > 2 * pace.step),
+        tuple(period for period in (DAY, 7 * DAY) if pace.dated and 2 * pace.step < period < pace.days * DAY / TURNS),
     )
 
 

@@ -199,8 +199,9 @@ def _array(fleet: Description) -> tuple[tuple[int, ...], int | None, bool, Scali
 
 def _pace(tally: Tally) -> Pace:
     """From the label's tally."""
-    steps, gaps, changes = ([x for x in _ranked(tally, what) if 0 < x < 1e30] for what in ("step", "gap", "change"))
-    return joint_pace(steps, gaps, changes, _voters(tally, "dated"))
+    told = ([x for x in _ranked(tally, what) if 0 < x < 1e30] for what in ("step", "gap", "days", "change"))
+    steps, gaps, days, changes = told
+    return joint_pace(steps, gaps, days, changes, _voters(tally, "dated"))
 
 
 def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:

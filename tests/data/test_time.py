@@ -1,0 +1,181 @@
+"""Logs in time, from the files to a trial and a trained model."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from fedtier.client.holdout import divided
+from fedtier.common.config.loading import load_settings
+from fedtier.common.errors import InputError
+from fedtier.common.model.architectures import build
+from fedtier.common.model.model import Model
+from fedtier.common.task.description import added
+from fedtier.common.task.examples import joined
+from fedtier.common.training.job import Job
+from fedtier.common.training.reference import train_one
+from fedtier.common.training.trainer import train
+from fedtier.data.describing import describe_files
+from fedtier.data.trial import load_trial
+
+START = np.datetime64("2024-03-25T00:00:00")
+FORECAST = {"data.window": "6h", "data.horizon": "2h"}
+
+
+def lines(hours=400, devices=3, walk=False):
+    rng, found = np.random.default_rng(0), []
+    for device in range(devices):
+        y = rng.normal(size=hours).cumsum() if walk else 5 * np.sin(np.arange(hours) / 3) + rng.normal(0, 0.2, hours)
+        found += [f"d{device},{START + 3600 * hour},{rng.normal():.3f},{y[hour]:.3f}" for hour in range(hours)]
+    return found
+
+
+@pytest.fixture
+def told(tmp_path):
+    def write(rows, more=(), header="device,when,x,y"):
+        (tmp_path / "log.csv").write_text("\n".join([header, *rows, ""]))
+        return {"data.source": str(tmp_path / "log.csv"), "data.label": "y", "data.device": "device"} | dict(more)
+
+    return write
+
+
+def trial_of(values):
+    return load_trial(load_settings(None, values))
+
+
+def simulated(cli, values, out):
+    result = cli("simulate", "--out", out, *(f"--set={key}={json.dumps(value)}" for key, value in values.items()))
+    assert result.returncode == 0, result.stderr
+    return json.loads((out / "summary.json").read_text())
+
+
+def hours_of(windows):
+    """Of each window's first row and of its label."""
+    starts, found = np.cumsum([0, *map(len, windows.sources)]), []
+    for log, start, stop in zip(windows.sources, starts, starts[1:], strict=False):
+        ends = windows.numbers[(start <= windows.numbers) & (windows.numbers < stop)] - start
+        found.append(np.c_[log.time[log.rows(ends)[:, 0]], log.time[log.targets(ends)]])
+    return (np.concatenate(found) - START.astype(int)) / 3600
+
+
+@pytest.mark.parametrize("more", [FORECAST, FORECAST | {"data.public": 0}, {}])
+def test_reversed_and_shuffled_files_give_the_same_model(cli, told, tmp_path, more):
+    rows = lines() + [line.rpartition(",")[0] + ",0.5" for line in lines()[::9]]  # repeated times
+    models = []
+    for number, order in enumerate([rows, rows[::-1], np.random.default_rng(1).permutation(rows)]):
+        simulated(cli, told(order, more | {"server.rounds": 1, "server.baseline": False}), tmp_path / str(number))
+        models.append((tmp_path / str(number) / "model.safetensors").read_bytes())
+    assert models[0] == models[1] == models[2]
+    assert safetensors.torch.load(models[0])
+
+
+def test_a_wave_is_forecast_far_better_than_by_persistence_and_a_random_walk_is_not(cli, told, tmp_path):
+    more = FORECAST | {"server.rounds": 5, "server.baseline": False}
+    wave, walk = (simulated(cli, told(lines(walk=walk), more), tmp_path / str(walk)) for walk in (False, True))
+    # Two steps of a unit walk, and of 5·sin(t/3), which changes by 10·sin(1/3)·cos.
+    assert walk["persistence"]["rmse"] == pytest.approx(2**0.5, rel=0.15)
+    assert wave["persistence"]["rmse"] == pytest.approx(10 * np.sin(1 / 3) / 2**0.5, rel=0.05)
+    assert 0.95 < walk["metrics"]["rmse"] / walk["persistence"]["rmse"] < 1.15
+    assert wave["metrics"]["rmse"] < 0.4 * wave["persistence"]["rmse"]
+
+
+def test_devices_report_persistence_where_there_are_no_test_rows(cli, told, tmp_path):
+    more = FORECAST | {"server.rounds": 3, "data.test": 0.0, "data.public": 0}
+    summary = simulated(cli, told(lines(), more), tmp_path / "run")
+    assert summary["persistence"] == summary["device_metrics"]["persistence"]
+    assert summary["persistence"]["rmse"] == pytest.approx(10 * np.sin(1 / 3) / 2**0.5, rel=0.1)
+
+
+def test_no_window_or_label_crosses_the_cut_off_or_the_holdout(told):
+    settings = load_settings(None, told(lines(), FORECAST | {"client.holdout": 0.2}))
+    trial = load_trial(settings)
+    assert hours_of(trial.test).min() == 320
+    assert hours_of(joined([*trial.devices.values(), *trial.pools.parts])).max() == 319
+    assert len(trial.pools.shared)
+    for name, rows in trial.devices.items():
+        training, steering, reported = map(hours_of, vars(divided(rows, settings, name, timed=True)).values())
+        assert training.max() < steering.min() and steering.max() < reported.min()
+        assert reported.max() == hours_of(rows).max()
+
+
+@pytest.mark.parametrize("public", [0, 200])
+def test_test_rows_do_not_shape_the_schema(told, public):
+    wild = [
+        line if number % 400 < 320 else line.rsplit(",", 2)[0] + f",{number},900" for number, line in enumerate(lines())
+    ]
+    one, other = (trial_of(told(rows, FORECAST | {"data.public": public})).spec for rows in (lines(), wild))
+    assert one == other
+
+
+@pytest.mark.parametrize("more", [{}, {"data.split": "last"}, {"data.split": "time", "data.time": "when"}])
+def test_a_newest_first_file_is_tested_on_its_latest_rows(told, more):
+    trial = trial_of(told([f"d,{START + 3600 * hour},{hour % 7},{hour}.5" for hour in range(500)][::-1], more))
+    assert (trial.test.y * trial.spec.scale + trial.spec.centre).tolist() == pytest.approx(np.arange(400, 500) + 0.5)
+
+
+def test_unrelated_rows_with_a_date_are_still_split_at_random(told):
+    rng = np.random.default_rng(0)
+    rows = [f"d,{START + 3600 * hour},{rng.normal()},{rng.normal()}" for hour in range(500)]
+    assert trial_of(told(rows)).spec.schema.timing is None
+
+
+def test_trials_that_share_no_moments_are_held_out_whole_and_do_not_see_their_label(told):
+    rows = [f"d{d},{t / 4},{np.sin(t / 9):.3f},{'ab'[t // 20 % 2]}" for d in range(10) for t in range(40 + 15 * d)]
+    trial = trial_of(told(rows, {"data.window": 4}, header="device,time,x,y"))
+    assert (len(trial.devices), trial.spec.shape) == (8, (4, 1))
+
+
+def test_the_change_to_summer_time_leaves_no_mark(told):
+    def local(line):
+        device, when, rest = line.split(",", 2)
+        offset = 1 + (np.datetime64(when) >= np.datetime64("2024-03-31T01:00:00"))
+        return f"{device},{np.datetime64(when) + 3600 * int(offset)}+0{offset}:00,{rest}"
+
+    utc, zoned = (trial_of(told(rows, FORECAST)).devices["d0"].x for rows in (lines(), map(local, lines())))
+    assert torch.equal(utc, zoned)
+
+
+@pytest.mark.parametrize("share", [[], ["--share-rows"]])
+def test_a_split_keeps_the_windows(cli, told, tmp_path, share):
+    values, out = told(lines(), FORECAST), tmp_path / "parts"
+    (tmp_path / "log.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
+    assert cli("split", tmp_path / "log.toml", "--out", out, *share).returncode == 0
+    settings = load_settings(out / "config.toml")
+    trial = trial_of(values | ({} if share else {"data.public": 0, "data.test": 0.0}))
+    fleet = added(describe_files(str(path), settings.data) for path in (out / "devices").iterdir())
+    served = load_trial(settings, devices=False, fleet=fleet)
+    assert served.spec.schema.timing == trial.spec.schema.timing
+    assert (len(served.test), len(served.pools.shared)) == (len(trial.test), len(trial.pools.shared))
+    assert list(map(len, load_trial(settings).devices.values())) == list(map(len, trial.devices.values()))
+
+
+def test_the_batched_trainer_agrees_with_the_reference_on_windows(told):
+    settings = load_settings(None, told(lines(), FORECAST))
+    trial = load_trial(settings)
+    model = Model(build(settings.model, trial.spec, 0, None), trial.spec)
+    jobs = [
+        Job(model, model.initial, rows, list(np.arange(60).reshape(6, 10)), 0.01) for rows in trial.devices.values()
+    ]
+    assert model.manual_backprop
+    for job, trained in zip(jobs, train(jobs), strict=True):
+        assert torch.allclose(trained.weights.parameters, train_one(job).weights.parameters, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"data.window": "a day"}, "is no duration"),
+        ({"data.horizon": "1M"}, "is no duration"),
+        ({"data.window": "6h", "data.time": ""}, "needs a column of times"),
+        ({"data.split": "time", "data.time": ""}, "needs a column of times"),
+        ({"data.window": 3, "data.split": "rows"}, "inside the windows"),
+        ({"data.time": "clock"}, "no column 'clock'"),
+        ({"data.time": "device"}, "no date and no number"),
+        ({"data.horizon": "5min"}, "no row has a label at data.horizon"),
+    ],
+)
+def test_settings_that_the_log_cannot_meet_are_refused(told, more, cause):
+    with pytest.raises(InputError, match=cause):
+        trial_of(told(lines(100), more))
