@@ -179,3 +179,36 @@ def test_the_batched_trainer_agrees_with_the_reference_on_windows(told):
 def test_settings_that_the_log_cannot_meet_are_refused(told, more, cause):
     with pytest.raises(InputError, match=cause):
         trial_of(told(lines(100), more))
+
+
+def test_a_class_is_forecast_from_its_own_past_alone(cli, told, tmp_path):
+    rows = [f"d{d},{START + 3600 * hour},{'ab'[hour // 4 % 2]}" for d in range(2) for hour in range(401)]
+    more = {"data.window": 5, "data.horizon": 1, "server.rounds": 4, "server.baseline": False}
+    summary = simulated(cli, told(rows, more, header="device,when,y"), tmp_path / "run")
+    assert summary["persistence"]["accuracy"] == pytest.approx(0.75, abs=0.02)
+    assert summary["metrics"]["accuracy"] > 0.95
+
+
+def test_without_times_windows_follow_each_devices_rows_in_the_file(told):
+    rows = [f"d{d},{1000 * d + row}.5" for row in range(100) for d in range(2)]
+    trial = trial_of(told(rows, {"data.window": 3, "data.horizon": 2}, header="device,y"))
+    past = trial.spec.schema.features[-1]
+    assert (trial.test.x[0, :, 0] * past.scale + past.centre).tolist() == pytest.approx([80.5, 81.5, 82.5], abs=0.01)
+    assert float(trial.test.y[0]) * trial.spec.scale + trial.spec.centre == pytest.approx(84.5, abs=0.01)
+
+
+def test_one_log_is_divided_into_periods_and_a_later_run_keeps_its_windows(cli, told, tmp_path):
+    values = told(lines(1000, 1), FORECAST | {"server.rounds": 1, "server.baseline": False})
+    del values["data.device"]
+    first = simulated(cli, values, tmp_path / "first")
+    assert len(first["nodes"]) > 1
+    later = {key: value for key, value in values.items() if key not in FORECAST} | {"model.start": "first"}
+    assert simulated(cli, later, tmp_path / "later")["persistence"] == first["persistence"]
+    refused = cli("simulate", *(f"--set={k}={json.dumps(v)}" for k, v in (later | {"data.horizon": 5}).items()))
+    assert refused.returncode == 2 and "another data.horizon" in refused.stderr
+
+
+def test_init_finds_the_time_and_takes_windows(cli, told):
+    source = told(lines()[::-1])["data.source"]
+    config = cli("init", source, "--label", "y", "--device", "device", "--window", 12, "--horizon", "2h").stdout
+    assert {'time = "when"', "window = 12", 'horizon = "2h"', 'split = "time"'} <= set(config.splitlines())

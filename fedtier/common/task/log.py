@@ -19,7 +19,7 @@ Values = npt.NDArray[np.float32]
 PIECE = 1 << 18  # rows of a log that are looked at together
 
 
-def in_order(time: np.ndarray, values: Values, y: np.ndarray | None = None) -> Places:
+def in_order(time: np.ndarray, values: np.ndarray, y: np.ndarray | None = None) -> Places:
     """The order that a `Log` needs. Ties go by a hash, for an order by value would be a pattern to learn."""
     order = np.argsort(time, kind="stable")
     if np.diff(time[order]).all():
@@ -147,8 +147,8 @@ def _parts(feature: Feature, values: Values, *, is_label: bool) -> Iterator[np.n
     elif is_label:  # a forecast starts from it, so it is not clipped
         yield values
     else:
-        ends = [(end - feature.centre) / feature.scale for end in (feature.low, feature.high)]
-        parts = [(values.clip(*ends) if feature.kind == "date" else values).clip(-CLIP, CLIP)]
+        low, high = ((end - feature.centre) / feature.scale for end in (feature.low, feature.high))
+        parts = [(values.clip(low, high) if feature.kind == "date" else values).clip(-CLIP, CLIP)]
         parts += phases(values.astype(np.float64) * feature.scale + feature.centre, feature.cycles)
         yield from (np.where(gap, 0, part) for part in parts)
     if feature.gaps:

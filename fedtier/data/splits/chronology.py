@@ -96,7 +96,7 @@ def _is_series(table: Table, data: Data, owners: np.ndarray) -> bool:
     label, time = (sample.table.columns[key(name)] for name in (label_name(data), str(data.time)))
     others = unused_columns(data) | {key(time.name)}
     features = [column for name, column in sample.table.columns.items() if name not in others]
-    classes = data.kind == "classification" or np.isnan(label.numbers).all()
+    classes = data.kind == "classification" or bool(np.isnan(label.numbers).all())
     y = serial.targets(label, classes)
     if features and not np.isnan(y).all() and serial.serial_columns(sample, features, y, classes):
         return True
