@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import msgspec
+import xxhash
 
 from fedtier.common.errors import RunError
 
@@ -24,12 +26,23 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
     """Unless `durable`, a power cut may lose the file."""
-    draft = path.with_name(f".{path.name}.part")
+    with atomically(path, mode, durable=durable) as file:
+        file.write(content)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.part")
+
+
+@contextmanager
+def atomically(path: Path, mode: int = 0o666, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """The same, for a file that is written bit by bit."""
+    draft = draft_of(path)
     with writing(path):
         try:
             draft.unlink(missing_ok=True)
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.write(content)
+                yield file
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
@@ -53,6 +66,14 @@ def _replace(draft: Path, path: Path) -> None:
         except PermissionError:
             time.sleep(pause)
     draft.replace(path)
+
+
+def digest_of(path: Path) -> bytes:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while part := file.read(1 << 20):
+            digest.update(part)
+    return digest.digest()
 
 
 def as_json(value: object) -> bytes:

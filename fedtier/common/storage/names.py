@@ -32,6 +32,7 @@ class NodeKey(StrEnum):
     INSTALLED = "models"  # the digests of the models that a device has had
     ROWS = "rows"  # the rows that a device began the run with
     ROWS_OF = "rows/name"  # their name
+    SNAPSHOT = "rows/snapshot"  # or, for a table, the index of the file that has them
     DESCRIBED = "rows/described"  # how many rows each of its tables had then
     FINAL = "final"  # the request that brought an edge the final model
     PROGRESS = "progress"  # of an edge within a server round

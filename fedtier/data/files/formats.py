@@ -1,7 +1,8 @@
 """Which reader takes a file, and what the user hears when it cannot."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,11 +14,14 @@ from fedtier.common.errors import InputError
 from fedtier.data.files import arrays, images, search
 from fedtier.data.files.tables import delimited, parquet, sql, workbook
 from fedtier.data.files.tables.columns import read_sheet
+from fedtier.data.files.tables.margins import check_margins
 from fedtier.data.files.tables.sheet import Sheet
 from fedtier.data.table import Reading, Table
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_NOT_READ = (".xls", ".xlsb", ".ods", ".zip", ".npy", ".json", ".jsonl")
+LINES_SHOWN = 10
 
 
 def is_sheet(path: Path) -> bool:
@@ -27,27 +31,47 @@ def is_sheet(path: Path) -> bool:
 def _sheets(cursor: sql.Cursor, path: Path, scratch: Path, reading: Reading) -> Iterable[Sheet]:
     """Ways to read the file, the quickest first."""
     if path.suffix.lower() in search.PARQUET:
-        return [parquet.sheet(cursor, path, reading)]
+        return parquet.sheets(cursor, path, reading, whole=True)
     if path.suffix.lower() in search.WORKBOOK:
         return [workbook.sheet(path, scratch, reading)]
-    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".zip", ".npy", ".json", ".jsonl"):
+    if path.suffix.lower() in _NOT_READ:
         raise InputError(f"{path}: {path.suffix} files are not read. Save it as CSV, Parquet, xlsx or npz.")
     return delimited.sheets(path, scratch, reading)
 
 
+def _pieces(cursor: sql.Cursor, path: Path, scratch: Path, reading: Reading) -> Iterable[Iterable[Sheet]]:
+    """Those ways for each piece. A workbook is one piece."""
+    if path.suffix.lower() in search.PARQUET:
+        return ([sheet] for sheet in parquet.sheets(cursor, path, reading, whole=False))
+    if path.suffix.lower() in (*search.WORKBOOK, *_NOT_READ):
+        return [_sheets(cursor, path, scratch, reading)]
+    return delimited.pieces(path, scratch, reading)
+
+
+def _first_of(ways: Iterable[Sheet], cursor: sql.Cursor, work: Callable[[sql.Cursor, Sheet], T]) -> T:
+    for sheet in ways:
+        try:
+            return work(cursor, sheet)
+        except duckdb.InvalidInputException as error:
+            refusal = error
+    raise refusal
+
+
 def _first_accepted(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
     with TemporaryDirectory(prefix="fedtier-") as scratch, sql.cursor() as cursor:
-        for sheet in _sheets(cursor, path, Path(scratch), reading):
-            try:
-                return work(cursor, sheet)
-            except duckdb.InvalidInputException as error:
-                refusal = error
-        raise refusal
+        return _first_of(_sheets(cursor, path, Path(scratch), reading), cursor, work)
+
+
+def with_pieces(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> Iterator[T]:
+    """The results of `work` on one piece of the file after another."""
+    with _explained(path), TemporaryDirectory(prefix="fedtier-") as scratch, sql.cursor() as cursor:
+        for ways in _pieces(cursor, path, Path(scratch), reading):
+            yield _first_of(ways, cursor, work)
 
 
 def with_sheet(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet], T]) -> T:
     """The result of `work` on the file. One that turns out to be growing is read again, up to its last whole line."""
-    try:
+    with _explained(path):
         if not reading.growing:
             size = path.stat().st_size
             try:
@@ -58,6 +82,12 @@ def with_sheet(path: Path, reading: Reading, work: Callable[[sql.Cursor, Sheet],
                 if path.stat().st_size == size:
                     raise
         return _first_accepted(path, replace(reading, growing=True), work)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except duckdb.OutOfMemoryException:
         raise InputError(f"{path}: too large for this machine's memory. Use fewer rows, or set data.drop.") from None
     except duckdb.Error as error:
@@ -72,8 +102,13 @@ def read(path: Path, reading: Reading) -> Table:
     table, skipped = with_sheet(
         path, reading, lambda cursor, sheet: (read_sheet(cursor, sheet, reading), sheet.skipped)
     )
-    if skipped:
-        lines = ", ".join(map(str, sorted(skipped)[:10])) + (f" and {len(skipped) - 10:,} more" * (len(skipped) > 10))
-        what = "a title, a comment, units or the header again"
-        log.warning("%s: skipped as %s: line%s %s", path, what, "s" * (len(skipped) > 1), lines)
+    check_margins(table)
+    warn_of_skipped(path, sorted(skipped), len(skipped))
     return table
+
+
+def warn_of_skipped(path: Path, first: Sequence[int], count: int) -> None:
+    if count:
+        lines = ", ".join(map(str, first[:LINES_SHOWN])) + f" and {count - LINES_SHOWN:,} more" * (count > LINES_SHOWN)
+        what = "a title, a comment, units or the header again"
+        log.warning("%s: skipped as %s: line%s %s", path, what, "s" * (count > 1), lines)

@@ -17,12 +17,11 @@ from fedtier.common.task.schema import Notation
 from fedtier.data.files import limits
 from fedtier.data.files.tables import spelling, sql
 from fedtier.data.files.tables.cells import Cells, Request, coded, fetch
-from fedtier.data.files.tables.margins import total_row, units_row
+from fedtier.data.files.tables.elsewhere import Elsewhere
 from fedtier.data.files.tables.sheet import SAMPLE, Sheet
-from fedtier.data.table import Codes, Column, Fact, Floats, Reading, Table, key
+from fedtier.data.table import Column, Fact, Reading, Table, key
 
 Place = Callable[[int], str]
-FLAG_WORDS = 20  # a column with more is none of flags
 
 
 @dataclass(frozen=True)
@@ -132,15 +131,15 @@ def _quick_number(cell: str, seen: Evidence, style: Style) -> str | None:
     return f"CASE {cases} END"
 
 
-def _sample(cursor: sql.Cursor, sheet: Sheet, column: int, reading: Reading) -> list[str]:
-    """A column's first cells and, if they are dates such as 01/02/2024, a later one that shows the order."""
-    cells = sheet.sample[column]
+def _proof_of_order(cursor: sql.Cursor, sheet: Sheet, column: int) -> list[str]:
+    """If a column's first cells are dates such as 01/02/2024, a later one that shows the order."""
+    cells = [cell for cell in sheet.sample[column] if "/" in cell or "-" in cell]
     dates = [parts for cell in cells if not sheet.small and (parts := spelling.moment(cell.strip()))]
     if not any("first" in parts.re.groupindex for parts in dates) or any(map(spelling.proven_order, dates)):
-        return cells
+        return []
     above_twelve = r"^\s*(\d\d?[-/])?(1[3-9]|2\d|3[01])[-/]"
     found = f"SELECT c{column} FROM ({sheet.rows}) WHERE regexp_matches(c{column}, '{above_twelve}') LIMIT 1"
-    return cells + [cell for (cell,) in cursor.execute(found).fetchall()]
+    return [cell for (cell,) in cursor.execute(found).fetchall()]
 
 
 def _doubt(name: str, cells: Cells, seen: Evidence, style: Style, place: Place) -> str:
@@ -172,7 +171,9 @@ def _shown(seen: Evidence, style: Style) -> Iterator[Fact]:
         yield "open", ""
 
 
-def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Place) -> Column:
+def _column(
+    name: str, cells: Cells, seen: Evidence, style: Style, reading: Reading, place: Place, others: Elsewhere
+) -> Column:
     numbers, codes, texts = cells.numbers, cells.codes, []
     reading, shown = reading.of(name), set(_shown(seen, style))
     if cells.words:
@@ -211,28 +212,19 @@ def _column(name: str, cells: Cells, seen: Evidence, style: Style, reading: Read
         codes = recoded[codes]
     if reading.missing and not style.time:
         numbers[np.isin(numbers, spelling.codes(reading.missing, reading.decimal))] = np.nan
-    if not (style.time or reading.released):
-        numbers = _with_truth(numbers, codes, texts)
+    if not (style.time or reading.released) and others.may_be_flags(numbers, texts):
+        truth = np.array([*(spelling.TRUTH.get(text.casefold(), math.nan) for text in texts), math.nan])
+        numbers = np.where(np.isnan(numbers), truth[codes], numbers)
     time: Any = style.time
     doubt = _doubt(name, cells, seen, style, place)
     return Column(name, numbers, codes, texts, time, doubt, frozenset(shown), reading.released)
-
-
-def _with_truth(numbers: Floats, codes: Codes, texts: list[str]) -> Floats:
-    """In a column of flags, true and false are also 1 and 0."""
-    if len(texts) > FLAG_WORDS or not spelling.TRUTH.keys() & set(map(str.casefold, texts)):
-        return numbers
-    if not np.isin(numbers[~np.isnan(numbers)], (0, 1)).all():
-        return numbers
-    truth = np.array([*(spelling.TRUTH.get(text.casefold(), math.nan) for text in texts), math.nan])
-    return np.where(np.isnan(numbers), truth[codes], numbers)
 
 
 def understood(name: str, cells: Cells, reading: Reading, place: Place, time: str = "") -> Column:
     """A column that comes with no sheet around it, such as an array or the names of folders."""
     seen = _evidence(name, cells.words, reading)
     (style,) = _styles([seen], reading, ".")
-    return _column(name, cells, seen, replace(style, time=time or style.time), reading, place)
+    return _column(name, cells, seen, replace(style, time=time or style.time), reading, place, Elsewhere())
 
 
 def _fetch_quickly(
@@ -265,11 +257,18 @@ def _request(sheet: Sheet, i: int, seen: Evidence, style: Style, reading: Readin
     return Request(i, number, spelt, label=spelt and name == key(reading.label or ""))
 
 
-def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
+def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading, pieces: dict[int, Elsewhere] | None = None) -> Table:
+    """If the sheet is one of a file's `pieces`, that has what the others show of each column, and is added to."""
     every = range(len(sheet.names))
+    others = [Elsewhere() if pieces is None else pieces.setdefault(i, Elsewhere()) for i in every]
     wanted = [i for i in every if key(sheet.name(i)) not in reading.skipped]
-    samples = [_sample(cursor, sheet, i, reading) if i in wanted else sheet.sample[i] for i in every]
-    seen = [_evidence(sheet.name(i), samples[i], reading) for i in every]
+    for i in wanted:
+        if not others[i].proof and (proof := _proof_of_order(cursor, sheet, i)):
+            others[i].proof, others[i].of_sample = proof, None
+    samples = [sheet.sample[i] + others[i].proof for i in every]
+    for i in every:
+        others[i].of_sample = others[i].of_sample or _evidence(sheet.name(i), samples[i], reading)
+    seen: list[Evidence] = [other.of_sample for other in others]
     if not reading.released:
         reading = replace(reading, spelt=reading.spelt | {key(sheet.name(i)) for i in wanted if seen[i].has_codes})
     guessed = _styles(seen, reading, sheet.mark)
@@ -278,8 +277,10 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
     rows, fetched = _fetch_quickly(cursor, sheet, requests, guessed)
     cells_of = dict(zip(wanted, fetched, strict=True))
     for i, cells in cells_of.items():
-        if cells.words:
-            seen[i] = _evidence(sheet.name(i), [*samples[i], *cells.words], reading)
+        if cells.words or others[i].words:
+            seen[i] = _evidence(sheet.name(i), [*samples[i], *others[i].words, *cells.words], reading)
+        if pieces is not None:
+            others[i].words.add(cells.words)
     styles = _styles(seen, reading, sheet.mark)
     # Where a later cell contradicts the guess from the first ones, only all of the column's texts can decide.
     if again := [i for i in wanted if i not in sheet.typed and _contradicts(seen[i], styles[i], guessed[i])]:
@@ -287,25 +288,28 @@ def read_sheet(cursor: sql.Cursor, sheet: Sheet, reading: Reading) -> Table:
         if reread != rows:
             raise InputError(f"{sheet.path}: the rows changed while they were in use. Work on a copy.")
         for i, cells in zip(again, found, strict=True):
-            cells_of[i], seen[i] = cells, _evidence(sheet.name(i), cells.words, reading)
+            cells_of[i], seen[i] = cells, _evidence(sheet.name(i), [*others[i].all_words, *cells.words], reading)
+            if pieces is not None:
+                others[i].all_words.add(cells.words)
         styles = _styles(seen, reading, sheet.mark)
     columns = {}
     for i, cells in cells_of.items():
         # What has been read one way already settles the rest.
-        time = guessed[i].time or (styles[i].time if styles[i].time and np.isnan(cells.numbers).all() else "")
+        other = others[i]
+        other.has_numbers = other.has_numbers or not np.isnan(cells.numbers).all()
+        time = guessed[i].time or ("" if other.has_numbers else styles[i].time)
         style = replace(styles[i], time=time, mark=styles[i].mark or guessed[i].mark)
         style = replace(style, order=style.order or guessed[i].order)
         if i in sheet.typed:
             style = Style(sheet.typed[i][1], ".", "")
-        column = _column(sheet.name(i), cells, seen[i], style, reading, sheet.place)
+        column = _column(sheet.name(i), cells, seen[i], style, reading, sheet.place, other)
         if not sheet.mark:
             column = replace(column, shown=column.shown | {("unusual", "")})
-        if sheet.names[i] or column.texts or not np.isnan(column.numbers).all():
+        other.used = other.used or bool(sheet.names[i] or column.texts) or not np.isnan(column.numbers).all()
+        if other.used:
             columns[key(column.name)] = column
-    table = Table(sheet.path, rows, columns, sheet.place, skipped=reading.skipped & {key(sheet.name(i)) for i in every})
-    if problems := [*units_row(table), *total_row(table)]:
-        raise InputError(*problems)
-    return table
+        other.ways.add((style, guessed[i], i in again, seen[i].has_codes, other.used))
+    return Table(sheet.path, rows, columns, sheet.place, skipped=reading.skipped & {key(sheet.name(i)) for i in every})
 
 
 def _contradicts(seen: Evidence, found: Style, guessed: Style) -> bool:

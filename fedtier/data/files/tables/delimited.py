@@ -1,18 +1,24 @@
 """CSV and its relatives. DuckDB reads the rows; the `csv` module finds the header and the line of a fault."""
 
 import bz2
+import copy
 import csv
 import gzip
+import io
 import logging
 import lzma
+import math
+import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TextIO
 
 from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import InputError
@@ -30,6 +36,7 @@ log = logging.getLogger(__name__)
 SEPARATORS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
 UNPACK: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open, ".bz2": bz2.open, ".xz": lzma.open}
 SMALL = 2**20  # bytes
+PIECE = 2**21  # bytes that are read at a time from a log, for every 256 columns
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _BLANKS = " \t\r\n\u00a0"
 
@@ -38,24 +45,35 @@ def _open(path: Path, mode: str, **text: str) -> Any:
     return UNPACK.get(path.suffix.lower(), open)(path, mode, **text)
 
 
-def _lines(path: Path, shown: Path) -> Iterator[str]:
-    with _open(path, "rt", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        for number, line in enumerate(iter(partial(file.readline, limits.LINE + 1), ""), 1):
-            if len(line) > limits.LINE:
-                raise InputError(f"{shown}, line {number}: longer than the limit of {limits.LINE:,} bytes. Shorten it.")
-            if _UNDECODED.search(line):
-                zeros = " (it has zero bytes)" if "\0" in line else ""
-                raise InputError(f"{shown}, line {number}: this is not UTF-8 text{zeros}. Save the file as CSV UTF-8.")
-            yield line.removeprefix("\ufeff")  # files that were joined have one each
+def _text(file: IO[bytes]) -> TextIO:
+    return io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
 
 
-def _records(lines: Iterable[str], separator: str, shown: Path) -> Iterator[Record]:
-    """The rows that are not empty."""
-    ended, line = False, 1
+def _checked(lines: Iterable[str], shown: Path, first: int) -> Iterator[str]:
+    for number, line in enumerate(lines, first):
+        if len(line) > limits.LINE:
+            raise InputError(f"{shown}, line {number}: longer than the limit of {limits.LINE:,} bytes. Shorten it.")
+        if _UNDECODED.search(line):
+            zeros = " (it has zero bytes)" if "\0" in line else ""
+            raise InputError(f"{shown}, line {number}: this is not UTF-8 text{zeros}. Save the file as CSV UTF-8.")
+        yield line.removeprefix("\ufeff")  # files that were joined have one each
+
+
+def _lines(path: Path, shown: Path, first: int = 1) -> Iterator[str]:
+    with _text(_open(path, "rb")) as file:
+        lines = iter(partial(file.readline, limits.LINE + 1), "")
+        yield from _checked(islice(lines, first - 1, None), shown, first)
+
+
+def _records(
+    lines: Iterable[str], separator: str, shown: Path, first: int = 1, last: float = math.inf
+) -> Iterator[Record]:
+    """The rows that are not empty. `lines` start at number `first`. None is taken beyond the row of line `last`."""
+    ended, line = False, first
 
     def watched() -> Iterator[str]:
         nonlocal ended
-        for number, text in enumerate(lines, 1):
+        for number, text in enumerate(lines, first):
             if number == line and text[:1] in "#/" and COMMENT(text) and text.count('"') % 2:
                 text = text.replace('"', "")  # or it would take in the rows below the comment
             yield text.strip(" \r\n") + "\n" if separator == " " else text
@@ -68,7 +86,8 @@ def _records(lines: Iterable[str], separator: str, shown: Path) -> Iterator[Reco
                 raise InputError(f'{shown}, line {line}: a quote (") is opened and never closed. Close or remove it.')
             if "".join(cells).strip(_BLANKS) and not (line == 1 and cells[0].lower().startswith("sep=")):
                 yield line, cells
-            line = reader.line_num + 1
+            if (line := reader.line_num + first) > last:
+                return
     except csv.Error:
         raise InputError(
             f"{shown}, line {line}: a cell is longer than the limit of {limits.CELL:,} characters. "
@@ -107,10 +126,12 @@ def _separator(lines: list[str], shown: Path, reading: Reading) -> str:
     return ";" if one_column_of_numbers else ","
 
 
-def _rows(path: Path, shown: Path, separator: str, layout: Layout) -> Iterator[Record]:
+def _rows(
+    lines: Iterable[str], shown: Path, separator: str, layout: Layout, first: int = 1, last: float = math.inf
+) -> Iterator[Record]:
     width = len(layout.names)
     least = needed(layout.names) if layout.names[-1] else width
-    for line, cells in layout.rows(_records(_lines(path, shown), separator, shown)):
+    for line, cells in layout.rows(_records(lines, separator, shown, first, last)):
         if len(cells) != width and (len(cells) < least or reach(cells) > width):
             raise InputError(
                 f"{shown}, line {line}: {len(cells)} cells, but the header on line {layout.line} has {width}. "
@@ -119,30 +140,38 @@ def _rows(path: Path, shown: Path, separator: str, layout: Layout) -> Iterator[R
         yield line, cells[:width] + [""] * (width - len(cells))
 
 
-def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
-    """The file as plain text. If it is `growing`, a copy of its whole lines, to which nothing will be added."""
-    packed = path.suffix.lower() in UNPACK
-    if not (packed or growing):
-        return path
-    room = limits.UNPACKED + 1 if packed else path.stat().st_size
-    whole = 0
-    with _open(path, "rb") as source, (scratch / "plain").open("wb") as copy:
+def _blocks(path: Path, growing: bool, limit: float = math.inf) -> Generator[bytes, None, None]:
+    """The plain text, cut at line ends. If it is `growing`, only the whole lines that it had when it was opened."""
+    packed, rest, done = path.suffix.lower() in UNPACK, b"", 0
+    with _open(path, "rb") as source:
+        room = limit + 1 if packed else os.fstat(source.fileno()).st_size
         try:
-            while block := source.read1(min(2**20, room - copy.tell())):
-                if end := max(block.rfind(b"\n"), block.rfind(b"\r")) + 1:
-                    whole = copy.tell() + end
-                copy.write(block)
-                if copy.tell() - whole > limits.LINE:  # `_lines` will say where
-                    return Path(copy.name)
+            while block := source.read1(min(PIECE // 4, room - done)):
+                done, rest = done + len(block), rest + block
+                if end := max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1:  # a last \r may be half a line end
+                    yield rest[:end]
+                    rest = rest[end:]
+                if len(rest) > limits.LINE:  # `_checked` will say where
+                    yield rest
+                    return
         except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             if not (growing and isinstance(error, EOFError)):
                 raise InputError(f"{path}: cannot be unpacked ({error}). Compress or copy it again.") from None
-        if packed and copy.tell() == room:
-            raise InputError(f"{path}: unpacks to more than the limit of {limits.UNPACKED:,} bytes. Split it.")
-        if growing and whole < copy.tell():
-            log.warning("%s: the last line has no line end, so it may be unfinished and is left out", path)
-            copy.truncate(whole)
-    return Path(copy.name)
+    if packed and done == room:
+        raise InputError(f"{path}: unpacks to more than the limit of {limits.UNPACKED:,} bytes. Split it.")
+    if rest and growing and not rest.endswith(b"\r"):
+        log.warning("%s: the last line has no line end, so it may be unfinished and is left out", path)
+    elif rest:
+        yield rest
+
+
+def snapshot(path: Path, scratch: Path, growing: bool) -> Path:
+    """The file as plain text. If it is `growing`, a copy of its whole lines, to which nothing will be added."""
+    if not (path.suffix.lower() in UNPACK or growing):
+        return path
+    with (scratch / "plain").open("wb") as plain:
+        plain.writelines(_blocks(path, growing, limits.UNPACKED))
+    return Path(plain.name)
 
 
 def _query(
@@ -171,45 +200,111 @@ def rewritten(rows: Iterable[list[str]], width: int, scratch: Path) -> str:
     return _query(Path(file.name), width, ",", 1, "false")
 
 
-def sheets(path: Path, scratch: Path, reading: Reading) -> Iterator[Sheet]:
-    """The file as it is; then, should DuckDB refuse that, a copy that has only the rows, with one kind of line end."""
-    plain = snapshot(path, scratch, reading.growing)
-    head = list(islice(_lines(plain, path), (reading.header or 0) + HEAD))
-    # A long preamble is rare, and every line that is looked at costs time in a folder of small files.
-    start = next((i for i, text in enumerate(head) if text.strip() and not text.startswith(("#", "*"))), 0)
-    start = max(start, reading.header or 0)
-    separator = _separator(head[: start + SAMPLE], path, reading)
-    records = list(islice(_records(_lines(plain, path), separator, path), start + SAMPLE))
-    if not records:
-        raise InputError(f"{path}: the file is empty. It needs a header and rows.")
-    layout = Layout(records, f"{path}, line", reading)
-    width, above = len(layout.names), len(layout.skipped)
+class _Text:
+    """How the file `path` is laid out, as its start in `plain` shows."""
 
-    def place(row: int) -> str:
-        """Found only when asked for, as it means reading the file again."""
-        with suppress(OSError, EOFError, InputError, StopIteration):
-            return f"{path}, line {next(islice(_rows(path, path, separator, layout), row, None))[0]}"
-        return f"{path}, row {row + 1} below the header"
+    def __init__(self, plain: Path, path: Path, reading: Reading) -> None:
+        head = list(islice(_lines(plain, path), (reading.header or 0) + HEAD))
+        # A long preamble is rare, and every line that is looked at costs time in a folder of small files.
+        start = next((i for i, text in enumerate(head) if text.strip() and not text.startswith(("#", "*"))), 0)
+        start = max(start, reading.header or 0)
+        self.path = path
+        self.separator = separator = _separator(head[: start + SAMPLE], path, reading)
+        records = list(islice(_records(_lines(plain, path), separator, path), start + SAMPLE))
+        if not records:
+            raise InputError(f"{path}: the file is empty. It needs a header and rows.")
+        self.layout = layout = Layout(records, f"{path}, line", reading)
+        above = len(layout.skipped)
+        first = _rows(_lines(plain, path), path, separator, copy.copy(layout))  # which shares `skipped`
+        self.sample = [cells for _, cells in islice(first, SAMPLE)]
+        # DuckDB skips lines its own way around stray quotes and mixed line ends. It takes a quote after spaces as text.
+        ends = {text[len(text.rstrip("\r\n")) :] for text in head} - {""}
+        quoted = re.compile(f'(?<![^{re.escape(separator)}])"[^"]*"(?![^{re.escape(separator)}\r\n])')
+        stray = any('"' in quoted.sub("", text) for text in head[: layout.end]) or '  "' in "".join(head)
+        self.regular = separator != " " and not (len(ends) > 1 or stray or len(layout.skipped) > above)
+        self.line_end = min(ends, default="\n")
 
-    first = [cells for _, cells in islice(_rows(plain, path, separator, layout), SAMPLE)]
-    sheet = partial(
-        Sheet,
-        path,
-        layout.names,
-        sample=[[cells[i] for cells in first] for i in range(width)],
-        place=place,
-        small=plain.stat().st_size < SMALL,
-        mark="" if separator == ";" else ".",
-        skipped=layout.skipped,
-    )
-    # DuckDB skips lines its own way around stray quotes and mixed line ends, and takes a quote after spaces for text.
-    mixed = len({text[len(text.rstrip("\r\n")) :] for text in head} - {""}) > 1
-    quoted = re.compile(f'(?<![^{re.escape(separator)}])"[^"]*"(?![^{re.escape(separator)}\r\n])')
-    stray = any('"' in quoted.sub("", text) for text in head[: layout.end]) or '  "' in "".join(head)
-    if separator != " " and not (mixed or stray or len(layout.skipped) > above):
+    def sheets(
+        self, plain: Path, scratch: Path, lines: Iterable[str], first: int = 1, last: float = math.inf
+    ) -> Iterator[Sheet]:
+        """Lines `first` to `last` as they are in `plain`; then, should DuckDB refuse that, a copy of only their rows.
+
+        Unless they start the file, `plain` has one other line above them.
+        """
+        path, separator, layout = self.path, self.separator, self.layout
+        width, before = len(layout.names), copy.copy(layout)
+
+        def place(row: int) -> str:
+            """Found only when asked for, as it means reading the file again."""
+            again = copy.copy(before)
+            again.skipped = set()
+            with suppress(OSError, EOFError, InputError, StopIteration):
+                found = _rows(_lines(path, path, first), path, separator, again, first)
+                return f"{path}, line {next(islice(found, row, None))[0]}"
+            return f"{path}, row {row + 1} " + ("below the header" if first == 1 else f"from line {first} on")
 
         def rows(numbers: Collection[int] = (), mark: str = ".") -> str:
-            return _query(plain, width, separator, layout.end, layout.suspect(numbers), numbers, mark)
+            skip = layout.end if first == 1 else 1
+            return _query(plain, width, separator, skip, layout.suspect(numbers), numbers, mark)
 
-        yield sheet(rows(), parsed=rows)
-    yield sheet(rewritten((cells for _, cells in _rows(plain, path, separator, layout)), width, scratch))
+        sheet = Sheet(
+            path,
+            layout.names,
+            rows(),
+            sample=[[cells[i] for cells in self.sample] for i in range(width)],
+            place=place,
+            small=first == 1 and last == math.inf and plain.stat().st_size < SMALL,
+            mark="" if separator == ";" else ".",
+            skipped=layout.skipped,
+        )
+        if self.regular and not layout.order:
+            yield replace(sheet, parsed=rows)
+        found = _rows(lines, path, separator, layout, first, last)
+        yield replace(sheet, rows=rewritten((cells for _, cells in found), width, scratch))
+
+
+def sheets(path: Path, scratch: Path, reading: Reading) -> Iterator[Sheet]:
+    """Ways to read the whole file, the quickest first."""
+    plain = snapshot(path, scratch, reading.growing)
+    return _Text(plain, path, reading).sheets(plain, scratch, _lines(plain, path))
+
+
+def _count(text: bytes) -> int:
+    """Of its line ends."""
+    return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
+
+
+def pieces(path: Path, scratch: Path, reading: Reading) -> Iterator[Iterable[Sheet]]:
+    """The same for one piece of the file after another. Each must be read before the next is asked for."""
+    plain, ahead = scratch / "plain", deque[bytes]()
+    first, last, text = 1, 0, None
+
+    def lines(piece: bytes) -> Iterator[str]:
+        """Its own, and as many later ones as are asked for: a cell in quotes may go on below the cut."""
+        nonlocal last
+        yield from _text(io.BytesIO(piece))
+        while block := (ahead.popleft() if ahead else next(blocks, b"")):
+            line, *others = block.splitlines(keepends=True)
+            ahead.extendleft([b"".join(others)] * bool(others))
+            last += 1
+            yield line.decode(errors="surrogateescape")
+
+    with closing(_blocks(path, reading.growing)) as blocks:
+        while ahead or not text:
+            size = PIECE * (1 + len(text.layout.names) // 256) if text else PIECE
+            least = 0 if text else (reading.header or 0) + HEAD + SAMPLE  # lines
+            parts, last = [], first - 1
+            for block in chain([ahead.popleft()] if ahead else [], blocks):
+                if size <= 0 and last >= least:
+                    ahead.append(block)
+                    break
+                parts.append(block)
+                size, last = size - len(block), last + _count(block)
+            piece = b"".join(parts)
+            del parts
+            # DuckDB takes the first line end for the file's, even one inside a cell.
+            plain.write_bytes((f"-{text.line_end}".encode() if text else b"") + piece)
+            text = text or _Text(plain, path, reading)
+            yield text.sheets(plain, scratch, _checked(lines(piece), path, first), first, last if ahead else math.inf)
+            first, text.layout.skipped = last + 1, set()
+            ahead.extend(islice(blocks, 0 if ahead else 1))

@@ -40,6 +40,7 @@ class Layout:
                 "data.header to its line."
             )
         self._header = header
+        self.order: list[int] | None = None  # of the columns, while `rows` is below a header that has another
         self._absent = {*map(key, reading.missing), *(key(w) for n in reading.notations.values() for w in n.missing)}
         self._rows = [record for record in below[-50:] if not COMMENT(record[1][0])]
         self._keys = [key(cell) for cell in uncommented(header, self.body.width)[: reach(header)]]
@@ -130,8 +131,8 @@ class Layout:
         return starts_alike or 2 * len(shared) > max(len(self._keys), len(keys), 2)
 
     def rows(self, records: Iterable[Record]) -> Iterator[Record]:
-        """The rows among all of the sheet's records. The lines of the others are added to `skipped`."""
-        body, keys, order = self.body, self._keys, None
+        """The rows among the sheet's records, or among its next ones. The other lines are added to `skipped`."""
+        body, keys, order = self.body, self._keys, self.order
         named = "word" in map(kind, keys)
         probe = next((i for i in body.values if not any(c[i][:1].isdigit() for c in self._head if i < len(c))), None)
         for line, cells in records:
@@ -141,7 +142,7 @@ class Layout:
             if not plain or cells[0].startswith(_MARKS):
                 again = [key(cell) for cell in uncommented(cells, body.width)[: reach(cells)]]
                 if named and (again == keys or (body.values and sorted(again) == sorted(keys))):
-                    order = None if again == keys else self._order(cells, line)
+                    order = self.order = None if again == keys else self._order(cells, line)
                     self.skipped.add(line)
                     continue
                 if self._is_other_header(cells, again):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedtier.common.errors import InputError
 from fedtier.data.table import Column, Table, key
 
 TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale"}
@@ -11,6 +12,11 @@ TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", 
 
 def _text(column: Column, row: int) -> str:
     return column.texts[column.codes[row]] if column.codes[row] >= 0 else ""
+
+
+def check_margins(table: Table) -> None:
+    if problems := [*units_row(table), *total_row(table)]:
+        raise InputError(*problems)
 
 
 def units_row(table: Table) -> Iterator[str]:
