@@ -83,7 +83,7 @@ class Lines:
         self._kinds = kinds_of(spec.schema, ())
         self._above: set[str] = set()  # the lines above the first row, which a logger may write again
         self._closest: list[str] = []  # to a header, of the lines so far
-        self._valued, self._has_rows = 0, False
+        self._valued, self._has_rows, self._separator = 0, False, ","
         self._proofs: dict[str, dict[tuple[str, str], str]] = {}  # a column's first cell for each kind of proof
         self._looked_at = lru_cache(REMEMBERED)(self._look_at)
 
@@ -257,7 +257,8 @@ class _Quick(NamedTuple):
     @classmethod
     def of(cls, at: int, name: str, kind: str, reading: Reading) -> "_Quick":
         listed = reading.of(name).missing
-        missing = [*(text.strip().casefold() for text in listed), *spelling.codes(listed, reading.decimal)]
+        missing: list[str | float] = [text.strip().casefold() for text in listed]
+        missing += spelling.codes(listed, reading.decimal)
         return cls(at, name, kind, reading.decimal or "", reading.dates or "", frozenset(missing))
 
     def read(self, text: str, usual_mark: str) -> Meaning | None:

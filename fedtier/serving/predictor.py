@@ -117,9 +117,8 @@ def row_outputs(table: Table, spec: TaskSpec, outputs: Callable[[Tensor], Tensor
     if not spec.schema.has_windows:
         return outputs(inputs(table, spec))
     (windows, ends), size = windows_of(table, spec.schema), spec.block_rows
-    return torch.cat([outputs(windows.between(at, at + size).x) for at in range(0, len(ends) or 1, size)])[
-        ends.argsort()
-    ]
+    parts = [outputs(windows.between(at, at + size).x) for at in range(0, len(ends) or 1, size)]
+    return torch.cat(parts)[ends.argsort()]
 
 
 def free_names(wanted: Iterable[str], present: Iterable[str], shown: Path) -> list[str]:

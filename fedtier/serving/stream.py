@@ -2,7 +2,7 @@
 
 import csv
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BufferedIOBase
 from typing import TextIO
 
@@ -112,7 +112,7 @@ def answer(
     added, first = [*columns_for(torch.empty(0, spec.outputs))], list[Row]()
 
     def write(rows: Sequence[Row]) -> None:
-        answers = iter(())
+        answers: Iterator[tuple[str, ...]] = iter(())
         if good := [row for row in rows if row.meanings]:
             table = lines.table(good)
             outputs = windows.outputs(table) if windows else predictor.outputs(inputs(table, spec))
