@@ -116,8 +116,8 @@ def phases(add: Nodes, seconds: str, periods: Iterable[float]) -> Iterator[str]:
         yield from (add("Sin", angle), add("Cos", angle))
 
 
-def parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
-    """The feature's inputs, each of shape (rows,)."""
+def parts(add: Nodes, feature: Feature, schema: Schema, seconds: str | None = None) -> Iterator[str]:
+    """The feature's inputs, each of shape (rows,). Its cycles follow `seconds`, if given, in place of its cells."""
     cells, gap = input_name(feature.name), gap_in(add, feature, schema)
     if feature.kind == "category":
         yield from categories(add, feature, schema)
@@ -126,7 +126,8 @@ def parts(add: Nodes, feature: Feature, schema: Schema) -> Iterator[str]:
         bounded = add("Clip", cells, *ends) if feature.kind == "date" else cells
         scaled = add("Div", add("Sub", bounded, np.float64(feature.centre)), np.float64(feature.scale))
         value = add("Cast", add("Clip", scaled, np.float64(-CLIP), np.float64(CLIP)), to=TensorProto.FLOAT)
-        yield from (add("Where", gap, np.float32(0), part) for part in [value, *phases(add, cells, feature.cycles)])
+        found = [value, *phases(add, seconds or cells, feature.cycles)]
+        yield from (add("Where", gap, np.float32(0), part) for part in found)
     if feature.gaps:
         yield gap
 

@@ -27,7 +27,13 @@ def preprocessing(add: Nodes, schema: Schema, out: str) -> list[onnx.ValueInfoPr
     values = [_values(add, feature, schema) for feature in schema.features]
     rows = _rows(add, timing, time, devices, _hashes(add, values))
 
-    parts = [part for feature in schema.features for part in graph.parts(add, feature, schema)]
+    parts: list[str] = []
+    for feature, column in zip(schema.features, values, strict=True):
+        seconds = None
+        if feature.cycles:  # as the log has rounded them
+            spread = add("Mul", add("Cast", column, to=TensorProto.DOUBLE), np.float64(feature.scale))
+            seconds = add("Add", spread, np.float64(feature.centre))
+        parts += graph.parts(add, feature, schema, seconds)
     parts = [add("Cast", part, to=TensorProto.FLOAT) for part in [*parts, *graph.phases(add, time, timing.cycles)]]
     channels = [add("Gather", part, rows) for part in parts]
     if (past := schema.past) and schema.features[-1].kind == "number":

@@ -19,10 +19,10 @@ START, STEP = 1_700_000_000, 60
 FEATURES = (Feature("load", "number", 5, 2, 0, 10, gaps=True), Feature("mode", "category", categories=("eco", "full")))
 
 
-def save_model(classes=(), **settings):
+def save_model(classes=(), features=FEATURES, **settings):
     """As the RUN `run`. With a `window` or a `horizon`, ten minutes without a row are a long gap."""
-    spec = TaskSpec((4,), classes, schema=Schema("y", FEATURES), centre=20, scale=3)
-    spec = with_timing(spec, Data(**({"time": "at", "device": "unit"} | settings)), Pace(STEP, 10 * STEP, True))
+    spec = TaskSpec((4,), classes, schema=Schema("y", features), centre=20, scale=3)
+    spec = with_timing(spec, Data(**({"time": "at", "device": "unit"} | settings)), Pace(STEP, 10 * STEP, True, 32))
     module, rng = build(Architecture(), spec, 0, None), torch.Generator().manual_seed(0)
     for parameter in module.parameters():  # some start at zero
         parameter.detach().normal_(0, 0.1, generator=rng)

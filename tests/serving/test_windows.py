@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fedtier
+from fedtier.common.task.schema import DAY, Feature
 from tests.serving.logs import START, STEP, log_rows, piped, save_model, text_of
 from tests.ward import rows_of, succeed
 
@@ -127,6 +128,16 @@ def test_onnx_refuses_a_row_with_no_time_and_takes_milliseconds(cli):
     assert np.array_equal(session.run(None, feed | {"at": time}), session.run(None, feed | {"at": 1000 * time}))
     with pytest.raises(Exception, match="a time is missing"):
         session.run(None, feed | {"at": np.array([0, np.nan])})
+
+
+def test_onnx_agrees_on_windows_with_another_column_of_dates(cli):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    save_model(features=(Feature("built", "date", 1e9, 3e8, 5e8, 2e9, cycles=(DAY,)),), window=2, device=None)
+    succeed(cli, "export", "run", "model.onnx")
+    feed = {"at": START + STEP * np.arange(50.0), "built": np.random.default_rng(0).integers(2e9, 4e9, 50) * 1.0}
+    rows = [{"at": at, "built": np.datetime64(int(built), "s")} for at, built in zip(*feed.values(), strict=True)]
+    (found,) = onnxruntime.InferenceSession("model.onnx").run(None, feed)
+    assert found == pytest.approx(fedtier.load("run").predict(rows), abs=2e-5)
 
 
 def test_evaluate_scores_each_prediction_against_the_label_at_the_horizon(cli):
