@@ -122,3 +122,13 @@ def test_a_released_run_keeps_its_preset_and_a_new_one_has_todays(cli):
     old, new = (resuming(given, Path(run)) for run in ("interrupted-table", "absent"))
     assert (old.client.whiten, old.client.mix, old.server.keep, old.server.shrink) == (False, 0.1, "auto", False)
     assert (new.client.whiten, new.server.keep) == (True, "harmless")
+
+
+@pytest.mark.parametrize(("key", "value"), [("client.mix", "0.x"), ("server.keep", "auta")])
+def test_a_damaged_setting_of_a_released_run_is_not_taken_over(cli, key, value):
+    file = Path("interrupted-table/run.json")
+    made = json.loads(file.read_text())
+    made["settings"][key] = value
+    file.write_text(json.dumps(made))
+    done = cli("simulate", "table.toml", "--out", "interrupted-table")
+    assert done.returncode == 2 and f"{key} was {value!r}" in done.stderr

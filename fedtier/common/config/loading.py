@@ -7,6 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -93,7 +94,10 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
         return settings  # the RUN is new, or whoever opens it will name the damage
     then, now, preset = Settings().flattened() | stored, settings.flattened(), PRESETS[settings.preset]
     same = [key for key in CHANGED_SINCE_RELEASE if key in preset and now[key] == preset[key]]
-    settings = with_values(settings, {key: then[key] for key in same if then["preset"] == settings.preset})
+    released = {key: then[key] for key in same if then["preset"] == settings.preset}
+    with suppress(ValidationError):  # whoever opens the RUN will name the value that differs
+        _validated(released)
+        settings = with_values(settings, released)
     if then["client.lr"] == RELEASED_BOLD_RATE and "lr" not in settings.client.model_fields_set:
         settings = with_values(settings, {"client.lr": RELEASED_BOLD_RATE})
     if settings.data.source in BUILT_IN:
