@@ -60,8 +60,12 @@ class Unlearn(Step):
             return None
         public = joined([self.shared, round.held])
         rows = in_memory(public.take(class_wise(public.y, MOST_ROWS, generator(*keys))))
-        with Stream(derive(*keys)):
-            return unlearnt(model, weights, rows.x, rows.y, steps)
+        try:
+            with Stream(derive(*keys)):
+                return unlearnt(model, weights, rows.x, rows.y, steps)
+        except RuntimeError as error:  # training needs no gradient for the inputs, so a sound model may have none
+            log.warning("the model could not be searched for a backdoor: %.200s", error)
+            return None
 
 
 def rows_trained(settings: Settings) -> int:

@@ -126,3 +126,11 @@ def test_deployed_devices_get_the_repaired_model(tmp_path):
         fleet.finish()
         assert "unlearnt the small marks" in fleet.log("server")
         assert all(fleet.model(device) == fleet.model() for device in fleet.devices)
+
+
+@pytest.mark.parametrize("prepared", [lambda x: x // 0.25, lambda x: torch.from_numpy(x.numpy())])
+def test_a_model_that_cannot_be_differentiated_by_its_inputs_does_not_end_the_run(prepared, caplog):
+    module = voter(4.0)
+    module.register_forward_pre_hook(lambda _, inputs: prepared(*inputs))
+    assert repaired(Model(module, SPEC), votes(200)) is None
+    assert "could not be searched" in caplog.text
