@@ -23,6 +23,8 @@ from fedtier.link.flower.stock import stock_step
 class EdgeStrategy(Aggregator):
     """Screens the devices' updates, averages them, and trains the average further on public data."""
 
+    tier = "edge"
+
     def __init__(
         self, name: str, settings: Settings, model: Model, shared: Rows, held: Rows, children: Children, own: OwnCode
     ) -> None:

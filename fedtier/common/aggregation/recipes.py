@@ -31,7 +31,7 @@ def edge_steps(settings: Settings, shared: Rows, way_down: Rate | None, combine:
     edge = settings.edge
     return _chosen(
         WeighByExamples() if edge.weighting == "examples" else None,
-        Screen() if edge.screen else None,
+        Screen(weighed=not combine) if edge.screen else None,
         WeighByBoundedExamples() if edge.weighting == "bounded" else None,
         combine or Mean(edge.gain),
         FineTune(shared, edge.steps, checked=edge.screen) if edge.steps else None,
@@ -46,7 +46,7 @@ def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combin
     restart = server.keep in ("auto", "harmless")
     return _chosen(
         WeighByExamples() if server.weighting == "examples" else None,
-        Screen() if server.screen else None,
+        Screen(weighed=not combine) if server.screen else None,
         WeighByBoundedExamples() if server.weighting == "bounded" else None,
         Select(server.keep) if server.keep != "all" else None,
         combine or Mean(edge.gain if flat else 1.0),

@@ -35,9 +35,11 @@ CHANCE = 3.0  # standard errors of disagreement that do not count against a send
 LEAST_REPUTATION = -2.5
 
 
+@dataclass(frozen=True)
 class Screen(Step):
     """Reject the updates that do harm. Bound those that are merely odd, and set each one's share of the mean."""
 
+    weighed: bool = True  # whether the step that combines the updates goes by their shares
     needs_single_updates = True
 
     def __call__(self, round: Round, state: State, updates: Updates) -> StepResult:
@@ -46,7 +48,7 @@ class Screen(Step):
             reputations.note_failure(name)
         if each := {name: one.update for name, one in updates.items()}:
             each = each if len(round.held) else evened(each)
-            passed = screen(_evaluator(round, each, reputations), each, reputations)
+            passed = screen(_evaluator(round, each, reputations), each, reputations, self.weighed)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
             for name, update in passed.updates.items()
@@ -150,7 +152,9 @@ def with_bounded_buffers(update: Update, validation: ValidationSet, scale: Scale
     return Update(update.values, update.positions, buffers)
 
 
-def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations) -> Screened:
+def screen(
+    evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations, weighed: bool = True
+) -> Screened:
     """`reputations` gives the scale, and is brought up to date. An update is judged as it would be used: clipped."""
     scale = reputations.scale
     if math.isfinite(scale.length):
@@ -173,7 +177,8 @@ def screen(evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputation
     if not passed:
         return Screened({}, {}, reasons)
 
-    full = min(FULL_EFFECT * scale.effect, max(found.effect for found in passed.values()) / 2)
+    # A weak update is lengthened as far as its share is cut. Where shares are ignored, that would undo its clipping.
+    full = min(FULL_EFFECT * scale.effect, max(found.effect for found in passed.values()) / 2) if weighed else 0.0
     strongest = scale.effect * longest / scale.length if scale.length > 0 else math.inf
     kept, shares = {}, {}
     sketches = [sketch(updates[name], len(evaluator.validation.base.parameters)) for name in passed]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from logging import INFO
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 import safetensors.torch
@@ -19,7 +19,7 @@ from fedtier.common.aggregation.reputation import Reputations
 from fedtier.common.aggregation.steps import Contribution, Round, State, Step, aggregate
 from fedtier.common.aggregation.verdicts import FAILED_VALIDATION, Verdict, worded
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import DEFAULT_STEPS, Settings
+from fedtier.common.config.settings import DEFAULT_STEPS, Aggregation, Settings
 from fedtier.common.errors import RunError
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
@@ -47,6 +47,8 @@ class Outcome:
 
 class Aggregator(Strategy):
     """A round begins in `configure_train` and ends in `aggregate_train`, whoever carries its messages."""
+
+    tier: ClassVar[Literal["server", "edge"]] = "server"
 
     def __init__(
         self, name: str, settings: Settings, model: Model, held: Rows, steps: list[Step], children: Children
@@ -132,10 +134,14 @@ class Aggregator(Strategy):
         return self._returned, MetricRecord({**self.outcome.metrics, **counts})
 
     def _most_examples(self) -> int:
-        """Under `bounded` weights, a device with a fixed number of steps counts for no more rows than they see."""
+        """Under `bounded` weights, a device with a fixed number of steps counts for no more rows than they see.
+
+        A Flower strategy is given the claims as they are.
+        """
         settings, client = self.settings, self.settings.client
-        of_devices = self._round.id.edge or not settings.topology.edges
-        bounded = (settings.edge if self._round.id.edge else settings.server).weighting == "bounded"
+        of_devices = self.tier == "edge" or not settings.topology.edges
+        tier: Aggregation = getattr(settings, self.tier)
+        bounded = tier.weighting == "bounded" and not tier.strategy
         fixed = not client.epochs and not client.source
         return (client.steps or DEFAULT_STEPS) * client.batch if of_devices and bounded and fixed else sys.maxsize
 

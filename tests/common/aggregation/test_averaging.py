@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+import fedtier
 from fedtier.common.aggregation.averaging import OVERSHOOT, extrapolated, with_momentum
 from fedtier.common.aggregation.steps import State
 from fedtier.common.compression.update import Update, Weights, mean
-from tests.builders import sends, serve
+from tests.builders import PLAIN, Clients, scalar, sends, serve, start, targets
 
 NOTHING = torch.zeros(0, dtype=torch.float64)
 
@@ -77,3 +78,10 @@ def test_the_runs_model_is_that_of_the_best_round(steps, expected):
     clients = iter(map(sends, steps))
     weight, _ = serve([lambda state: next(clients)(state)], {"server.best": True}, target=5, rounds=len(steps))
     assert weight == pytest.approx(expected)
+
+
+def test_an_edge_alone_goes_by_its_own_weighting_and_not_the_servers():
+    settings = PLAIN | {"edge.weighting": "examples", "server.weighting": "bounded"}
+    strategy = fedtier.EdgeStrategy.alone(scalar(), targets(0, 40), settings)
+    state, _ = start(strategy, scalar(0), Clients(sends(0, 1000), sends(4, 3000)))
+    assert state["weight"].item() == pytest.approx(3)

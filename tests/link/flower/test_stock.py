@@ -161,3 +161,13 @@ def test_memory_that_no_checkpoint_can_hold_is_named_on_resuming(tmp_path, caplo
     for rounds in (1, 2):
         train_scalar(tmp_path, [targets(8)], {"server.strategy": Opaque(), "server.rounds": rounds})
     assert caplog.text.count("afresh") == caplog.text.count("Opaque.thing") == 1
+
+
+def test_a_strategy_gets_the_claimed_rows_although_the_preset_bounds_them():
+    settings = {"server.strategy": "FedAvg", "server.weighting": "bounded"}
+    assert serve([sends(0, 1000), sends(4, 3000)], settings)[0] == pytest.approx(3)
+
+
+def test_screening_lengthens_no_update_for_a_strategy_that_ignores_its_share():
+    settings = {"server.strategy": "FedAvg", "server.screen": True, "client.lr": 0.2}
+    assert serve([sends(0.02), sends(1)], settings, target=2.0)[0] == pytest.approx(0.51)
