@@ -75,8 +75,8 @@ class Prepared(Work):
 
 def prepare(instruction: TrainInstruction, name: str, rows: Rows, outbox: Outbox) -> Prepared:
     validation = self_validation_for(instruction)
-    rejected = instruction.unused and instruction.unused.rejected  # which was counted as used when it was sent
-    refused = outbox.balance_after(-2 if rejected else 0) < 0
+    # A rejected update was counted as used when it was sent.
+    refused = outbox.balance_after(-2 if outbox.learns_of_rejection(instruction) else 0) < 0
     unlike = (refused and has_sound_labels(rows, validation.sample)) or defeats_batch_norm(rows, validation.sample)
     whitening = validation.whitening
     if not whitening and whitens_alone(instruction.setup.model.spec):

@@ -8,7 +8,7 @@ from fedtier.common.compression.outbox import Outbox
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.model import Model
 from fedtier.common.protocol.inbox import TrainInstruction
-from fedtier.common.protocol.messages import RoundId
+from fedtier.common.protocol.messages import RoundId, Unused
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.storage.store import MemoryStore
 from fedtier.common.task.examples import Examples
@@ -98,3 +98,13 @@ def test_devices_with_few_rows_whiten_by_their_own_and_train_together():
     assert all(job.whitening[0].gain.isfinite() for job in jobs)
     for together, job in zip(train(jobs[:2]), jobs, strict=False):
         torch.testing.assert_close(together.weights.parameters, train([job])[0].weights.parameters)
+
+
+def test_a_rejection_counts_once_although_a_late_device_hears_of_it_twice():
+    model, store = Model(network(), TASK), MemoryStore()
+    setup = RunSetup(load_settings(None, PLAIN), model, SAMPLE, SAMPLE.none(), b"")
+    Outbox(store).balance_after(2)
+    for number, rejected, balance in [(2, 1, 0), (3, 1, 0), (4, 3, -2)]:
+        unused = Unused(RoundId(rejected), rejected=True)
+        prepare(TrainInstruction(setup, RoundId(number), model.initial, unused=unused), "d", SAMPLE, Outbox(store))
+        assert Outbox(store).balance_after(0) == balance

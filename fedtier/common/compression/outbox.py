@@ -108,6 +108,14 @@ class Outbox:
                 _Last(None, last.round_id),
             )
 
+    def learns_of_rejection(self, instruction: TrainInstruction) -> bool:
+        """True once for each. The parent repeats it until an answer comes in time."""
+        unused = instruction.unused
+        if not unused or not unused.rejected or self._store.get(ChildKey.REJECTED) == pack(unused):
+            return False
+        self._store.put(ChildKey.REJECTED, pack(unused))
+        return True
+
     def balance_after(self, change: int) -> int:
         """The node's recent updates that were used, less those refused. Once below zero, it stays so for the run."""
         balance = before = unpack(self._store.get(ChildKey.BALANCE) or pack(0), int)

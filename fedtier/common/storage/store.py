@@ -44,6 +44,7 @@ class ChildKey(StrEnum):
     RESIDUAL = "residual"
     RESIDUAL_OF = "residual/of"
     BALANCE = "balance"
+    REJECTED = "rejected"
     LOCAL = "local"
 
 
