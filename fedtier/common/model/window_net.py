@@ -10,7 +10,7 @@ from fedtier.common.task.spec import TaskSpec
 
 HARMONICS = 6  # of each cycle, so that a step such as the opening hour is easy to learn
 ENERGY = 16  # the earlier steps together weigh as much as this many inputs, or a long window would make SGD diverge
-RECENCY = 0.25  # a step's weight falls with this power of its age
+RECENCY = 0.5  # a step's weight falls with this power of its age, as a random walk's spread grows
 
 
 class Changes(nn.Module):
@@ -27,7 +27,7 @@ class Changes(nn.Module):
         total = sum(weight**2 for weight in recency) or 1.0
         self._own, self._others = (
             [weight * math.sqrt(min(energy, len(recency)) / total) for weight in recency]
-            for energy in (2 * ENERGY, ENERGY / self.measured)
+            for energy in (ENERGY / 2, ENERGY / self.measured)
         )
 
     def forward(self, x: Tensor) -> Tensor:
