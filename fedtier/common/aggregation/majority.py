@@ -1,6 +1,7 @@
 """Evidence for screening where no rows are held. It takes an honest majority, which stands in for the rows."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +15,8 @@ from fedtier.common.aggregation.votes import sketch
 from fedtier.common.compression.update import Update
 
 SD_PER_MAD = 1.48
-LEAST_SPREAD = 0.005  # of cosines
+LEAST_SPREAD = 0.005  # of cosines; more among a few peers, who may be alike by chance
+LEAST_LENGTH_SPREAD = 0.2  # of the logarithms
 
 
 def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
@@ -28,11 +30,16 @@ def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
     return kept
 
 
+def _centre_and_spread(values: Sequence[float], least: float) -> tuple[float, float]:
+    median = statistics.median(values)
+    return median, max(least, SD_PER_MAD * statistics.median(abs(value - median) for value in values))
+
+
 class ByMajority(UpdateEvaluator):
     """An update's agreement is its mean cosine with its peers, beside the median peer's, in their standard deviations.
 
-    Flipped signs and wrong labels pull against the others. Where honest devices differ much, their spread is wide, and
-    excuses more.
+    Flipped signs and wrong labels pull against the others, which counts for more if the update is also unusually long.
+    Where honest devices differ much, their spread is wide, and excuses more.
     """
 
     def __init__(self, validation: ValidationSet, updates: Sequence[Update], trusted: Sequence[bool]) -> None:
@@ -44,10 +51,12 @@ class ByMajority(UpdateEvaluator):
         for update in peers:
             Update(normalize(update.values, dim=0), update.positions, update.buffers).add_to(self._sum)
         cosines = [self._cosine(update, is_peer=True) for update in peers]
-        self._length = statistics.median_low(float(update.values.norm()) for update in peers)
-        self._median = statistics.median(cosines)
-        spread = SD_PER_MAD * statistics.median(abs(cosine - self._median) for cosine in cosines)
-        self._spread = max(spread, LEAST_SPREAD, 10 / len(peers) ** 3)  # three peers may be alike by chance
+        self._median, self._spread = _centre_and_spread(cosines, max(LEAST_SPREAD, 10 / len(peers) ** 3))
+        lengths = [float(update.values.norm()) for update in updates]
+        self._length = statistics.median_low(itertools.compress(lengths, self._is_peer))
+        sizes = [math.log(min(max(length, 1e-30), 1e30)) for length in lengths]
+        usual, spread = _centre_and_spread([*itertools.compress(sizes, self._is_peer)], LEAST_LENGTH_SPREAD)
+        self._excesses = [max(0.0, size - usual) / spread if len(peers) > 4 else 0.0 for size in sizes]
 
     def scale(self, server_round: int) -> Scale:
         """Of the median update, which stands in for a reference update."""
@@ -58,12 +67,12 @@ class ByMajority(UpdateEvaluator):
     def examine(self, updates: Sequence[Update]) -> list[Evidence]:
         """`updates` are the round's, in their order, and may have been clipped."""
         found = []
-        for update, is_peer in zip(updates, self._is_peer, strict=True):
+        for update, is_peer, excess in zip(updates, self._is_peer, self._excesses, strict=True):
             length, direction = float(update.values.norm()), normalize(sketch(update, len(self._sum)), dim=0)
             cosine = self._cosine(update, is_peer)
             agreement = (cosine - self._median) / self._spread
-            if cosine >= 0:  # a device with rows of its own kind pulls with nobody, but against nobody either
-                agreement = max(0.0, agreement)
+            # A device with rows of its own kind pulls with nobody, but against nobody either.
+            agreement = max(0.0, agreement) if cosine >= 0 else agreement - excess
             found.append(Evidence(length, length, agreement, 0.0, direction))
         return found
 

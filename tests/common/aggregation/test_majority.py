@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -24,7 +26,8 @@ def agreements(*values):
 
 def test_pulling_against_the_others_counts_and_pulling_with_nobody_does_not():
     # The eight have a mean cosine of 6/9 with the others, and the flipped one of −8/9. The spread is its floor, 0.01.
-    assert agreements(*[(1, 0)] * 8, (-4, 0), (0, 1)) == pytest.approx([0] * 8 + [-14 / 9 / 0.01, 0], abs=0.01)
+    flipped = -14 / 9 / 0.01 - math.log(4) / 0.2  # and it is four times as long
+    assert agreements(*[(1, 0)] * 8, (-4, 0), (0, 1)) == pytest.approx([0] * 8 + [flipped, 0], abs=0.01)
 
 
 def test_of_two_that_disagree_neither_is_at_fault():
