@@ -37,6 +37,7 @@ from fedtier.report.record import RunFiles
 from fedtier.report.units import counted, number, percent, size
 
 PUBLIC = "public rows alone"
+PERSISTENCE = "persistence"
 BESIDE_RMSE = [Measure("r2", "R²", percent=False), Measure("mae", "MAE", percent=False)]
 MOST_CLASSES = 20
 FEW_CLASSES = 4  # which leave room for their precision
@@ -62,6 +63,8 @@ def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
         others = {LOSS: measures_in(last, LOSS)[1:3], RMSE: BESIDE_RMSE}
         remark = ", ".join(f"{m.label:.24} {m.phrase(m.of(last))}" for m in others.get(measure, [other]))
         yield measure.title, measure.phrase(measure.of(last)), remark
+    if unchanged := record.details.persistence:
+        yield PERSISTENCE.capitalize(), measure.phrase(measure.of(unchanged)), "predicting the last known value"
     if record.public_only:
         rows = counted(record.details.public_rows, "row")
         yield PUBLIC.capitalize(), measure.phrase(measure.of(record.public_only)), f"{rows}, no federation"
@@ -73,6 +76,9 @@ def futility(record: RunFiles) -> Content:
     """A warning, if the finished run gained nothing."""
     measure = _measure(record)
     fleet, alone = measure.of(record.metrics), measure.of(record.public_only or {})
+    if not record.health and measure.sign * (fleet - (unchanged := measure.of(record.details.persistence or {}))) <= 0:
+        scores = f"{measure.label} {measure.phrase(fleet)} against {measure.phrase(unchanged)}"
+        return notice(f"In this run, the forecast does not beat {PERSISTENCE}: {scores}.", tone="warn")
     if record.health or math.isnan(alone) or measure.sign * (fleet - alone) > 0:
         return None
     scores = f"{measure.label} {measure.phrase(fleet)} against {measure.phrase(alone)}"
@@ -80,7 +86,8 @@ def futility(record: RunFiles) -> Content:
 
 
 def _alone(record: RunFiles, measure: Measure) -> list[Level]:
-    return [Level(PUBLIC, measure.of(record.public_only or {}), COLOURS[1])]
+    unchanged = Level(PERSISTENCE, measure.of(record.details.persistence or {}), COLOURS[2])
+    return [Level(PUBLIC, measure.of(record.public_only or {}), COLOURS[1]), unchanged]
 
 
 def curves(record: RunFiles) -> list[Content]:

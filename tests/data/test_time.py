@@ -79,6 +79,7 @@ def test_a_wave_is_forecast_far_better_than_by_persistence_and_a_random_walk_is_
     assert wave["persistence"]["rmse"] == pytest.approx(10 * np.sin(1 / 3) / 2**0.5, rel=0.05)
     assert 0.95 < walk["metrics"]["rmse"] / walk["persistence"]["rmse"] < 1.15
     assert wave["metrics"]["rmse"] < 0.4 * wave["persistence"]["rmse"]
+    assert "predicting the last known value" in (tmp_path / "False" / "report.html").read_text()
 
 
 def test_devices_report_persistence_where_there_are_no_test_rows(cli, told, tmp_path):
