@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.holdout import DeviceRows, divided
+from fedtier.client.large import LargeDevice, is_large
 from fedtier.client.local import Prepared, finish, prepare
 from fedtier.client.personal import personal_weights, with_local
 from fedtier.client.rows import Loader
@@ -40,6 +42,7 @@ class DeviceNode:
         self.name, self._source, self._install = name, source, install
         self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
         self._rows: DeviceRows | None = None
+        self._large: LargeDevice | None = None
         self.test: Rows | None = None  # to report on in place of held-out rows, where a simulation is given them
         self._personal: tuple[bytes, Weights] | None = None  # with the digest of the model that it was made of
         self._steering: Sums | None = None  # of the model that it is training on
@@ -75,6 +78,8 @@ class DeviceNode:
             return self._source.reply(instruction, self._outbox)
         if not len(rows := self.rows(instruction.setup).training):
             return Reply(instruction.round_id, "abstained", reason="no rows")
+        if self._large:
+            return self._large.prepare(instruction, self._outbox)
         return prepare(instruction, self.name, rows, self._outbox)
 
     def personal(self, instruction: TrainInstruction) -> Weights | None:
@@ -125,8 +130,12 @@ class DeviceNode:
     def rows(self, setup: RunSetup) -> DeviceRows:
         assert not isinstance(self._source, ForeignClient), "a user's own client keeps its rows to itself"
         if self._rows is None:
-            if callable(self._source):
-                self.name, self._source = self._source(setup)
-            timed = setup.model.spec.schema.timing is not None
-            self._rows = divided(self._source, setup.settings, self.name, self.test, timed=timed)
+            self.name, source = self._source(setup) if callable(self._source) else (self.name, self._source)
+            if is_large(source, setup):
+                self._large = LargeDevice(source, setup, self.name, self.test)
+                self._rows = self._large.rows
+            else:
+                self._source = source if isinstance(source, Rows) else source.take(np.arange(len(source)))
+                timed = setup.model.spec.schema.timing is not None
+                self._rows = divided(self._source, setup.settings, self.name, self.test, timed=timed)
         return self._rows

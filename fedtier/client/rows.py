@@ -1,11 +1,14 @@
 """Where a deployed device's rows come from. They are read once per run, and a restart sees the same."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import safetensors.torch
 
+from fedtier.client.snapshot import SNAPSHOT_FILE, keep, kept_index
 from fedtier.common.config.importing import not_here
 from fedtier.common.config.settings import Data, Settings
 from fedtier.common.errors import InputError, UnfitError
@@ -21,14 +24,18 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.data.datasets import loaded, trial_of_loader
 from fedtier.data.describing import describe, describe_files, describe_labels
 from fedtier.data.own import cut_source, description_of
-from fedtier.data.reading import file_examples
-from fedtier.data.schema.encoding import class_keys
+from fedtier.data.reading import file_examples, fitting
+from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, reading_for
+from fedtier.data.snapshots.reading import OnDisk, snapshot_rows
+from fedtier.data.snapshots.writing import write_snapshot
 from fedtier.data.stacking import take
+from fedtier.data.streaming import Stream
+from fedtier.data.table import Table
 from fedtier.data.trial import device_share, numbered
 
 log = logging.getLogger(__name__)
 # Gives the rows, and the name that the device's random draws derive from.
-Loader = Callable[[RunSetup], tuple[str, Rows]]
+Loader = Callable[[RunSetup], tuple[str, Rows | OnDisk]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class PartitionRows:
     local: Settings
     own: OwnCode
 
-    def load(self, setup: RunSetup, store: Store) -> tuple[str, Rows]:
+    def load(self, setup: RunSetup, store: Store, state: Path) -> tuple[str, Rows]:
         return self._share(self._with_own_paths(setup.settings), setup.model.spec)
 
     def describe(self, settings: Settings, known: TaskSpec | None, store: Store) -> Description:
@@ -76,7 +83,7 @@ class FileRows:
     name: str
     own: OwnCode
 
-    def load(self, setup: RunSetup, store: Store) -> tuple[str, Rows]:
+    def load(self, setup: RunSetup, store: Store, state: Path) -> tuple[str, Rows | OnDisk]:
         data, spec = setup.settings.data, setup.model.spec
         if not data.has_own_files:
             raise UnfitError(
@@ -84,8 +91,12 @@ class FileRows:
                 "out of data.source. Remove data.source there, or give data.public and data.test as paths or as 0."
             )
         grouping = data if setup.settings.client.holdout else None
-        by_loader = self.own.loader or data.loader
-        rows = self._by_loader(data, spec) if by_loader else self._by_readers(spec, store, grouping)
+        if self.own.loader or data.loader:
+            rows = self._by_loader(data, spec)
+        elif spec.schema.features:
+            return self.name, self._by_snapshot(spec, store, grouping, state / SNAPSHOT_FILE)
+        elif not len(rows := file_examples(self.source, spec, growing=True, grouping=grouping)):
+            raise self._no_rows(spec)
         log.info("read %d rows from %s", len(rows), self.source)
         return self.name, rows
 
@@ -101,14 +112,31 @@ class FileRows:
 
     def check_classes(self, spec: TaskSpec, store: Store) -> None:
         """Raises UnfitError if some rows have a class that no device has named."""
-        if not self.own.loader:
-            self._by_readers(spec, store)
 
-    def _by_readers(self, spec: TaskSpec, store: Store, grouping: Data | None = None) -> Rows:
-        lengths = unpack(store.get(NodeKey.DESCRIBED) or pack({}), dict[str, int])
-        if not len(rows := file_examples(self.source, spec, growing=True, grouping=grouping, lengths=lengths)):
-            raise InputError(f"--data {self.source}: no row has a label that the run knows. Check the label column.")
+        def check(pieces: Iterable[Table]) -> None:
+            for piece in pieces:
+                check_no_class_is_lost(fitting([piece], spec), spec)
+
+        if not self.own.loader:
+            Stream(self.source, reading_for(spec, growing=True), known=True, lengths=_described(store)).fold(check)
+
+    def _by_snapshot(self, spec: TaskSpec, store: Store, grouping: Data | None, path: Path) -> Rows | OnDisk:
+        write = partial(write_snapshot, path, self.source, spec, grouping)
+        index = (kept := kept_index(path, store, write)) or write(_described(store))
+        if not index.parts or not len(rows := snapshot_rows(path, index, spec)):
+            raise self._no_rows(spec)
+        if kept:
+            log.info("keeping the %d rows that this run began with", len(rows))
+        else:
+            keep(index, store)
+            log.info("read %d rows from %s", len(rows), self.source)
         return rows
+
+    def _no_rows(self, spec: TaskSpec) -> InputError:
+        later = " at data.horizon after it" if spec.schema.past else ""
+        return InputError(
+            f"--data {self.source}: no row has a label that the run knows{later}. Check the label column."
+        )
 
     def _by_loader(self, data: Data, spec: TaskSpec) -> Rows:
         if not self.own.loader:
@@ -128,17 +156,21 @@ class FileRows:
 Origin = PartitionRows | FileRows
 
 
-def remembered(origin: Origin, store: Store) -> Loader:
-    """For a log that is still growing. A dataset that is read lazily is not copied."""
+def _described(store: Store) -> Mapping[str, int]:
+    return unpack(store.get(NodeKey.DESCRIBED) or pack({}), dict[str, int])
 
-    def once(setup: RunSetup) -> tuple[str, Rows]:
+
+def remembered(origin: Origin, store: Store, state: Path) -> Loader:
+    """Rows that have no snapshot are kept in the checkpoint. A dataset that is read lazily is not copied."""
+
+    def once(setup: RunSetup) -> tuple[str, Rows | OnDisk]:
         if (saved := store.get(NodeKey.ROWS)) and (name := store.get(NodeKey.ROWS_OF)):
             tensors = safetensors.torch.load(saved)
             rows = Examples(setup.model.spec.stored(tensors["x"]), tensors["y"], tensors.get("group"))
             log.info("keeping the %d rows that this run began with", len(rows))
             return name.decode(), rows
-        found, read = origin.load(setup, store)
-        if isinstance(read, Examples):
+        found, read = origin.load(setup, store, state)
+        if isinstance(read, Examples) and not store.get(NodeKey.SNAPSHOT):
             store.put(NodeKey.ROWS, safetensors.torch.save({k: v for k, v in vars(read).items() if v is not None}))
             store.put(NodeKey.ROWS_OF, found.encode())
             store.commit()

@@ -5,6 +5,7 @@ from fedtier.client.foreign import ForeignClient
 from fedtier.client.installed import Installed
 from fedtier.client.node import DeviceNode
 from fedtier.client.rows import Origin, remembered
+from fedtier.client.snapshot import remove_unused
 from fedtier.common.model.saved import Code, note_code, saved_model
 from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Query, Reply, Request
@@ -31,7 +32,8 @@ def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code:
             installed.install(child, content, personal)
 
         def fresh() -> DeviceNode:
-            source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store)
+            remove_unused(place.state, child.store)
+            source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store, place.state)
             return DeviceNode(place.name, source, child.store, RunSetups(own), install)
 
         device = fresh()

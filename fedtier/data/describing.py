@@ -11,9 +11,9 @@ from fedtier.common.task.description import LONGEST_TEXT, MOST_ENTRIES, MOST_TEX
 from fedtier.common.task.examples import Indices
 from fedtier.common.task.schema import DAY
 from fedtier.common.task.spec import TaskSpec
-from fedtier.data.files import find, read
+from fedtier.data.excerpts import Excerpts, excerpts_of, has_value
 from fedtier.data.reading import check_names, fitting, reading_of
-from fedtier.data.schema.encoding import class_keys, column_misfits, labels
+from fedtier.data.schema.encoding import class_keys, column_misfits, label_values, labels
 from fedtier.data.schema.fleet import ARRAY, LEVEL, channel_key
 from fedtier.data.schema.grid import CELLS, histogram, shared
 from fedtier.data.schema.inference import (
@@ -25,18 +25,20 @@ from fedtier.data.schema.inference import (
     unused_columns,
 )
 from fedtier.data.schema.levels import levels_of
-from fedtier.data.schema.notation import STYLES, agreed
+from fedtier.data.schema.notation import STYLES
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS, why_personal
 from fedtier.data.splits.chronology import with_time
 from fedtier.data.splits.subjects import group_numbers, with_group
-from fedtier.data.stacking import stack, take
-from fedtier.data.table import Column, Table, key
+from fedtier.data.stacking import take
+from fedtier.data.streaming import Stream
+from fedtier.data.table import Column, Floats, Table, key
 from fedtier.data.timing import pace_of
 
 LONGEST_LEVEL = LONGEST_TEXT - len(LEVEL)
 FEW_NUMBERS = 10  # a column with no more may be one of categories on another device
 CHANNEL_VALUES = 100_000  # that are looked at
+Named = tuple[dict[str, int], dict[str, str], int]
 
 
 def describe_files(
@@ -47,40 +49,66 @@ def describe_files(
     `lengths` is filled with the rows of each table, by its path.
     """
     reading = reading_of(settings, known, growing=True)
-    tables = agreed([read(path, reading) for path in find(source)], reading, known=bool(known))
+    stream = Stream(source, reading, known=bool(known))
+
+    def checked(piece: Table) -> Table:
+        if not known:
+            _check_label(piece, settings)
+        return fitting([piece], known) if known else piece
+
+    named = settings.model_copy(update={"label": known.schema.label}) if known else settings
+    found = stream.fold(lambda pieces: excerpts_of(map(checked, pieces), named))
     if lengths is not None:
-        lengths.update({str(table.path): table.rows for table in tables if table.tensor is None})
-    table = fitting(tables, known) if known else stack(tables)
+        lengths.update(stream.lengths)
+    table = found.even
     check_names(table, settings.model_copy(update={"categories": [], "values": {}}) if known else settings, whole=False)
     if settings.group and key(settings.group) not in table.columns:
         raise UnfitError(f"its rows lack the column {settings.group!r} of data.group. Add it.")
-    if not (description := describe(table, settings, known)).devices:
+    if not (description := _describe_known(found, settings, known) if known else _describe(found, settings)).devices:
         raise InputError(f"--data {source}: no row has a label that the run knows. Check the label column.")
     return description
 
 
-def describe(table: Table, settings: Data, known: TaskSpec | None = None) -> Description:
-    """One device's labelled rows. If the task is `known`, only their number and their classes."""
-    if known:
-        y, usable = labels(table, known, str(table.path))
-        rows, subjects = np.flatnonzero(usable), group_numbers(table, settings)
-        return describe_labels(y[rows], class_keys(known), None if subjects is None else subjects[rows])
-    label = table.columns[key(label_name(settings))]
-    if settings.kind == "regression" and (problems := list(column_misfits(table, label, "number"))):
+def describe(table: Table, settings: Data) -> Description:
+    """One device's labelled rows."""
+    _check_label(table, settings)
+    return _describe(excerpts_of([table], settings), settings)
+
+
+def _check_label(table: Table, settings: Data) -> None:
+    label = table.columns.get(key(label_name(settings)))
+    if label and settings.kind == "regression" and (problems := list(column_misfits(table, label, "number"))):
         raise InputError(*problems)
-    if not len(rows := np.flatnonzero(_present(label))):
+
+
+def _describe_known(found: Excerpts, settings: Data, known: TaskSpec) -> Description:
+    """Only the number of rows and their classes."""
+    table = found.labelled
+    y, usable = labels(table, known, str(table.path)) if found.whole else label_values(table, known)
+    rows, subjects = np.flatnonzero(usable), group_numbers(table, settings)
+    return describe_labels(
+        y[rows], class_keys(known), None if subjects is None else subjects[rows], found.weights[rows]
+    )
+
+
+def _describe(found: Excerpts, settings: Data) -> Description:
+    label = found.even.columns[key(label_name(settings))]
+    if not len(rows := np.flatnonzero(has_value(label))):
         return Description()
-    of_time = _time(table, with_time(settings, table))
-    table = take(table, rows)
+    of_time = _time(found.latest, with_time(settings, found.latest))
+    table, total = (
+        take(found.even, rows),
+        round(found.weights[has_value(found.labelled.columns[key(label.name)])].sum()),
+    )
     label, guessed = table.columns[key(label.name)], with_group(settings, table)
     subjects, unused, ids = group_numbers(table, guessed), unused_columns(settings), unused_columns(guessed)
     names = [] if table.tensor is not None else sorted(table.columns.keys() - unused)
     cells = min(CELLS, max(4, MOST_ENTRIES // (4 * len(names) + 4)))
     columns = {name: _column(table.columns[name], subjects, settings, name in ids, cells) for name in names}
     columns |= {} if table.tensor is None else _array(table.tensor, subjects)
-    columns[key(label.name)], classes = _label(label, subjects, settings)
+    columns[key(label.name)], classes = _label(label, subjects, settings, _classes(found, guessed), total)
     columns[key(label.name)].votes.update({question: {answer: 1} for question, answer in of_time.items()})
-    description = Description(_sized(table.rows, classes), columns)
+    description = Description(_sized(total, classes), columns)
     try:
         description.check()
     except MalformedError:
@@ -99,11 +127,21 @@ def _time(table: Table, settings: Data) -> dict[str, str]:
     return answers
 
 
-def describe_labels(y: Tensor, classes: Sequence[str], subjects: Indices | None = None) -> Description:
+def describe_labels(
+    y: Tensor, classes: Sequence[str], subjects: Indices | None = None, weights: Floats | None = None
+) -> Description:
     """For a task that is known, such as that of a `data.loader`. `classes` are its `class_keys`."""
-    rows = shared(y.numpy(), subjects, len(classes))[: len(classes)] if classes else np.empty(0)
+    rows = _counts(y.numpy(), subjects, len(classes), weights)[: len(classes)] if classes else np.empty(0)
     named = {classes[i]: int(rows[i]) for i in np.flatnonzero(rows).tolist() if len(classes[i]) <= LONGEST_LEVEL}
-    return Description(_sized(len(y), named) if len(y) else {})
+    return Description(_sized(len(y) if weights is None else round(weights.sum()), named) if len(y) else {})
+
+
+def _counts(codes: np.ndarray, subjects: Indices | None, count: int, weights: Floats | None) -> np.ndarray:
+    """As `shared`, where each row stands for its weight in rows."""
+    rows = shared(codes, subjects, count)
+    if weights is None:
+        return rows
+    return np.where(rows, np.bincount(codes[codes >= 0], weights[codes >= 0], count).round().astype(np.int64), 0)
 
 
 def _sized(rows: int, classes: dict[str, int]) -> dict[int, Cohort]:
@@ -113,10 +151,6 @@ def _sized(rows: int, classes: dict[str, int]) -> dict[int, Cohort]:
         return max(1, FEWEST_ROWS * round(count / FEWEST_ROWS))
 
     return {rounded(rows): Cohort(1, {name: rounded(n) for name, n in classes.items()}, dict.fromkeys(classes, 1))}
-
-
-def _present(column: Column) -> np.ndarray:
-    return np.asarray(~np.isnan(column.numbers) | (column.codes >= 0))
 
 
 def _enough(rows: np.ndarray, subjects: Indices | None) -> bool:
@@ -136,10 +170,10 @@ def _cells(numbers: np.ndarray, subjects: Indices | None, share: float, cells: i
     return histogram(numbers[usual], None if subjects is None else subjects[usual], cells)
 
 
-def _levels(column: Column, subjects: Indices | None, most: int) -> tuple[dict[str, int], dict[str, str], int]:
+def _levels(column: Column, subjects: Indices | None, most: int, weights: Floats | None = None) -> Named:
     """The rows and the spellings of the commonest levels that may be named, and how many levels there are."""
     found = levels_of(column)
-    rows = shared(found.codes, subjects, len(found.keys))
+    rows = _counts(found.codes, subjects, len(found.keys), weights)
     told = [i for i in np.argsort(-rows, kind="stable")[:most] if rows[i]]
     told = [i for i in told if max(len(found.keys[i]), len(found.spellings[i])) <= LONGEST_LEVEL]
     spellings = {LEVEL + found.keys[i]: found.spellings[i] for i in told}
@@ -158,7 +192,7 @@ def _notation(column: Column, named: dict[str, int]) -> dict[str, str]:
 
 
 def _column(column: Column, subjects: Indices | None, settings: Data, is_id: bool, cells: int) -> Tally:
-    numbers, present = column.numbers, _present(column)
+    numbers, present = column.numbers, has_value(column)
     listed = key(column.name) in map(key, settings.categorical)
     kind: str = "category" if listed or has_categories(column) else column.time or "number"
     if not listed and (is_id or is_identifier(column)):
@@ -178,18 +212,27 @@ def _column(column: Column, subjects: Indices | None, settings: Data, is_id: boo
     return _tally({} if listed else found, rows, max(1, int(present.sum())), answers)
 
 
-def _label(column: Column, subjects: Indices | None, settings: Data) -> tuple[Tally, dict[str, int]]:
+def _classes(found: Excerpts, settings: Data) -> Named:
+    if settings.kind == "regression":
+        return {}, {}, 0
+    label = found.labelled.columns[key(label_name(settings))]
+    return _levels(label, group_numbers(found.labelled, settings), MOST_TEXTS, found.weights)
+
+
+def _label(
+    column: Column, subjects: Indices | None, settings: Data, classes: Named, total: int
+) -> tuple[Tally, dict[str, int]]:
     """Both as classes and as amounts, unless the settings say which. Also the rows of each class."""
     numbers = column.numbers[~np.isnan(column.numbers)]
-    rows, spellings, count = _levels(column, subjects, MOST_TEXTS) if settings.kind != "regression" else ({}, {}, 0)
+    rows, spellings, count = classes
     answers = _notation(column, rows) | spellings
-    if _enough(_present(column), subjects):
+    if _enough(has_value(column), subjects):
         amounts = count > 20 or _enough(column.numbers % 1 > 0, subjects)
         answers["kind"] = "category" if 2 * len(numbers) < len(column.numbers) else "number" if amounts else "whole"
     cells = {}
     if settings.kind != "classification" and not column.doubt:
         cells = _cells(column.numbers, subjects, IN_LABELS, CELLS)
-    return _tally(cells, rows, len(column.numbers), answers), rows
+    return _tally(cells, rows, total, answers), rows
 
 
 def _array(tensor: np.ndarray, subjects: Indices | None) -> dict[str, Tally]:

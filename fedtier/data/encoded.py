@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fedtier.common.task.examples import Examples, Indices, Rows, Windows, joined_windows
-from fedtier.common.task.log import Values, in_order
+from fedtier.common.task.log import Log, Values, in_order
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import tamed
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.splits.cutting import groups
 from fedtier.data.table import Floats, Table, key
-from fedtier.data.windows import times_of, values_of, windows_by_device
+from fedtier.data.windows import labelled, times_of, values_of
 
 log = logging.getLogger(__name__)
 
@@ -63,16 +63,23 @@ class Encoded:
 
     def _windows(self, rows: Indices, training: bool) -> tuple[Windows, Indices]:
         assert self.time is not None
+        rows = rows[~np.isnan(self.time[rows])]
         spec, some = self.spec, self.rows.take(rows)
         values: Values = some.x.numpy()
         y = np.where(usable := self.usable[rows], some.y.numpy(), -1 if spec.classes else np.nan)
+        order = in_order(self.time[rows], values, y)  # before any is clipped, as a device sorts its snapshot
         if training:
             y[usable] = tamed(Examples(some.y[usable], some.y[usable]), self.table, spec).y.numpy()
-        if spec.schema.past and not spec.classes:  # a wild label is as harmful among the inputs
-            clipped = np.flatnonzero(usable & (y != some.y.numpy()))
-            values[clipped, -1] = y[clipped] * (spec.scale / spec.schema.features[-1].scale)
-        windows, ends = windows_by_device(spec.schema, self.time[rows], values, y, [np.arange(len(rows))])
-        return windows, rows[ends]
+        if spec.schema.past and not spec.classes:
+            tame_past(values, some.y.numpy(), y, spec)
+        windows = labelled(Log(spec.schema, self.time[rows[order]], values[order]), y[order])
+        return windows, rows[order[windows.numbers]]
+
+
+def tame_past(values: Values, y: np.ndarray, clipped: np.ndarray, spec: TaskSpec) -> None:
+    """In place, since a wild label is as harmful among the inputs."""
+    wild = (clipped < y) | (clipped > y)
+    values[wild, -1] = clipped[wild] * (spec.scale / spec.schema.features[-1].scale)
 
 
 def _warn_of_times(table: Table, time: Floats, devices: Indices) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -162,22 +162,12 @@ def warn_of_overlap(public: str, test: str) -> None:
         log.warning("%s is in both data.public and data.test, so the metrics flatter. Keep the two apart", min(both))
 
 
-def file_examples(
-    source: str,
-    spec: TaskSpec,
-    *,
-    growing: bool = False,
-    grouping: Data | None = None,
-    lengths: Mapping[str, int] | None = None,
-) -> Rows:
-    """Files that are `growing` are a device's, to train on. With `grouping`, its rows get their groups.
-
-    `lengths` has the rows that each table had when the device described it. Any later ones are left out.
-    """
+def file_examples(source: str, spec: TaskSpec, *, growing: bool = False, grouping: Data | None = None) -> Rows:
+    """Files that are `growing` are a device's, to train on. With `grouping`, its rows get their groups."""
     reading = reading_for(spec, growing=growing)
     if grouping and grouping.group:
         reading = dataclasses.replace(reading, spelt=reading.spelt | {key(grouping.group)})
-    found = labelled_files(source, spec, reading, lengths)
+    found = labelled_files(source, spec, reading)
     if not growing:
         return found.rows
     check_no_class_is_lost(found.whole, spec)
@@ -188,11 +178,9 @@ def file_examples(
     return rows if group is None else dataclasses.replace(rows, group=torch.from_numpy(group[found.usable]).long())
 
 
-def labelled_files(source: str, spec: TaskSpec, reading: Reading, lengths: Mapping[str, int] | None = None) -> Labelled:
+def labelled_files(source: str, spec: TaskSpec, reading: Reading) -> Labelled:
     """The labelled rows of a file or folder, for a task that is known. Odd columns are named in the log."""
     files = agreed([read(path, reading) for path in find(source)], reading, known=True)
-    if lengths and (described := [table for table in files if str(table.path) in lengths]):  # or the log has rotated
-        files = [take(table, np.arange(min(table.rows, lengths[str(table.path)]))) for table in described]
     whole = fitting(files, spec)
     warn_of_oddities(whole, spec.schema)
     return _labelled(files, whole, spec, training=reading.growing, own=reading.growing)

@@ -9,6 +9,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.task.examples import Indices, Windows, joined_windows
 from fedtier.common.task.log import PIECE, Log, Values, in_order
 from fedtier.common.task.schema import Schema
+from fedtier.common.task.selection import Selection, spans
 from fedtier.data.schema.inputs import cells_of
 from fedtier.data.schema.levels import MISSING, levels_of
 from fedtier.data.splits.cutting import groups
@@ -89,18 +90,26 @@ def windows_by_device(
     return joined_windows(parts), np.concatenate(ends)
 
 
-def labelled(log: Log, y: np.ndarray) -> Windows:
-    """The windows to train or score on. `y` is as for `windows_of`, in the log's order.
+def usable_ends(log: Log, y: np.ndarray) -> Selection:
+    """Of the windows to train or score on. `y` is as for `windows_of`, in the log's order.
 
     A forecast does without those that lack a part of their past, unless that is most of them.
     """
-    has_label, complete = np.zeros((2, len(log)), bool)
-    for at in range(0, len(log), PIECE):
-        ends = np.arange(at, min(at + PIECE, len(log)))
+
+    def has_label(ends: Indices) -> np.ndarray:
         targets = log.targets(ends)
-        has_label[ends] = (targets >= 0) & (~np.isnan(y[targets]) if y.dtype.kind == "f" else y[targets] >= 0)
-        complete[ends] = has_label[ends] & log.is_complete(ends)
-    ends = np.flatnonzero(complete if log.timing.horizon and 4 * complete.sum() > has_label.sum() else has_label)
+        return np.asarray((targets >= 0) & (~np.isnan(y[targets]) if y.dtype.kind == "f" else y[targets] >= 0))
+
+    every = Selection(map(has_label, spans(len(log))))
+    if not log.timing.horizon:
+        return every
+    complete = Selection(has_label(ends) & log.is_complete(ends) for ends in spans(len(log)))
+    return complete if 4 * len(complete) > len(every) else every
+
+
+def labelled(log: Log, y: np.ndarray) -> Windows:
+    """Those windows."""
+    ends = usable_ends(log, y).all()
     labels = np.empty(len(ends), y.dtype)
     for at in range(0, len(ends), PIECE):
         labels[at : at + PIECE] = y[log.targets(ends[at : at + PIECE])]

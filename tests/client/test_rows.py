@@ -34,7 +34,7 @@ def simulated(fleet, group=None):
 @pytest.mark.parametrize("group", ["patient_id", None])
 def test_a_deployed_device_holds_out_the_same_whole_groups_as_a_simulated_one(fleet, group):
     trial, setup = simulated(fleet, group)
-    _, rows = FileRows(str(fleet / "y.csv"), "y", OwnCode()).load(setup, MemoryStore())
+    _, rows = FileRows(str(fleet / "y.csv"), "y", OwnCode()).load(setup, MemoryStore(), fleet)
     ours, theirs = (vars(divided(some, setup.settings, "y")).values() for some in (rows, trial.devices["y"]))
     assert all(one.x.equal(other.x) for one, other in zip(ours, theirs, strict=True))
     assert [(len(part), len(part.group.unique())) for part in ours] == [(80, 16), (10, 2), (10, 2)]
@@ -47,5 +47,5 @@ def test_a_device_trains_on_the_rows_that_it_described(fleet):
     with (fleet / "y.csv").open("a") as log:
         log.write("P100,3.5,a\n")
     visits(fleet / "y2.csv", 200)
-    assert origin.load(setup, store)[1].x.equal(trial.devices["y"].x)
-    assert len(origin.load(setup, MemoryStore())[1]) == 201
+    assert origin.load(setup, store, fleet)[1].x.equal(trial.devices["y"].x)
+    assert len(origin.load(setup, MemoryStore(), fleet)[1]) == 201

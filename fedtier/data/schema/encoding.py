@@ -14,10 +14,11 @@ from torch import Tensor
 from fedtier.common.errors import UnfitError
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import CLIP, Feature
+from fedtier.common.task.selection import LARGE
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.levels import MISSING, UNSEEN, levels_of, look_up, loosely
-from fedtier.data.schema.outliers import IN_LABELS, outliers
+from fedtier.data.schema.outliers import IN_LABELS, Amounts, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key
@@ -124,15 +125,22 @@ def class_keys(spec: TaskSpec) -> Sequence[str]:
     return spec.schema.levels or list(map(loosely, spec.classes))
 
 
-def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
-    """`Examples.y` for every row, and which rows have a label to use. The others are counted in the log."""
+def label_values(table: Table, spec: TaskSpec) -> tuple[Tensor, npt.NDArray[np.bool_]]:
+    """`Examples.y` for every row, and which rows have a label to use."""
     column = table.columns[key(spec.schema.label)]
     if spec.classes:
         codes = look_up(column, class_keys(spec))
-        y, absent, unseen = torch.from_numpy(codes.astype(np.int64)), codes == MISSING, codes == UNSEEN
+        return torch.from_numpy(codes.astype(np.int64)), codes >= 0
+    return torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32)), ~np.isnan(column.numbers)
+
+
+def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
+    """The same, with the other rows counted in the log."""
+    column, (y, usable) = table.columns[key(spec.schema.label)], label_values(table, spec)
+    if spec.classes:
+        absent, unseen = y.numpy() == MISSING, y.numpy() == UNSEEN
     else:
-        y = torch.from_numpy(((column.numbers - spec.centre) / spec.scale).astype(np.float32))
-        absent, unseen = np.isnan(column.numbers), np.zeros(table.rows, bool)
+        absent, unseen = ~usable, np.zeros(table.rows, bool)
         if (wild := _wild(y.numpy())).any():
             log.warning(
                 "%s: %d labels in column %r lie far from all others, the first at %s. Correct them if they are slips, "
@@ -151,7 +159,7 @@ def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArra
             where, unseen.sum(), ", ".join(map(repr, names)), table.place(int(unseen.argmax())),
         )  # fmt: skip
         warn_of_twins(column.name, [*spec.classes, *names], among=names)
-    return y, ~(absent | unseen)
+    return y, usable
 
 
 def check_no_class_is_lost(table: Table, spec: TaskSpec) -> None:
@@ -195,7 +203,12 @@ def _wild(y: np.ndarray) -> np.ndarray:
 def tamed(rows: Examples, table: Table, spec: TaskSpec) -> Examples:
     """Rows of `table` to train on, with wild amounts clipped: one would outweigh all others in the squared error."""
     y = rows.y.numpy()
-    if spec.classes or table.columns[key(spec.schema.label)].released or not (wild := _wild(y)).any() or wild.all():
+    if spec.classes or table.columns[key(spec.schema.label)].released:
+        return rows
+    if len(y) > LARGE:  # as a deployed device does with its snapshot
+        (amounts := Amounts()).add(y)
+        return replace(rows, y=torch.from_numpy(y.clip(*amounts.bounds())))
+    if not (wild := _wild(y)).any() or wild.all():
         return rows
     return replace(rows, y=torch.from_numpy(y.clip(y[~wild].min(), y[~wild].max())))
 

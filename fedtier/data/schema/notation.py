@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -89,7 +90,9 @@ def _names_in(parts: Sequence[Column], *, surely: bool, marks_gaps: Collection[s
     return {word for word in words if word not in marks_gaps and _is_name(word, others)}
 
 
-def agreed(tables: Sequence[Table], reading: Reading, *, known: bool) -> list[Table]:
+def agreed(
+    tables: Sequence[Table], reading: Reading, *, known: bool, read: Callable[[Path, Reading], Table] = read
+) -> list[Table]:
     """The tables, some of them read again in the light of what all of them show together.
 
     A `known` schema has settled which words are names in its columns. A device's growing logs all come from one

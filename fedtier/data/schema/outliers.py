@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from fedtier.common.task.schema import CLIP
+
 JUMP = 5  # times as far from the median as the value before it. A heavy tail thins out without such a gap
 FEWEST = 8  # values that differ from the median, for any of them to count as usual
 IN_INPUTS = 0.03  # the share of those that may be outliers, beside one that always may
@@ -26,6 +28,31 @@ def usual_range(values: np.ndarray, counts: np.ndarray, share: float) -> tuple[f
     gaps = np.flatnonzero(few_beyond & (ranked[1:] / JUMP > ranked[:-1]))
     usual = values[distances <= ranked[gaps[0]]] if len(gaps) else values
     return float(usual[0]), float(usual[-1])
+
+
+class Amounts:
+    """Scaled labels that are too many to sort, counted by the first 16 bits of each."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(1 << 16, np.int64)
+
+    def add(self, y: np.ndarray) -> None:
+        np.add.at(self._counts, (y[np.isfinite(y)].astype(np.float32) + np.float32(0)).view(np.uint32) >> 16, 1)
+
+    def _bins(self) -> tuple[np.ndarray, np.ndarray]:
+        bins = np.flatnonzero(self._counts)
+        values = (bins.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        return np.sort(values), self._counts[bins[values.argsort()]]
+
+    def wild(self) -> int:
+        (values, counts), (low, high) = self._bins(), self.bounds()
+        return int(counts[(values < low) | (values > high)].sum())
+
+    def bounds(self) -> tuple[float, float]:
+        """Beyond which one is wild."""
+        low, high = usual_range(*self._bins(), IN_LABELS) if self._counts.any() else (0.0, 0.0)
+        width = 1 + 2**-7  # of a bin
+        return min(low * width, -CLIP), max(high * width, CLIP)
 
 
 def outliers(numbers: np.ndarray, share: float = IN_INPUTS) -> np.ndarray:

@@ -30,7 +30,7 @@ _TIME = {"t", "ts", "time", "timestamp", "datetime", "date", "epoch", "elapsed",
 _QUALIFIERS = {"stamp", "unix", "utc", "s", "sec", "ms", "millis", "us", "ns"}
 
 
-def _time_column(table: Table, data: Data) -> Column | None:
+def time_column(table: Table, data: Data) -> Column | None:
     """The likeliest one: of dates, or of numbers under a name such as `time`."""
     taken = unused_columns(data.model_copy(update={"drop": []})) | set(map(key, data.categorical))
     found = []
@@ -62,7 +62,7 @@ def with_time(data: Data, table: Table, owners: np.ndarray | None = None) -> Dat
     owners = np.zeros(table.rows, np.int64) if owners is None else owners
     given, found = data.time, None
     if given is None and (data.split != "rows" or data.has_windows):
-        found = _time_column(table, data)
+        found = time_column(table, data)
         found = found if found and (data.has_windows or not time_misfits(table, found.name)) else None
     data = data.model_copy(update={"time": found.name if found else given or ""})
     if not data.time:

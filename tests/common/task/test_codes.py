@@ -138,7 +138,7 @@ def test_expanded_rows_in_a_devices_state_are_read_as_codes():
     setup = RunSetups().open(message, None)
     store.put(NodeKey.ROWS, safetensors.torch.save({"x": wide.x, "y": wide.y}))
     store.put(NodeKey.ROWS_OF, b"device")
-    assert setup.shared.x.equal(rows.x) and remembered(None, store)(setup)[1].x.equal(rows.x)
+    assert setup.shared.x.equal(rows.x) and remembered(None, store, None)(setup)[1].x.equal(rows.x)
 
 
 def test_the_fewest_public_rows_that_split_takes_have_every_category(cli):

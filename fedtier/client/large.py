@@ -1,0 +1,102 @@
+"""A device with too many rows to look at all of them, whether they are in memory or in its snapshot.
+
+Rows spread evenly over its log stand for all: the holdout is taken from them, and they give the mix of classes. The
+rows that it trains on are drawn anew for each request, from the whole log.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+
+from fedtier.client.holdout import DeviceRows, divided
+from fedtier.client.local import Prepared, prepare, strength
+from fedtier.common.compression.outbox import Outbox
+from fedtier.common.config.settings import DEFAULT_STEPS
+from fedtier.common.protocol.inbox import TrainInstruction
+from fedtier.common.protocol.run_setup import RunSetup
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples, Indices, Rows, Windows, joined
+from fedtier.common.task.sampling import batches_by_steps
+from fedtier.common.task.selection import LARGE, Selection, spans
+from fedtier.data.snapshots.reading import OnDisk, StoredRows
+
+SPREAD_VALUES = 1 << 21  # in the rows that stand for all
+LEAST_SPREAD = 5000  # rows, however wide they are
+
+
+def is_large(rows: Rows | OnDisk, setup: RunSetup) -> bool:
+    """Only tables are, and not in a run of release 0.1."""
+    return len(rows) > LARGE and bool(setup.model.spec.schema.features) and not setup.settings.data.released
+
+
+def _groups(source: Rows | OnDisk, rows: Indices) -> Indices | None:
+    if isinstance(source, StoredRows):
+        return source.groups(rows)
+    return source.group.numpy()[rows] if isinstance(source, Examples) and source.group is not None else None
+
+
+class LargeDevice:
+    def __init__(self, source: Rows | OnDisk, setup: RunSetup, name: str, test: Rows | None) -> None:
+        spec, count = setup.model.spec, len(source)
+        size, timed = min(LARGE, max(LEAST_SPREAD, SPREAD_VALUES // spec.stored_shape[-1])), bool(spec.schema.timing)
+        # One from each stretch, at random, as a fixed stride could fall in step with the log.
+        borders = np.arange(size + 1) * count // size
+        places = generator(setup.settings.seed, "spread", name).integers(borders[:-1], borders[1:])
+        places[[0, -1]] = 0, count - 1
+        spread, groups = source.take(places), _groups(source, places)
+        parts = _divided(spread, groups, setup, name, test, timed)
+        training, steering = (spread.take(part) for part in parts[:2])
+        self.rows = DeviceRows(training, steering, spread.take(parts[2]) if test is None else test)
+        held = np.ones(size, bool)
+        held[parts[0]] = False
+        held_groups = None if groups is None else np.setdiff1d(groups[held], groups[~held])
+
+        def trains(rows: Indices) -> np.ndarray:
+            before, after = np.searchsorted(places, rows, "right") - 1, np.searchsorted(places, rows)
+            out = held[before] | held[after] if timed else held[before] & (before == after)
+            if held_groups is not None and (own := _groups(source, rows)) is not None:
+                out |= np.isin(own, held_groups)
+            return np.asarray(~out)
+
+        self._source, self._name, self._training = source, name, Selection(map(trains, spans(count)))
+
+    @property
+    def size(self) -> int:
+        """The rows that it may train on."""
+        return len(self._training)
+
+    def training_rows(self, places: Indices) -> Rows:
+        return self._source.take(self._training[places])
+
+    def prepare(self, instruction: TrainInstruction, outbox: Outbox) -> Prepared:
+        settings, count = instruction.setup.settings, self.size
+        client = settings.client
+        if client.epochs:
+            return prepare(instruction, self._name, self._source.take(self._training.all()), outbox)
+        rng = generator(
+            settings.seed, "drawn", instruction.round_id.server, max(1, instruction.round_id.edge), self._name
+        )
+        drawn = self.training_rows(np.ravel(batches_by_steps(count, client.batch, client.steps or DEFAULT_STEPS, rng)))
+        own = joined([drawn, self.rows.training])
+        prepared = prepare(instruction, self._name, own, outbox)
+        # The public rows keep their turns, and the drawn rows take all others.
+        turns = np.array(prepared.job.batches)
+        batches = np.where(turns < len(own), np.arange(turns.size).reshape(turns.shape) % len(drawn), turns)
+        job = replace(prepared.job, batches=list(batches), l1=strength(client, count))
+        return replace(prepared, job=job, examples=count)
+
+
+def _divided(
+    rows: Rows, groups: Indices | None, setup: RunSetup, name: str, test: Rows | None, timed: bool
+) -> list[Indices]:
+    """The places of the rows that `divided` puts in each part."""
+    if not isinstance(rows, Windows):
+        dense = None if groups is None else torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+        rows = Examples(torch.arange(len(rows)), rows.y, dense)
+    found = divided(rows, setup.settings, name, None if test is None else rows.none(), timed=timed)
+    parts = found.training, found.steering, found.reported
+    if isinstance(rows, Windows):
+        return [np.searchsorted(rows.numbers, cast(Windows, part).numbers) for part in parts]
+    return [cast(Examples, part).x.numpy() for part in parts]

@@ -1,0 +1,1 @@
+"""A device's log as it was when a run began: sorted, compressed, and read only where it is needed."""
