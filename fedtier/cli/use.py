@@ -71,7 +71,7 @@ def predict(
     code: Code = None,
     loader: Loader = None,
 ) -> None:
-    """Print FILE as CSV, with its columns and row order, plus `prediction`.
+    """Print FILE as CSV, with its columns and row order, plus `prediction` and, for anomalies, `score`.
 
     With - as FILE, answer each line of standard input as it comes.
     """

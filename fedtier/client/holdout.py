@@ -33,14 +33,14 @@ def divided(rows: Rows, settings: Settings, name: str, test: Rows | None = None,
     """
     if not (share := settings.client.holdout) or len(rows) < 2:
         return DeviceRows(rows, rows.none(), test or rows.none())
-    rng = generator(settings.seed, "holdout", name)
-    training, held = _last_block(rows, share) if timed else _parted(rows, share, rng)
+    rng, blind = generator(settings.seed, "holdout", name), settings.data.finds_anomalies
+    training, held = _last_block(rows, share) if timed else _parted(rows, share, rng, blind)
     if test is not None:
         return DeviceRows(training, held, test)
     # Fewer rows cannot be reported on, so on a small device that purpose comes first.
     spare = min(0.5, 1 - FEWEST_ROWS / max(FEWEST_ROWS, len(held)))
     if not timed:
-        reported, steering = _parted(held, spare, rng)
+        reported, steering = _parted(held, spare, rng, blind)
         return DeviceRows(training, steering, reported)
     steering, reported = _last_block(held, 1 - spare) if spare else (held, held.none())
     return DeviceRows(training, steering, reported) if len(reported) else DeviceRows(training, reported, held)
@@ -80,15 +80,15 @@ def _among(rows: Windows, spans: Sequence[range]) -> Windows:
     return rows.take(np.concatenate([np.arange(span.start, span.stop) for span in spans]))
 
 
-def _parted(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+def _parted(rows: Rows, share: float, rng: np.random.Generator, blind: bool) -> tuple[Rows, Rows]:
     """The rest, and about `share` of each class. Groups stay whole, unless there are too few to spare one."""
-    chosen = np.zeros(len(rows), bool)
+    chosen, y = np.zeros(len(rows), bool), rows.y.new_zeros(len(rows)).long() if blind else rows.y
     if isinstance(rows, Examples) and rows.group is not None and share:
         # Groups are known by their first rows, as their numbers depend on what else was in the table.
         _, first, groups = np.unique(rows.group.numpy(), return_index=True, return_inverse=True)
-        chosen = holdout(rows.y, first[groups], share, rng)
+        chosen = holdout(y, first[groups], share, rng)
     if not chosen.any() and (count := min(round(share * len(rows)), len(rows) - 1)) > 0:
         # Evenly spaced along the classes: rounding class by class would hold out nothing of a small device.
         places = (np.arange(count) + rng.random()) * len(rows) / count
-        chosen[np.concatenate(strata(rows.y, rng))[places.astype(np.int64)]] = True
+        chosen[np.concatenate(strata(y, rng))[places.astype(np.int64)]] = True
     return rows.take(np.flatnonzero(~chosen)), rows.take(np.flatnonzero(chosen))

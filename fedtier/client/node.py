@@ -15,6 +15,7 @@ from fedtier.client.rows import Loader
 from fedtier.client.scoring import parts_of, persistence_of, sums_of
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import Weights
+from fedtier.common.model.alarms import alarm_share, threshold_from
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Query, Reply, Request, pack, squeeze
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
@@ -98,6 +99,15 @@ class DeviceNode:
                 ),
             )
         return self._personal[1]
+
+    def own_threshold(self, instruction: TrainInstruction, weights: Weights) -> float | None:
+        """For the model that this device will use. None if the fleet's will do, or if it holds out too few rows."""
+        setup, share = instruction.setup, alarm_share(instruction.setup.settings)
+        is_shared = weights is instruction.weights and not setup.model.spec.anomaly
+        if not share or is_shared or isinstance(self._source, ForeignClient):
+            return None
+        parts = parts_of(setup.model, weights, self.rows(setup))
+        return threshold_from([parts.steering, parts.reported], setup.model.spec, share, own=True)
 
     def _steering_sums(self, instruction: TrainInstruction) -> Sums | None:
         if isinstance(self._source, ForeignClient):

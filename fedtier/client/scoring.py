@@ -28,8 +28,9 @@ def sums_of(model: Model, weights: Weights, rows: Rows, *, ranked: bool = False)
     if len(rows := _scored(model, rows)) < FEWEST_ROWS:
         return None
     if not model.supervised:
-        return of_means(len(rows), {k: float(v.double().mean()) for k, v in row_metrics(model, weights, rows).items()})
-    found = _of_outputs(model.supervised, *outputs_and_labels(model, weights, rows))
+        found = of_means(len(rows), {k: float(v.double().mean()) for k, v in row_metrics(model, weights, rows).items()})
+    else:
+        found = _of_outputs(model.supervised, *outputs_and_labels(model, weights, rows))
     scored = scores_of(model, weights, rows) if ranked else None
     return Sums(found.rows, found.totals, found.counts, histograms(scored)) if scored else found
 

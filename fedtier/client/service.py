@@ -26,9 +26,19 @@ def serve_device(place: Place, own: OwnCode, rows: Origin | ForeignClient, code:
 
             def personal() -> bytes | None:
                 own = device.personal(instruction) or instruction.weights
-                return None if own is instruction.weights else saved_model(setup.model, own, setup.settings.model)
+                if (threshold := device.own_threshold(instruction, own)) is None and own is instruction.weights:
+                    return None
+                threshold = instruction.threshold if threshold is None else threshold
+                return saved_model(setup.model, own, setup.settings.model, threshold=threshold)
 
-            content = saved_model(setup.model, instruction.weights, setup.settings.model, digest, partial=setup.partial)
+            content = saved_model(
+                setup.model,
+                instruction.weights,
+                setup.settings.model,
+                digest,
+                instruction.threshold,
+                partial=setup.partial,
+            )
             installed.install(child, content, personal)
 
         def fresh() -> DeviceNode:

@@ -75,7 +75,7 @@ def _paths(settings: Data) -> list[Path]:
 
 def _check_columns(tables: Sequence[Table], settings: Data) -> list[str]:
     """With no schema yet, a file needs the columns that at least half of the files have. Returns the other ones."""
-    dropped = set(map(key, settings.drop))
+    dropped = set(map(key, [*settings.drop, *[label_name(settings)] * settings.finds_anomalies]))
     spelt = {name: column.name for table in tables for name, column in table.columns.items()}
     counts = Counter(name for table in tables for name in table.columns if name not in dropped)
     usual = [name for name, count in counts.items() if 2 * count >= len(tables)]

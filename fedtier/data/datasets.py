@@ -137,6 +137,8 @@ def trial_of(
         raise InputError(
             f"{', '.join(idle)} would have no effect on a dataset, only on a table or images. Remove that."
         )
+    if data.finds_anomalies:
+        raise InputError('data.task = "anomaly" reads files. Set data.source, or give your dataset a fedtier.Task.')
     filled = {place: rows for place, rows in {**by_device, "test": test, "public": public}.items() if rows}
     if not filled or (test is not None and not test) or (by_device and not filled.keys() & by_device.keys()):
         raise InputError("train and test must both have rows.")

@@ -34,6 +34,7 @@ from fedtier.data.stacking import take
 from fedtier.data.streaming import Stream
 from fedtier.data.table import Column, Floats, Table, key
 from fedtier.data.timing import pace_of
+from fedtier.data.unlabelled import blinded
 
 LONGEST_LEVEL = LONGEST_TEXT - len(LEVEL)
 FEW_NUMBERS = 10  # a column with no more may be one of categories on another device
@@ -54,7 +55,7 @@ def describe_files(
     def checked(piece: Table) -> Table:
         if not known:
             _check_label(piece, settings)
-        return fitting([piece], known) if known else piece
+        return blinded(fitting([piece], known) if known else piece, settings)
 
     named = settings.model_copy(update={"label": known.schema.label}) if known else settings
     found = stream.fold(lambda pieces: excerpts_of(map(checked, pieces), named))
@@ -72,7 +73,7 @@ def describe_files(
 def describe(table: Table, settings: Data) -> Description:
     """One device's labelled rows."""
     _check_label(table, settings)
-    return _describe(excerpts_of([table], settings), settings)
+    return _describe(excerpts_of([blinded(table, settings)], settings), settings)
 
 
 def _check_label(table: Table, settings: Data) -> None:

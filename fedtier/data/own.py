@@ -24,7 +24,7 @@ from fedtier.data.reading import check_names, reading_of
 from fedtier.data.schema.drift import oddities
 from fedtier.data.schema.encoding import check_no_class_is_lost, class_keys, labels, warn_of_twins
 from fedtier.data.schema.fleet import spec_of_fleet
-from fedtier.data.schema.inference import infer_spec, raw_labels
+from fedtier.data.schema.inference import infer_spec, label_name, raw_labels
 from fedtier.data.schema.inputs import cells_of
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import widespread
@@ -36,6 +36,7 @@ from fedtier.data.splits.subjects import group_numbers, warn_of_guess, with_grou
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Table, key
 from fedtier.data.timing import as_known, fleet_pace, reach, timing_of, with_timing
+from fedtier.data.unlabelled import blinded, with_label, with_normal_class
 from fedtier.data.windows import times_of
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,10 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: Factory | None =
 
 def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut:
     data, whole = settings.data, stack(tables)
-    check_names(whole, data, whole=True)
+    with_labels = stack([with_label(table, label_name(data)) for table in tables]) if data.finds_anomalies else whole
+    is_labelled = any(key(label_name(data)) in table.columns for table in tables)
+    check_names(with_labels if is_labelled else whole, data, whole=True)
+    whole, data = blinded(whole, data), with_normal_class(data, with_labels)
     owners = owners_of(whole, tables, data)
     raw, rows = raw_labels(whole, data, known)
     data = with_time(with_group(as_known(data, known), whole, owners.of_rows), whole, owners.of_rows)
@@ -116,7 +120,7 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
     else:
         taken = public_blocks(raw, labelled[rest], owners.of_rows[rest], span, settings)
     none = isinstance(data.public, str) or data.public == 0 or span is not None
-    needed = 0 if none else 1 if raw.is_floating_point() else 2  # labels
+    needed = 0 if none else 1 if raw.is_floating_point() or data.finds_anomalies else 2  # labels
     if group is not None and len(np.unique(raw.numpy()[taken])) < min(needed, len(np.unique(raw.numpy()))):
         raise _too_few(data, group[rows], "public")
     # With no public rows, release 0.1 let the devices' rows stand in for them.
@@ -146,7 +150,7 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
         check_no_class_is_lost(take(whole, left), spec)
     admit(tables, spec)
 
-    y, usable = labels(whole, spec, "data.source")
+    y, usable = labels(with_labels, spec, "data.source")
     can_train = usable
     if span is not None:
         _, ends = Encoded.of(whole, spec, y, usable, owners.of_rows).part(left, training=False)

@@ -31,6 +31,7 @@ from fedtier.data.splits.subjects import group_numbers, names_subjects, with_gro
 from fedtier.data.stacking import stack, take
 from fedtier.data.table import Reading, Table, key
 from fedtier.data.timing import Pace, fleet_pace, owners_in, with_timing
+from fedtier.data.unlabelled import blinded, with_label
 from fedtier.data.windows import devices_by, windows_of
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,9 @@ def reading_of(settings: Data, known: TaskSpec | None = None, *, growing: bool =
 
 def check_names(table: Table, settings: Data, *, whole: bool) -> None:
     """Every column that a setting names must be there. Only the `whole` source need name devices and sites."""
+    optional = settings.finds_anomalies and (not whole or label_name(settings) == "label")
     named: dict[str, Sequence[str | None]] = {
-        "data.label": [label_name(settings)],
+        "data.label": [] if optional else [label_name(settings)],
         "data.categories": settings.categories,
         "data.values": [*settings.values],
         "data.time": [settings.time or None] if whole or settings.has_windows else [],
@@ -95,7 +97,7 @@ def check_names(table: Table, settings: Data, *, whole: bool) -> None:
 
 def public_examples(source: str, settings: Data, start: TaskSpec | None) -> tuple[TaskSpec, Rows] | None:
     """For public data in files of its own, which settles the task unless an earlier run has. None: it has no labels."""
-    tables = _public_tables(source, settings, start)
+    tables = [blinded(table, settings) for table in _public_tables(source, settings, start)]
     name = key(start.schema.label if start else label_name(settings))
     labelled = any(name in table.columns and levels_of(table.columns[name]).keys for table in tables)
     if not labelled and any(table.rows for table in tables):
@@ -173,7 +175,8 @@ def file_examples(source: str, spec: TaskSpec, *, growing: bool = False, groupin
     check_no_class_is_lost(found.whole, spec)
     if not isinstance(rows := found.rows, Examples):
         return rows
-    data = grouping and with_group(grouping.model_copy(update={"label": spec.schema.label}), found.whole)
+    data = grouping and grouping.model_copy(update={"label": spec.schema.label})
+    data = data and with_group(data, blinded(found.whole, data))
     group = group_numbers(found.whole, data) if data and key(data.group or "") in found.whole.columns else None
     return rows if group is None else dataclasses.replace(rows, group=torch.from_numpy(group[found.usable]).long())
 
@@ -190,4 +193,4 @@ def fitting(tables: Sequence[Table], spec: TaskSpec, *, labelled: bool = True) -
     """Each file is checked by itself: once they are stacked, one's dates would pass for another's numbers."""
     if problems := [problem for table in tables for problem in misfits(table, spec, labelled=labelled)]:
         raise InputError(*problems[:MOST_PROBLEMS])
-    return stack(tables)
+    return stack([with_label(table, spec.schema.label) for table in tables] if spec.anomaly else tables)

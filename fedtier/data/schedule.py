@@ -15,6 +15,8 @@ from fedtier.data.trial import Trial
 
 UNKNOWN_DECAY = 0.001  # where the server is told nothing of the devices' rows
 STEPS = (20, 200)  # for a device of average size: at least, and at most
+ANOMALY_STEPS = (5, 40)  # the same
+ANOMALY_DECAY = 5.0  # with as many inputs as rows
 UNWHITENED_RATE = 0.02  # a window's steps are much alike, and without public rows nothing evens that out
 LAGS = 24
 USUAL_NOISE = 0.3
@@ -40,6 +42,8 @@ def _unexplained(spec: TaskSpec, public: Rows) -> float:
 
 def suited(settings: Settings, trial: Trial) -> Settings:
     client, chosen = settings.client, dict[str, float]()
+    if trial.spec.anomaly:
+        return _for_anomalies(settings, trial)
     if not follows_data(settings, trial.spec):
         return settings
     census = Census() if trial.paths else trial.census  # the rows of the user's own clients are unknown
@@ -60,4 +64,16 @@ def suited(settings: Settings, trial: Trial) -> Settings:
             chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
         else:
             chosen["steps"] = STEPS[1]
+    return settings.model_copy(update={"client": client.model_copy(update=chosen)})
+
+
+def _for_anomalies(settings: Settings, trial: Trial) -> Settings:
+    """Two passes over a device of average size, and a decay that keeps few rows from being learnt by heart."""
+    client, census, chosen = settings.client, trial.census, dict[str, float]()
+    if settings.model.source != "mlp" or client.optimizer != "adamw" or trial.paths or not census.sizes:
+        return settings
+    if client.decay is None:
+        chosen["decay"] = float(f"{min(1.0, ANOMALY_DECAY * trial.spec.shape[-1] / sum(census.sizes)):.1g}")
+    if client.steps is None and client.epochs is None:
+        chosen["steps"] = min(ANOMALY_STEPS[1], max(ANOMALY_STEPS[0], round(2 * census.mean_rows / client.batch)))
     return settings.model_copy(update={"client": client.model_copy(update=chosen)})

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
+import torch
 
 from fedtier.common.config.importing import names_code
 from fedtier.common.config.settings import Data, Settings
@@ -23,7 +24,7 @@ from fedtier.data.describing import describe_labels
 from fedtier.data.schema.encoding import class_keys
 from fedtier.data.schema.fleet import spec_of_fleet
 from fedtier.data.schema.inference import taken_over, with_shares
-from fedtier.data.splits.cutting import Site, public_rows
+from fedtier.data.splits.cutting import Site, groups, public_rows
 from fedtier.data.splits.partition import made_up
 from fedtier.data.splits.sites import held_out_sites, named_sites
 from fedtier.data.timing import with_timing_of
@@ -41,6 +42,7 @@ class Trial:
     devices: dict[str, Rows]  # by name, in the order of their partition numbers; none if they keep their files
     edges: dict[str, list[str]]  # the devices of each; empty in a flat topology
     sites: dict[str, Site] = field(default_factory=dict)  # those that the test rows name
+    test_owners: dict[str, Indices] = field(default_factory=dict)  # each device's test rows, as far as is known
     paths: dict[str, str | None] = field(default_factory=dict)  # of the devices that are the user's own clients
     told: Census | None = None  # by the devices, where their rows are not simply counted
     device_tests: dict[str, Rows] = field(default_factory=dict)  # `test` by device, if it was given so
@@ -133,11 +135,14 @@ def _from_files(
         spec = spec_of_fleet(fleet, data)
     assert spec
     public, tested = public or reading.no_rows(spec), {}
+    owners: dict[str, Indices] = {}
     if isinstance(data.test, str):
         files = reading.labelled_files(data.test, spec, replace(reading.reading_of(data, spec), skipped=frozenset()))
         test, tested = files.rows, named_sites(divided, files, data) if divided else {}
+        owners = {site.devices[0]: site.test for site in tested.values() if len(site.devices) == 1}
     elif divided and test:
         tested = held_out_sites(divided, held)
+        owners = dict(zip(divided.owners.names, groups(divided.owners.of_rows[held], 1), strict=False))
     if not test and data.has_test:
         what = "window" if spec.schema.has_windows else "row"
         raise InputError(
@@ -147,7 +152,7 @@ def _from_files(
         fleet = Description()
     weighted = not names_code(data.task)  # the user's loss is taken as it is, unless the settings ask
     trial = assemble(spec, test or reading.no_rows(spec), public, devices, settings, sites, fleet, weighted=weighted)
-    return replace(_with_unlabelled(trial, data) if unlabelled else trial, sites=tested)
+    return replace(_with_unlabelled(trial, data) if unlabelled else trial, sites=tested, test_owners=owners)
 
 
 def _with_unlabelled(trial: Trial, data: Data) -> Trial:
@@ -219,6 +224,8 @@ def assemble(
         prior = spec.shares or stored or tuple((counts / counts.sum()).tolist())
         known = census.sizes or stored or (spec.shares and data.shares)
         spec = msgspec.structs.replace(spec, prior=prior if known else ())
+    if spec.anomaly:  # a public row's label would steer every sample
+        public = replace(public, y=torch.zeros_like(public.y))
     tree = tree_of(list(devices), sites, settings.topology.edges) if devices else {}
     return Trial(
         spec, test, split_public(public, settings.seed), dict(devices), tree, told=None if fleet is None else census

@@ -87,7 +87,7 @@ class Edge:
         assert isinstance(instruction, TrainInstruction), "it was understood when it was stored"
         self._strategy(instruction)
         self._follow(instruction)
-        self._children.prepare_delivery(final, instruction.weights)
+        self._children.prepare_delivery(final, instruction.weights, instruction.threshold)
         return self._children
 
     def _follow(self, instruction: TrainInstruction) -> None:

@@ -66,9 +66,11 @@ def chosen(settings: Settings) -> dict[str, object]:
     method: dict[str, object] = {
         key: values[key] for key in ("preset", "server.strategy", "edge.strategy") if key in values
     }
-    if settings.client.optimizer != "sgd":
+    task: dict[str, object] = {key: values[key] for key in ("data.task", "model.source") if key in values}
+    task = task | {"data.label": "label"} if settings.data.finds_anomalies else {}
+    if settings.client.optimizer != resolve({"task": task}).client.optimizer:
         method["client.optimizer"] = settings.client.optimizer  # the preset depends on it
-    implied = _assigned(resolve({"preset": method})) | {"data.source": None}
+    implied = _assigned(resolve({"preset": method | task})) | dict.fromkeys(["data.source", *task])
     return method | {key: value for key, value in values.items() if key not in implied or implied[key] != value}
 
 

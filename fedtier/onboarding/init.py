@@ -28,6 +28,7 @@ from fedtier.data.splits.subjects import group_numbers, repeated_ids
 from fedtier.data.stacking import stack
 from fedtier.data.table import Column, Table, key
 from fedtier.data.trial import Trial, load_trial
+from fedtier.data.unlabelled import blinded, with_normal_class
 from fedtier.onboarding import leaks, survey
 from fedtier.onboarding.config_text import chosen, config_text, schedule
 from fedtier.onboarding.quiet import quietly
@@ -123,10 +124,12 @@ def _tables(data: Data) -> list[Table]:
 def _survey(draft: Draft) -> None:
     data = draft.settings().data
     whole = stack(tables := _tables(data))
-    check_names(whole, data, whole=True)
+    if data.finds_anomalies:
+        _find_normal_class(draft, tables, data)
+    check_names(whole := blinded(whole, data), data, whole=True)
     if _find_missing(draft, whole, data):
         data = draft.settings().data
-        whole = stack(tables := _tables(data))
+        whole = blinded(stack(tables := _tables(data)), data)
     label = whole.columns[key(label_name(data))]
     classification = not raw_labels(whole, data, None)[0].is_floating_point()
     kind = "classes" if classification else "amounts"
@@ -151,7 +154,9 @@ def _survey(draft: Draft) -> None:
             spare &= len(np.unique(group * len(owners.names) + owners.of_rows)) == len(np.unique(group))
         _choose_split(draft, serial.serial_columns(sample, features, y, classification), spare)
     # A forecast is made before its label is known, so no column can give that away.
-    for names, score in () if data.horizon else leaks.leaking_columns(features, y, classification):
+    for names, score in (
+        () if data.horizon or data.finds_anomalies else leaks.leaking_columns(features, y, classification)
+    ):
         measure = f"{'balanced accuracy' if classification else 'R²'} {score:.2f} on held-out rows"
         draft.warnings.append(
             f"column {names[0]!r} alone predicts {label.name!r} ({measure}), so it may give the label away. "
@@ -160,6 +165,16 @@ def _survey(draft: Draft) -> None:
             else f"columns {', '.join(map(repr, names))} together predict {label.name!r} ({measure}), so they may give "
             "the label away. Add them to data.drop unless they are known at the time of a prediction"
         )
+
+
+def _find_normal_class(draft: Draft, tables: Sequence[Table], data: Data) -> None:
+    labelled = [table for table in tables if key(label_name(data)) in table.columns]
+    if not labelled and label_name(data) == "label":
+        draft.values.pop("data.label", None)
+    elif labelled:
+        draft.remarks["data.label"] = ["The column that tells faults from normal rows. It only scores the model."]
+        if classes := with_normal_class(data, stack(labelled)).classes:
+            draft.propose("data.classes", classes, "The label's commonest value, which is taken as the normal one.")
 
 
 def _features(table: Table, data: Data) -> list[Column]:

@@ -25,7 +25,7 @@ def with_fewest_public_rows(cut: Cut, settings: Settings) -> Cut:
         return cut
     public = cut.public[cut.usable[cut.public]]
     size = max(SCALING_ROWS, len(cut.spec.classes))
-    needed = class_wise(cut.y[public], size, generator(settings.seed, "schema"))
+    needed = class_wise(cut.y[public] * (not cut.spec.anomaly), size, generator(settings.seed, "schema"))
     table = take(cut.whole, public)
     x = inputs(table, cut.spec).flatten(1).numpy()
     # The extremes of each input cover every category, gap and range. Images need only their brightest pixel.

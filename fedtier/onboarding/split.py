@@ -225,6 +225,7 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     data, only = cut.data, _servers_columns(settings, spec, cut)
     names = {name: column.name for table in cut.tables for name, column in table.columns.items()}
     unshared = [spelt for name, spelt in names.items() if any(name not in table.columns for table in cut.tables)]
+    unshared = [name for name in unshared if key(name) != key(spec.schema.label)]  # which anomalies can do without
     categories = [name for name in data.categories if key(name) in only]
     fixed = {key(name) for name in categories} - set(map(key, data.values))
     values: dict[str, Sequence[object]]
@@ -239,6 +240,7 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     return found | {
         "data.group": data.group or "" if len(cut.public) else data.group,
         "data.time": data.time if data.time or len(cut.public) else settings.data.time,
+        "data.classes": data.classes or None,
     }
 
 

@@ -93,9 +93,20 @@ def headline(metrics: Mapping[str, Any], main: Measure) -> str:
         return "no scores"
     if main is LOSS or not (main.key in metrics or has_classes(metrics)):  # users' clients name their own
         return listed(metrics)
+    if main is ROC_AUC:
+        return ", ".join(f"{m.label} {m.phrase(m.of(metrics))}" for m in (ROC_AUC, PR_AUC))
     if main is RMSE:
         return f"RMSE {units.number(RMSE.of(metrics))}, R² {units.number(R2.of(metrics))}"
     return f"accuracy {ACCURACY.phrase(ACCURACY.of(metrics))}, balanced {BALANCED.phrase(BALANCED.of(metrics))}"
+
+
+def alarms(threshold: float | None, metrics: Mapping[str, Any]) -> str:
+    """What a run's threshold raises on the test rows. Empty if it has none."""
+    if threshold is None:
+        return ""
+    among = {"false_alarms": "normal rows", "detected": "faults"} if "detected" in metrics else {"alarms": "the rows"}
+    raised = " and ".join(f"{metrics[key]:.1%} of {rows}" for key, rows in among.items() if key in metrics)
+    return f"threshold {units.number(threshold)}" + f", raised on {raised}" * bool(raised)
 
 
 def mean_and_deviation(scores: Scores) -> tuple[float, float]:

@@ -60,7 +60,7 @@ def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
     measure, last = _measure(record), record.metrics
     if last:
         other = ACCURACY if measure is BALANCED else BALANCED
-        others = {LOSS: measures_in(last, LOSS)[1:3], RMSE: BESIDE_RMSE}
+        others = {LOSS: measures_in(last, LOSS)[1:3], RMSE: BESIDE_RMSE, ROC_AUC: [PR_AUC]}
         remark = ", ".join(f"{m.label:.24} {m.phrase(m.of(last))}" for m in others.get(measure, [other]))
         yield measure.title, measure.phrase(measure.of(last)), remark
     if unchanged := record.details.persistence:

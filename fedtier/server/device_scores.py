@@ -7,6 +7,7 @@ import msgspec
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
+from fedtier.common.model.alarms import alarm_share
 from fedtier.common.protocol.messages import RoundId, pack, unpack
 from fedtier.common.protocol.scores import DeviceScores, Parts, credited, read_scores, reported, total_of
 from fedtier.common.storage.names import RunKey
@@ -41,7 +42,7 @@ class FleetScores(msgspec.Struct):
 def with_holdout(plan: Plan) -> Settings:
     """The settings as the fleet is told them. Only the server knows whether there are test rows."""
     settings, client = plan.settings, plan.settings.client
-    if client.holdout is None and (client.personalise or client.local or not len(plan.test)):
+    if client.holdout is None and (client.personalise or client.local or alarm_share(settings) or not len(plan.test)):
         share = HOLDOUT
         if plan.has_device_tests:
             share /= 2  # only the steering half is needed

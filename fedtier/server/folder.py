@@ -19,6 +19,7 @@ from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.storage.files import as_json, names_in, write_atomically, writing
 from fedtier.common.storage.names import RUN_FILE, SUMMARY_FILE, RunKey
 from fedtier.common.storage.store import Checkpoint
+from fedtier.common.task.anomaly import FAULT, NORMAL
 from fedtier.common.task.supervised import Metrics
 from fedtier.report.files import HISTORY_FILE, HistoryLines, Numbered, marked_in_use, read, reading
 from fedtier.report.page import write_report
@@ -161,8 +162,10 @@ def _details(plan: Plan) -> Details:
         settings={key: value for key, value in plan.settings.flattened().items() if key in FREE_KEYS},
         parameters=plan.model.layout.total,
         label=spec.schema.label,
-        measure="loss"
-        if spec.own_task
+        measure="roc_auc"
+        if spec.anomaly and (plan.test.y == FAULT).any() and (plan.test.y == NORMAL).any()
+        else "loss"
+        if spec.own_task or spec.anomaly
         else "rmse"
         if not spec.classes
         else "balanced_accuracy"

@@ -23,7 +23,7 @@ from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.storage.status import Role
 from fedtier.common.task.datasets import portable
 from fedtier.common.task.description import Description
-from fedtier.common.task.examples import Examples, Pools, Rows
+from fedtier.common.task.examples import Examples, Indices, Pools, Rows
 from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.training.job import check_optimizer
@@ -54,6 +54,7 @@ class Plan:
     coded: Mapping[str, Sequence[Rows]] = field(default_factory=dict)  # rows with codes, by their fingerprint's key
     device_sample: Examples | None = None  # of the devices' rows, if the server has them
     partial: bool = False  # as in `RunSetup`. There is then no `test`
+    test_owners: Mapping[str, Indices] = field(default_factory=dict)  # as in `Trial`
 
     @property
     def has_device_tests(self) -> bool:
@@ -166,6 +167,8 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     if not len(pools.edge_held) + len(pools.server_held):
         settings = without_public_rows(settings)
     own, spec = origin.own, msgspec.structs.replace(trial.spec, own_task=origin.own.task is not None)
+    if settings.data.alarms and not spec.anomaly and (len(spec.classes) != 2 or spec.own_task):
+        raise InputError('data.alarms needs two classes under the built-in task, or data.task = "anomaly". Remove it.')
     check_optimizer(settings, own.task)
     module = build(settings.model, spec, settings.seed, own.model)
     module = origin.start.fill(module) if origin.start else module
@@ -202,6 +205,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         fingerprints["schemas"] = hashlib.sha256(msgspec.json.encode(spec)).hexdigest()[:16]
     device_rows = trial.census.mean_rows
     plan = Plan(settings, model, pools, trial.test, fingerprints, origin.code, own, device_rows, origin.opaque)
+    plan = replace(plan, test_owners=trial.test_owners)
     return replace(
         plan, coded=rows if spec.coding else {}, device_sample=sample_of(rows["devices' rows"]), partial=partial
     )

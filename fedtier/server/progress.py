@@ -14,7 +14,7 @@ from fedtier.common.storage.details import DETAILS_FILE, Details
 from fedtier.common.task.supervised import Metrics
 from fedtier.common.text import printable
 from fedtier.report.files import read
-from fedtier.report.measures import LOSS, MEASURES, headline, listed, of_fleet
+from fedtier.report.measures import LOSS, MEASURES, alarms, headline, listed, of_fleet
 from fedtier.report.page import REPORT_FILE
 from fedtier.report.units import number
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
@@ -82,6 +82,7 @@ def describe(summary: Summary, out: Path) -> str:
         "personal": scored(summary.get("personal_metrics", {})),
         "baseline": f"{headline(unchanged, measure)}, by persistence (the last known value)" if unchanged else "",
         "public": f"{headline(alone, measure)}, from the public rows alone" if alone else "",
+        "alarms": alarms(summary.get("threshold"), metrics),
         "clients": listed(summary.get("client_metrics", {})),
         "trained": f"{summary['rounds']} rounds, {summary['parameters']:,} parameters, {summary['seconds']:.1f} s",
         "devices": f"{sent['device_up']} up, {sent['device_down']} down",

@@ -18,6 +18,7 @@ from fedtier.common.storage.names import SERVER_SCOPE
 from fedtier.common.storage.store import Scope
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.task.fingerprints import repeatable
+from fedtier.common.task.ranking import positive_class
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.sums import metrics_of
 from fedtier.common.task.supervised import Metrics, Regression
@@ -26,6 +27,7 @@ from fedtier.common.training.job import lr_factor
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.server import device_scores
 from fedtier.server.advice import advice
+from fedtier.server.alarms import note_curve, tested_under, thresholds_for
 from fedtier.server.device_scores import UNSCORED, FleetScores, fleet_metrics, fleet_scores, summarised, with_holdout
 from fedtier.server.folder import NodeSummary, RunFolder, Totals
 from fedtier.server.gate import objection
@@ -49,6 +51,9 @@ class Summary(TypedDict):
     public_only: Metrics | None  # of a model trained on the public rows alone
     persistence: NotRequired[Metrics]  # a forecast's `metrics` if the last known label were predicted
     client_metrics: NotRequired[dict[str, float]]  # that the user's own clients reported in the last round
+    positive: NotRequired[str]  # the class that `pr_auc` and an alarm are about
+    threshold: NotRequired[float]  # for alarms, as it is stored with the model
+    device_thresholds: NotRequired[dict[str, float]]  # of the devices that have rows enough for their own
     rounds: int
     parameters: int
     trained_parameters: int
@@ -122,11 +127,16 @@ def run_rounds(
     if attackers is not None:
         summary["attackers"] = sorted(attackers)
     _note_errors(plan, folder, weights)
+    note_curve(plan, folder, weights, scores)
+    if thresholds := thresholds_for(plan, weights, scores):
+        summary["threshold"], summary["device_thresholds"] = thresholds.fleet, dict(thresholds.devices)
+        summary["metrics"] = summary["metrics"] | (tested_under(thresholds, plan, weights) if tested else {})
     if reason := untrained(summary) or _objection(plan, weights, scores):
         summary["withheld"] = reason if reason == UNSCORED else f"{reason}. {advice(plan, folder.totals, folder.path)}"
         log.warning("the model is not fit to deliver: %s", summary["withheld"])
     like = file_digest(folder.path / MODEL_FILE)
-    folder.finish(saved_model(plan.model, weights, plan.settings.model, like, partial=plan.partial), summary)
+    threshold = summary.get("threshold")
+    folder.finish(saved_model(plan.model, weights, plan.settings.model, like, threshold, partial=plan.partial), summary)
     return summary
 
 
@@ -196,6 +206,8 @@ def _summary(plan: Plan, folder: RunFolder, scores: FleetScores | None) -> Summa
     }
     if folder.details.persistence:
         summary["persistence"] = folder.details.persistence
+    if len(plan.model.spec.classes) == 2:
+        summary["positive"] = plan.model.spec.classes[positive_class(plan.model.spec)]
     if totals.client_metrics:
         summary["client_metrics"] = totals.client_metrics
     if scores:

@@ -73,9 +73,8 @@ class ServerService:
         self._host.publish()
         if not trains:
             log.info("staying for at least %.0f s, so that every node has time to dial", PATIENCE)
-        delivery = Delivery(
-            self._host.roster, None if withheld else strategy.prepare_delivery(final), final, trained=trains
-        )
+        children = None if withheld else strategy.prepare_delivery(final, summary.get("threshold"))
+        delivery = Delivery(self._host.roster, children, final, trained=trains)
         while True:
             delivery.serve()
             if delivery.done(self._host.rules.deadline or PATIENCE):

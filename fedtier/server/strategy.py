@@ -65,13 +65,13 @@ class ServerStrategy(Aggregator):
         (weights, change), query = ((rival, None), Query.SCORE_RIVAL) if rival else (self._final(), Query.SCORE)
         return self.children.for_query(query, round_id, weights, self.children.feed.anchor, [change] if change else [])
 
-    def prepare_delivery(self, final: Final) -> Children:
+    def prepare_delivery(self, final: Final, threshold: float | None = None) -> Children:
         """The children, ready to be sent the run's model. No round may follow."""
         assert isinstance(self.children, OurChildren), "only a deployed fleet is sent a final model"
         (weights, change), feed = self._final(), self.children.feed
         if change or self.state.chosen:
             feed.follow(feed.anchor, [change] if change else [], digest_of_weights(weights), weights)
-        self.children.prepare_delivery(final, weights)
+        self.children.prepare_delivery(final, weights, threshold)
         return self.children
 
     @classmethod

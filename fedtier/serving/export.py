@@ -19,6 +19,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.files import write_atomically
+from fedtier.common.task.anomaly import anomaly_scores
 from fedtier.common.task.ranking import positive_class
 from fedtier.common.task.spec import TaskSpec
 from fedtier.data.schema.encoding import reading_for
@@ -33,10 +34,11 @@ TOLERANCE = 1e-3  # of a probability, or of an output
 class _Scoring(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
+        self.anomaly = model.spec.anomaly
         self.layers = model.module  # holds the saved weights; `forward` would swap tensors, which hides their names
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.layers(x)
+        outputs: Tensor = anomaly_scores(self.layers, x) if self.anomaly else self.layers(x)
         return outputs.reshape(x.shape[0], -1) if outputs.dim() == 1 else outputs
 
 
@@ -152,7 +154,9 @@ def _check(content: bytes, model: Model, threshold: float | None) -> None:
         except Exception as error:  # ONNX Runtime's errors have no class in common
             raise _refusal(f"ONNX Runtime says: {error}") from None
         outputs = outputs_for(model, table)
-        if spec.classes:
+        if spec.anomaly:
+            agree = np.allclose(shares[0], outputs[:, 0].numpy(), TOLERANCE, TOLERANCE)
+        elif spec.classes:
             best = outputs.topk(min(2, spec.outputs)).values
             clear = (best[:, 0] - best[:, -1] > TOLERANCE).numpy()  # rounding may settle a tie either way
             if threshold is not None:

@@ -19,6 +19,7 @@ from fedtier.data.files.tables import spelling
 from fedtier.data.schema.levels import loosely, twin_of
 from fedtier.data.table import key
 from fedtier.serving.prediction import log_shares
+from fedtier.serving.predictor import stated
 from fedtier.serving.rows import kinds_of
 
 OPSET = 20  # the first with RegexFullMatch, which unlike StringNormalizer needs no locale
@@ -163,6 +164,12 @@ def preprocessing(add: Nodes, spec: TaskSpec, out: str) -> list[onnx.ValueInfoPr
 
 def postprocessing(add: Nodes, spec: TaskSpec, outputs: str, threshold: float | None) -> list[onnx.ValueInfoProto]:
     """From the module's `outputs`. Returns the graph's outputs."""
+    if spec.anomaly:
+        score = "score_2" if any(feature.name == "score" for feature in spec.schema.features) else "score"
+        add("Cast", add("Squeeze", outputs, np.array([1])), to=TensorProto.DOUBLE, out=score)
+        add("Cast", add("Not", add("Less", score, np.float64(stated(threshold)))), to=TensorProto.INT64, out=PREDICTION)
+        kinds = {PREDICTION: TensorProto.INT64, score: TensorProto.DOUBLE}
+        return [helper.make_tensor_value_info(name, kind, [ROWS]) for name, kind in kinds.items()]
     if not spec.classes:
         scaled = add("Cast", add("Squeeze", outputs, np.array([1])), to=TensorProto.DOUBLE)
         add("Add", add("Mul", scaled, np.float64(spec.scale)), np.float64(spec.centre), out=PREDICTION)

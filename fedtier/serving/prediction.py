@@ -26,7 +26,7 @@ from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.task.datasets import check_fit
 from fedtier.common.task.examples import LazyRows, Rows, in_batches
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.supervised import Metrics, built_in_task, pair_of
+from fedtier.common.task.supervised import Metrics, pair_of
 from fedtier.common.task.task import Task
 from fedtier.data.datasets import loaded
 from fedtier.data.files import find, read, write_csv
@@ -110,13 +110,15 @@ def predict(
     if not has_one_label(spec):
         raise saved.no_predictions()
     if with_probabilities and not spec.classes:
-        raise InputError("--probabilities needs classes, but this model predicts an amount. Leave it out.")
+        raise InputError("--probabilities needs classes, and this model has none. Leave it out.")
     predictor = Predictor(saved.module(model), spec, saved.threshold)
 
     def columns_for(outputs: Tensor) -> dict[str, np.ndarray]:
         if not predictor.is_prediction(outputs):
             raise saved.no_predictions()
         added = {"prediction": predictions(outputs, spec, saved.threshold)}
+        if spec.anomaly:
+            added["score"] = outputs[:, 0].numpy()
         if with_probabilities:
             added |= zip((f"probability_{name}" for name in spec.classes), probabilities(outputs, spec).T, strict=True)
         return added
@@ -154,10 +156,10 @@ def score(
         raise InputError(f"{saved.run} was trained on datasets of your own. Give --loader module:function for FILE.")
     elif not len(rows := file_examples(file, spec)):
         raise InputError(f"{file}: no row has a label that the model knows. Check column {spec.schema.label!r}.")
-    scored = Model(saved.module(model), spec, task=own_task or built_in_task(spec, saved.threshold))
+    scored = Model(saved.module(model), spec, task=own_task)
     try:
         with one_thread_per_operation():
-            return evaluate(scored, scored.initial, rows)
+            return evaluate(scored, scored.initial, rows, saved.threshold)
     except InputError:
         raise
     except Exception as error:  # the user's code can raise anything

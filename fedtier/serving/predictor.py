@@ -59,22 +59,33 @@ class Predictor:
         self.module = in_its_precision(module, own_task=spec.own_task).to(self._device).eval()  # with trained weights
 
     def predict(self, rows: Any) -> list[Any]:
-        """One prediction for each row, as `fedtier predict` gives it: a class, or an amount in the label's units.
+        """One prediction for each row, as `fedtier predict` gives it: a class, an amount, or 1 for an alarm.
 
         `rows` are a list of dicts or a DataFrame or, for images and arrays, an array or a tensor. Where a user's task
         leaves open what the outputs mean, a row's prediction is the model's output as a list.
         """
         spec = self.spec
-        if (isinstance(rows, list | tuple) and not rows) or getattr(rows, "shape", ())[:1] == (0,):
+        if _is_empty(rows):
             return []
         if spec.own_task and not has_preprocessing(spec):
             outputs = self.outputs(as_given(rows))
         else:
-            outputs = self.outputs_for(table_of(rows, spec) if spec.schema.features else tensor_table(rows, spec))
+            outputs = self.outputs_for(self._table(rows))
         if not self.is_prediction(outputs):
             return outputs.tolist()
         numbered = spec.classes and spec.classes == tuple(map(str, range(spec.outputs))) and not has_preprocessing(spec)
         return list((predicted_classes if numbered else predictions)(outputs, spec, self.threshold).tolist())
+
+    def scores(self, rows: Any) -> list[float]:
+        """For anomalies: each row's `score`, which is higher the less normal the row is."""
+        if not self.spec.anomaly:
+            raise InputError("only a model for anomalies gives scores. Call predict.")
+        if _is_empty(rows):
+            return []
+        return self.outputs_for(self._table(rows))[:, 0].tolist()
+
+    def _table(self, rows: Any) -> Table:
+        return table_of(rows, self.spec) if self.spec.schema.features else tensor_table(rows, self.spec)
 
     def outputs_for(self, table: Table) -> Tensor:
         if problems := misfits(table, self.spec, labelled=False):
@@ -134,6 +145,16 @@ def free_names(wanted: Iterable[str], present: Iterable[str], shown: Path) -> li
     return names
 
 
+def _is_empty(rows: Any) -> bool:
+    return (isinstance(rows, list | tuple) and not rows) or getattr(rows, "shape", ())[:1] == (0,)
+
+
+def stated(threshold: float | None) -> float:
+    if threshold is None:
+        raise InputError("this model has no threshold for alarms, as no rows were held out. Give --threshold T.")
+    return threshold
+
+
 def has_preprocessing(spec: TaskSpec) -> bool:
     """Whether the run read its rows from a table, images or an array of fractions, and not from a user's dataset."""
     return bool(spec.schema.features or spec.schema.scaling or spec.pixel_max)
@@ -146,7 +167,9 @@ def as_given(rows: Any) -> Tensor:
 
 
 def predictions(outputs: Tensor, spec: TaskSpec, threshold: float | None = None) -> np.ndarray:
-    """Classes as the user spelt them, or amounts in the label's units."""
+    """Classes as the user spelt them, amounts in the label's units, or 1 for an alarm and 0 for none."""
+    if spec.anomaly:
+        return (~(outputs[:, 0].double() < stated(threshold))).long().numpy()
     if spec.classes:
         return np.asarray(np.array(spec.classes, object)[predicted_classes(outputs, spec, threshold).numpy()])
     return (spec.centre + spec.scale * outputs[:, 0].double()).numpy()

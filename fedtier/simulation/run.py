@@ -54,8 +54,8 @@ def load(settings: Settings, folder: Path) -> Simulation:
 def prepare(settings: Settings, trial: Trial, origin: Origin) -> Simulation:
     plan = plan_for(settings, trial, origin)
     kind, spec = settings.attack.kind, plan.model.spec
-    if kind in IN_THE_ROWS and spec.own_task:
-        raise InputError(f"attack.kind = {kind!r} changes labels, which your own task may not have. Choose another.")
+    if kind in IN_THE_ROWS and (spec.own_task or spec.anomaly):
+        raise InputError(f"attack.kind = {kind!r} changes labels, which this task may not have. Choose another.")
     if kind == "backdoor":
         if not spec.classes or spec.integers:
             raise InputError("attack.kind = 'backdoor' needs classes, and inputs that are no tokens. Choose another.")

@@ -16,9 +16,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from fedtier.common.config.durations import seconds_in
+from fedtier.common.config.importing import names_code
 from fedtier.common.config.presets import (
     CHANGED_SINCE_RELEASE,
     DEMO,
+    FOR_ANOMALIES,
     NEED_PUBLIC_ROWS,
     PRESETS,
     RELEASED_BOLD_RATE,
@@ -158,10 +160,12 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
         if preset == "fedavgm":
             remedy = "is only an entry of `compare`. To run it, use preset fedavg with server.momentum = 0.7."
         problems.append(f"{places['preset']}: preset = {preset!r:.80} {remedy}")
-    values = preset_for(preset, given.get("client.optimizer")) | _displaced(given) | given
+    density = given.get("data.task") == "anomaly" and not names_code(str(given.get("model.source")))
+    suiting = FOR_ANOMALIES if density and given.get("client.optimizer") != "sgd" else {}
+    values = preset_for(preset, (suiting | given).get("client.optimizer")) | _displaced(given) | suiting | given
     test = given.get("data.test")
     own_rows = given.keys() & {"data.source", "data.label", "data.loader", "data.classes", "data.schema"}
-    if not own_rows and not isinstance(test, str) and test != 0:
+    if not own_rows and given.get("data.task") != "anomaly" and not isinstance(test, str) and test != 0:
         values["data.source"] = "digits"
     try:
         settings = _validated(values)
@@ -346,10 +350,23 @@ def conflicts(settings: Settings) -> Iterator[str]:
     if data.group and data.loader:
         yield "data.group names a column, and data.loader gives none. Remove it, and give data.test as a path."
     yield from _time_conflicts(data)
+    yield from _alarm_conflicts(settings)
     if data.image and data.image[0] not in (1, 3):
         yield f"data.image = {data.image} must begin with 1 channel for grey or 3 for colour."
     if settings.model.hidden is not None and ":" in settings.model.source:
         yield f"model.hidden has no effect on model.source = {settings.model.source!r}. Remove it."
+
+
+def _alarm_conflicts(settings: Settings) -> Iterator[str]:
+    data, model = settings.data, settings.model
+    if (data.alarms or data.finds_anomalies) and settings.client.holdout == 0 and data.public == 0:
+        yield "the threshold for alarms needs rows that are not trained on. Raise client.holdout or data.public."
+    if not data.finds_anomalies:
+        return
+    idle = [f"data.{key}" for key in ("horizon", "shares", "labels", "dirichlet", "loader") if getattr(data, key)]
+    idle += ["model.hidden"] * (model.hidden is not None) + ["model.source = 'cnn'"] * (model.source == "cnn")
+    if idle := idle + [f"the built-in {data.source}"] * (data.source in BUILT_IN):
+        yield f'{", ".join(idle)} cannot apply under data.task = "anomaly". Remove one or the other.'
 
 
 def _time_conflicts(data: Data) -> Iterator[str]:

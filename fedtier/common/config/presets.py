@@ -61,6 +61,10 @@ RELEASED_BOLD_RATE = 0.15  # which release 0.1 chose for large tables, and under
 _UNDER_ADAM = _sending("client", 0.5, 3, 4000) | _sending("edge", 1.0, 4, 8000) | _sending("server", 1.0, 4, 8000)
 
 
+# The spreads of the built-in model for anomalies differ a hundredfold, so that no one rate of SGD would suit it.
+FOR_ANOMALIES: Layer = {"client.optimizer": "adamw", "client.lr": 0.02, "client.batch": 128}
+
+
 def preset_for(name: str, optimizer: object) -> Layer:
     return PRESETS.get(name, {}) | (_UNDER_ADAM if name == "default" and optimizer == "adamw" else {})
 

@@ -40,8 +40,8 @@ class Data(Section):
     """`digits`, `fashion-mnist`, or a file, folder or glob. Unset: `digits`, unless `label` or `test` is set."""
     label: str | None = None
     """The column to predict. Unset: `label`."""
-    task: Literal["classification", "regression"] | Code | None = None
-    """`classification`, `regression`, or `module:Class` for a `fedtier.Task`. Unset: inferred, where that is clear."""
+    task: Literal["classification", "regression", "anomaly"] | Code | None = None
+    """`classification`, `regression`, `anomaly`, or `module:Class` for a `fedtier.Task`. Unset: inferred, if clear."""
     classes: Annotated[list[str | int | float], Field(max_length=10_000)] = Field(default_factory=list)
     """Every class of the label, as a list. Rows of any other are skipped. Unset: those that the rows show."""
     schema: str | None = None  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class Data(Section):
     horizon: Span | None = None
     """How far ahead of the window's end its label lies, in rows or as a duration. Unset: at its end."""
     alarms: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of normal rows that may raise an alarm, which sets the threshold stored with the model."""
+    """The share of normal rows that may raise an alarm, which sets the threshold. Unset: 0.01 for anomalies."""
     header: Annotated[int, Field(ge=1, le=10**6)] | None = None
     """The header's line in a text file, or its row in a sheet, counted from 1. Unset: it is found."""
     drop: Names = Field(default_factory=list)
@@ -138,7 +138,11 @@ class Data(Section):
         """What the label is, if `task` or `classes` says so."""
         if self.task == "regression":
             return "regression"
-        return "classification" if self.task == "classification" or self.classes else None
+        return "classification" if self.task in ("classification", "anomaly") or self.classes else None
+
+    @property
+    def finds_anomalies(self) -> bool:
+        return self.task == "anomaly"
 
     @property
     def asks_for_balance(self) -> bool:
@@ -287,7 +291,7 @@ class Client(Sender):
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
     holdout: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of its rows that a device only scores on. Unset: 0.2 for personal models or with no test rows; else 0."""
+    """Share of its rows that a device only scores on. Unset: 0.2 for personal models, alarms or no test; else 0."""
     local: Names = Field(default_factory=list)
     """Globs of the parameters and buffers that never leave the device, as a list."""
     personalise: bool = False

@@ -14,7 +14,8 @@ from fedtier.common.config.importing import imported, names_code, not_here
 from fedtier.common.config.settings import Architecture
 from fedtier.common.errors import InputError
 from fedtier.common.model.window_net import Changes, WindowNet
-from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.runtime.seeds import Stream, derive, generator
+from fedtier.common.task.anomaly import Density
 from fedtier.common.task.spec import TaskSpec
 
 Factory = Callable[..., nn.Module]  # takes the shape of one input and the number of outputs, or nothing
@@ -66,6 +67,8 @@ def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | 
     with Stream(derive(seed, "initial weights")):
         if own:
             return _call(own, spec)
+        if spec.anomaly and architecture.source == "mlp":
+            return Density(spec, generator(seed, "modes"))
         built_in = {"mlp": mlp, "cnn": cnn}.get(architecture.source)
         if built_in is None:
             raise not_here("model.source", architecture.source)
@@ -87,7 +90,8 @@ def build(architecture: Architecture, spec: TaskSpec, seed: int, own: Factory | 
 def _call(own: Factory, spec: TaskSpec) -> nn.Module:
     remedy = "It must take (shape of one input, outputs), or nothing, and return a torch.nn.Module."
     try:
-        module = own(spec.shape, spec.outputs) if inspect.signature(own).parameters else own()
+        outputs = math.prod(spec.shape) if spec.anomaly else spec.outputs
+        module = own(spec.shape, outputs) if inspect.signature(own).parameters else own()
     except Exception as error:
         raise InputError(f"model.source: the function raised {error!r}. {remedy}") from error
     if not isinstance(module, nn.Module):

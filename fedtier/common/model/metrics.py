@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,17 +16,22 @@ from fedtier.common.model.outputs import outputs_of
 from fedtier.common.runtime.hardware import CPU
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.runtime.threads import in_groups
+from fedtier.common.task.anomaly import FAULT, NORMAL, anomaly_scores
 from fedtier.common.task.datasets import pairs_in_parts
 from fedtier.common.task.examples import Indices, Rows, in_batches
+from fedtier.common.task.ranking import Scored
 from fedtier.common.task.supervised import Metrics
 
 SCORED_ROWS = 32  # in one batch under a user's task, whose need for memory is unknown
 GPU_FACTOR = 8
+ANOMALY_ROWS = 1024
 
 T = TypeVar("T")
 
 
 def scoring_batches(model: Model, rows: Rows) -> list[Indices]:
+    if model.spec.anomaly:
+        return in_batches(rows, max(SCORED_ROWS, min(ANOMALY_ROWS, model.spec.block_rows // 32)))
     return in_batches(rows, SCORED_ROWS if model.device == CPU else GPU_FACTOR * SCORED_ROWS)
 
 
@@ -66,9 +73,26 @@ def outputs_and_labels(model: Model, weights: Weights, rows: Rows) -> tuple[Tens
     return (torch.cat(outputs), torch.cat(labels)) if len(outputs) > 1 else (outputs[0], labels[0])
 
 
-def evaluate(model: Model, weights: Weights, rows: Rows) -> Metrics:
-    """The `metrics` of a run's summary and history."""
+def anomalies_in(model: Model, weights: Weights, rows: Rows) -> tuple[Tensor, Scored]:
+    """Each row's loss, and its score."""
+
+    def score(module: nn.Module, numbers: Indices) -> Tensor:
+        batch = model.batch(rows, numbers)
+        return torch.stack([model.task.loss(module, batch), anomaly_scores(module, batch[0])]).cpu()
+
+    found = in_groups(lambda some: over_batches(model, weights, some, score), scoring_batches(model, rows))
+    (losses, scores), y = torch.cat(found, 1), rows.y.numpy()
+    return losses, Scored(scores.double().numpy(), y == FAULT, y == NORMAL)
+
+
+def evaluate(model: Model, weights: Weights, rows: Rows, threshold: float | np.ndarray | None = None) -> Metrics:
+    """The `metrics` of a run's summary and history. Anomalies may have a `threshold` for each row."""
+    if model.spec.anomaly:
+        losses, scored = anomalies_in(model, weights, rows)
+        shares = {} if threshold is None else scored.shares_of(~(scored.scores < threshold))
+        return {"loss": float(losses.double().mean()), **scored.ranking.areas(), **shares}
     if task := model.supervised:
+        task = task if threshold is None else replace(task, threshold=float(threshold))
         outputs, y = outputs_and_labels(model, weights, rows)
         return {"loss": float(task.losses(outputs, y).mean()), **task.summary(outputs, y)}
     return {name: float(values.double().mean()) for name, values in row_metrics(model, weights, rows).items()}

@@ -19,6 +19,7 @@ from fedtier.common.model.traits import Traits, observe
 from fedtier.common.model.trial_step import trial_failure, trial_step
 from fedtier.common.runtime.hardware import CPU, moved_to, processor
 from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.task.anomaly import Anomaly
 from fedtier.common.task.examples import Examples, Indices, Rows, Windows, in_batches
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import Supervised, built_in_task
@@ -52,13 +53,16 @@ class Model:
         traits: Traits | None = None,
         device: torch.device | None = None,
     ) -> None:
-        self.spec, self.task, self.device = spec, task or built_in_task(spec), device or processor()
+        self.task = task or (Anomaly() if spec.anomaly else built_in_task(spec))
+        self.spec, self.device = spec, device or processor()
         self.supervised = self.task if isinstance(self.task, Supervised) else None
-        self.module = in_its_precision(module, own_task=not self.supervised).to(self.device)
+        self.module = in_its_precision(module, own_task=not (self.supervised or spec.anomaly)).to(self.device)
         if self.supervised:
             with Stream(derive(seed, "lazy layers")):
                 self._check_outputs()
             sample = Examples(self._zeros(2), torch.zeros(2, dtype=torch.int64 if spec.classes else None))
+        elif spec.anomaly:
+            sample = Examples(self._zeros(2), torch.zeros(2))
         elif any(map(nn.parameter.is_lazy, self.module.parameters())):
             raise InputError("the model has lazy layers whose sizes are not known yet. Call it once on a batch first.")
         self.layout = Layout.of(self.module, train)

@@ -1,4 +1,4 @@
-"""What a supervised model puts out on any number of rows, under one set of weights or several."""
+"""What a built-in task's model puts out on any number of rows, under one set of weights or several."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,6 +13,7 @@ from fedtier.common.model.model import Model
 from fedtier.common.runtime.hardware import CPU, memory_budget
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import each, in_groups
+from fedtier.common.task.anomaly import anomaly_scores
 from fedtier.common.training.batched.grouping import footprint
 
 SCORING_VALUES = 1 << 20  # activations per forward pass on the CPU, which keeps them in its cache
@@ -56,6 +57,7 @@ def _one_by_one(model: Model, weights: Weights, parts: Sequence[Part]) -> list[N
     with model.replica(weights, training=False) as replica:
         for x, found in parts:
             with Stream(0) if model.traits.random_when_scoring else nullcontext():
-                outputs = replica.module(model.inputs(x).clone())  # the rows are shared, and it may work in place
+                inputs = model.inputs(x).clone()  # the rows are shared, and it may work in place
+                outputs = anomaly_scores(replica.module, inputs) if model.spec.anomaly else replica.module(inputs)
             found.copy_(outputs.reshape(len(x), model.spec.outputs).T)
     return []

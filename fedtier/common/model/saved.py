@@ -1,6 +1,7 @@
 """model.safetensors: a plain `state_dict`, with what it takes to use it in the file's own header."""
 
 import hashlib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -86,7 +87,8 @@ def saved_model(
     Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
     """
     spec = model.spec
-    is_new = spec.own_task or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new or threshold is not None
+    is_new = spec.own_task or spec.anomaly or spec.raw_bytes or spec.unlabelled_public or spec.schema.is_new
+    is_new = is_new or threshold is not None
     card = Card(FORMAT if is_new or partial else 1, architecture.source, architecture.hidden, spec, threshold, partial)
     tensors, text = model.state_dict(weights), msgspec.json.encode(card).decode()
     if like and hashlib.sha256(bare := safetensors.torch.save(tensors, {"fedtier": text})).hexdigest().startswith(like):
@@ -128,6 +130,10 @@ class Saved:
         """With the user's threshold, if they give one, in place of the stored one."""
         if threshold is None:
             return self
+        if self.spec.anomaly and not math.isfinite(threshold):
+            raise InputError(f"the threshold {threshold} is no score. Give a finite number.")
+        if self.spec.anomaly:
+            return replace(self, threshold=threshold)
         if len(self.spec.classes) != 2:
             raise InputError(
                 "a threshold needs a model of two classes or of anomalies, and this is neither. Leave it out."

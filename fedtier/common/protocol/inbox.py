@@ -28,6 +28,7 @@ class TrainInstruction:
     unused: Unused | None = None
     lr_factor: float = 1.0
     query: Query | None = None
+    threshold: float | None = None
 
 
 class Inbox:
@@ -67,6 +68,7 @@ class Inbox:
             request.unused,
             request.lr_factor,
             request.query,
+            request.threshold,
         )
 
     def _set_up(self, request: Request) -> RunSetup | Reply:

@@ -70,6 +70,7 @@ class Request(Wire, frozen=True):
     lr_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # where the schedule stands
     query: Query | None = None
     question: bytes = b""  # what a query needs, apart from a model
+    threshold: float | None = None  # with `final`: for alarms, as the RUN's model file has it
 
 
 class Lack(StrEnum):

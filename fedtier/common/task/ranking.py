@@ -6,7 +6,7 @@ Every row counts by itself: finding one row of a long fault earns nothing for it
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ ROC_AUC, PR_AUC = "roc_auc", "pr_auc"
 BINS_PER_UNIT, LAST_BIN = 32, 512  # of asinh(score), so a bin is 0.03 wide near 0, and 3% wide far from it
 CURVE_POINTS = 100
 # Names that tell which of two classes is the positive one.
-_NEGATIVE = {
+NEGATIVE_NAMES = {
     "0", "-1", "false", "f", "no", "n", "negative", "neg", "none", "absent", "off",
     "normal", "nominal", "ok", "good", "healthy", "benign", "pass", "ham",
 }  # fmt: skip
@@ -33,7 +33,7 @@ Histogram = Mapping[int, float]  # rows by bin
 def positive_class(spec: TaskSpec) -> int:
     """Of two: the one whose name says so, or else the rarer one, or else the second."""
     names = [name.strip().casefold() for name in spec.schema.levels or spec.classes]
-    first, second = ((name in _POSITIVE) - (name in _NEGATIVE) for name in names)
+    first, second = ((name in _POSITIVE) - (name in NEGATIVE_NAMES) for name in names)
     if first != second and sorted(names) != ["f", "m"]:
         return int(second > first)
     shares = spec.shares or spec.prior
@@ -108,3 +108,21 @@ class Ranking:
         found = self.positives.cumsum()
         at = np.unique(np.searchsorted(found, np.linspace(0, found[-1], CURVE_POINTS + 1)[1:]))
         return list(zip((found[at] / found[-1]).tolist(), self._precisions()[at].tolist(), strict=True))
+
+
+class Scored(NamedTuple):
+    """Each row's score, and two masks. A row without a label is in neither."""
+
+    scores: np.ndarray
+    positive: np.ndarray
+    negative: np.ndarray
+
+    @property
+    def ranking(self) -> Ranking:
+        known = self.positive | self.negative
+        return Ranking.of(self.scores[known], self.positive[known])
+
+    def shares_of(self, alarms: np.ndarray) -> dict[str, float]:
+        """Of all the rows, the normal ones and the positive ones: the share that raises an alarm."""
+        kinds = {"alarms": alarms, "false_alarms": alarms[self.negative], "detected": alarms[self.positive]}
+        return {name: float(raised.mean()) for name, raised in kinds.items() if len(raised)}

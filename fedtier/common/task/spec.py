@@ -33,6 +33,7 @@ class TaskSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     own_task: bool = False  # a `Task` of the user's gives the loss
     label_width: int = 1  # values in one label, under such a task
     unlabelled_public: bool = False  # the public rows are all in the shared pool, and their `y` means nothing
+    anomaly: bool = False  # the model learns what is normal. `schema.levels` may have the label's normal value
 
     @property
     def outputs(self) -> int:

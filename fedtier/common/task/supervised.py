@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedtier.common.task.ranking import Ranking, log_odds, positive_class, predicted_classes
+from fedtier.common.task.ranking import Scored, log_odds, positive_class, predicted_classes
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.task import Task
 
@@ -115,14 +115,19 @@ class Classification(Supervised):
         return {
             "accuracy": sum(hits) / len(y),
             "balanced_accuracy": sum(recall.values()) / len(recall),
-            **(Ranking.of(*self.ranked(outputs, y)).areas() if len(classes) == 2 else {}),
+            **(self._alarms(outputs, y, predicted) if len(classes) == 2 else {}),
             "recall": recall,
             "precision": {name: hit / max(1, count) for name, hit, count in zip(classes, hits, claimed, strict=True)},
         }
 
-    def ranked(self, outputs: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """For two classes: each row's score, and whether the row is positive."""
-        return log_odds(outputs, self.spec).numpy(), y.numpy() == positive_class(self.spec)
+    def ranked(self, outputs: Tensor, y: Tensor) -> Scored:
+        """For two classes."""
+        positive = y.numpy() == positive_class(self.spec)
+        return Scored(log_odds(outputs, self.spec).numpy(), positive, ~positive)
+
+    def _alarms(self, outputs: Tensor, y: Tensor, predicted: Tensor) -> Metrics:
+        scored, alarms = self.ranked(outputs, y), predicted.numpy() == positive_class(self.spec)
+        return scored.ranking.areas() | ({} if self.threshold is None else scored.shares_of(alarms))
 
     def guessing_loss(self, y: Tensor) -> float:
         return math.log(self.spec.outputs)
@@ -190,5 +195,5 @@ class Regression(Supervised):
         return outputs.sub_(((outputs - y) @ shares).unsqueeze(2))
 
 
-def built_in_task(spec: TaskSpec, threshold: float | None = None) -> Supervised:
-    return Classification(spec, threshold=threshold) if spec.classes else Regression(spec)
+def built_in_task(spec: TaskSpec) -> Supervised:
+    return Classification(spec) if spec.classes else Regression(spec)

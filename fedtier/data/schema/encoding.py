@@ -22,6 +22,7 @@ from fedtier.data.schema.outliers import IN_LABELS, Amounts, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.stacking import take
 from fedtier.data.table import Column, Reading, Table, key
+from fedtier.data.unlabelled import faults_in
 
 log = logging.getLogger(__name__)
 _STRAY = re.compile(r"""[\s;:!?*'"`’“”()\[\]_]|[.,/](?!\d)|(?<=[^\W\d])[-.,/](?=\w)""")
@@ -34,7 +35,7 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
     spelt = {key(feature.name) for feature in schema.features if feature.kind == "category"}
     scaling, shape = schema.scaling, spec.shape
     image = (shape[0], shape[1], shape[2]) if (spec.pixel_max or scaling) and len(shape) == 3 else None
-    spelt |= {key(schema.label)} if spec.classes else set()
+    spelt |= {key(schema.label)} if spec.classes or spec.anomaly else set()
     owners = frozenset(map(key, schema.timing.owners if schema.timing else ()))
     return Reading(
         schema.missing,
@@ -57,7 +58,7 @@ def reading_for(spec: TaskSpec, *, growing: bool = False) -> Reading:
 def misfits(table: Table, spec: TaskSpec, *, labelled: bool = True) -> list[str]:
     """Every reason why the table cannot be used."""
     wanted = list(spec.schema.features)
-    if labelled:
+    if labelled and not spec.anomaly:
         wanted.append(Feature(spec.schema.label, "category" if spec.classes else "number"))
     problems = list(_tensor_misfits(table, spec)) if not spec.schema.features else []
     if absent := [feature.name for feature in wanted if key(feature.name) not in table.columns]:
@@ -122,11 +123,13 @@ def _tensor_misfits(table: Table, spec: TaskSpec) -> Iterator[str]:
 
 def class_keys(spec: TaskSpec) -> Sequence[str]:
     """What the classes are matched by."""
-    return spec.schema.levels or list(map(loosely, spec.classes))
+    return () if spec.anomaly else spec.schema.levels or list(map(loosely, spec.classes))
 
 
 def label_values(table: Table, spec: TaskSpec) -> tuple[Tensor, npt.NDArray[np.bool_]]:
     """`Examples.y` for every row, and which rows have a label to use."""
+    if spec.anomaly:
+        return faults_in(table, spec.schema), np.ones(table.rows, bool)
     column = table.columns[key(spec.schema.label)]
     if spec.classes:
         codes = look_up(column, class_keys(spec))
@@ -136,6 +139,8 @@ def label_values(table: Table, spec: TaskSpec) -> tuple[Tensor, npt.NDArray[np.b
 
 def labels(table: Table, spec: TaskSpec, where: str) -> tuple[Tensor, npt.NDArray[np.bool_]]:
     """The same, with the other rows counted in the log."""
+    if spec.anomaly:
+        return label_values(table, spec)
     column, (y, usable) = table.columns[key(spec.schema.label)], label_values(table, spec)
     if spec.classes:
         absent, unseen = y.numpy() == MISSING, y.numpy() == UNSEEN
@@ -203,7 +208,7 @@ def _wild(y: np.ndarray) -> np.ndarray:
 def tamed(rows: Examples, table: Table, spec: TaskSpec) -> Examples:
     """Rows of `table` to train on, with wild amounts clipped: one would outweigh all others in the squared error."""
     y = rows.y.numpy()
-    if spec.classes or table.columns[key(spec.schema.label)].released:
+    if spec.classes or spec.anomaly or table.columns[key(spec.schema.label)].released:
         return rows
     if len(y) > LARGE:  # as a deployed device does with its snapshot
         (amounts := Amounts()).add(y)

@@ -34,6 +34,7 @@ from fedtier.data.schema.levels import column_of, levels_of
 from fedtier.data.schema.personal import FEWEST_ROWS
 from fedtier.data.table import Column, key
 from fedtier.data.timing import Pace, joint_pace, with_timing
+from fedtier.data.unlabelled import normal_levels
 
 log = logging.getLogger(__name__)
 ARRAY = " array"  # no column's key begins with a space
@@ -213,7 +214,9 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
         raise InputError(f"no device has described rows with the label {label_name(settings)!r}. Check data.label.")
     tally, label = fleet.columns[name], _column(name, fleet.columns[name])
     classes, levels, centre, scale = tuple[str, ...](), tuple[str, ...](), 0.0, 1.0
-    if not _is_regression(tally, label, settings):
+    if settings.finds_anomalies:
+        levels = normal_levels(settings)
+    elif not _is_regression(tally, label, settings):
         classes, levels = class_names(settings, lambda: _classes(tally, label, devices))
         warn_of_twins(label.name, classes)
     elif moments := _moments(tally, devices):
@@ -241,5 +244,7 @@ def spec_of_fleet(fleet: Description, settings: Data) -> TaskSpec:
         shape, pixel_max, ids, scaling = (sum(feature.width for feature in features),), None, False, None
     named_by_fleet = bool(classes) and not settings.classes
     schema = schema_of(columns, tuple(features), scaling, levels, settings, fleet_classes=named_by_fleet)
-    spec = TaskSpec(shape, classes, pixel_max, ids, schema=schema, centre=centre, scale=scale)
+    spec = TaskSpec(
+        shape, classes, pixel_max, ids, schema=schema, centre=centre, scale=scale, anomaly=settings.finds_anomalies
+    )
     return with_timing(spec, settings, _pace(tally))

@@ -25,6 +25,7 @@ from fedtier.data.schema.notation import stated, to_save
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS, counts_of, why_personal, words_of
 from fedtier.data.table import Column, Table, key
+from fedtier.data.unlabelled import normal_levels
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def task_kind(label: Column, settings: Data) -> Literal["classification", "regre
 def raw_labels(table: Table, settings: Data, start: TaskSpec | None) -> tuple[Tensor, Indices]:
     """The labels before any schema, for cutting class-wise, and the rows that have one."""
     column = table.columns[key(label_name(settings))]
-    if start.classes if start else task_kind(column, settings) == "classification":
+    if start.classes or start.anomaly if start else task_kind(column, settings) == "classification":
         codes = levels_of(column).codes
         rows = np.flatnonzero(codes >= 0)
         y = torch.from_numpy(codes[rows].astype(np.int64))
@@ -242,14 +243,16 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
     classes: tuple[str, ...] = ()
     levels: tuple[str, ...] = ()
     centre, scale = 0.0, 1.0
-    if regression:
+    if settings.finds_anomalies:
+        levels = normal_levels(settings)
+    elif regression:
         amounts = _usual_numbers(label, IN_LABELS)
         centre, scale = float(amounts.mean()), float(amounts.std()) or 1.0
     else:
         found = levels_of(label)
         classes, levels = class_names(settings, lambda: (found.keys, found.spellings))
         warn_of_twins(label.name, classes)
-    if not regression and not 2 <= len(classes) <= MOST_CLASSES:
+    if not regression and not settings.finds_anomalies and not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"data.label: {label.name!r} has {len(classes)} classes in the public rows, not 2 to {MOST_CLASSES:,}. "
             "Check the column and data.task, give more public rows, or set data.classes."
@@ -267,19 +270,33 @@ def infer_spec(public: Table, settings: Data, regression: bool, usual: Usual | N
             scaling = _scaling(tensor, settings)
     columns = [label, *(public.columns[key(feature.name)] for feature in features)]
     schema = schema_of(columns, features, scaling, levels, settings)
-    return TaskSpec(shape, classes, pixel_max, public.has_ids, schema=schema, centre=centre, scale=scale)
+    return TaskSpec(
+        shape,
+        classes,
+        pixel_max,
+        public.has_ids,
+        schema=schema,
+        centre=centre,
+        scale=scale,
+        anomaly=settings.finds_anomalies,
+    )
 
 
 def taken_over(start: TaskSpec, settings: Data) -> TaskSpec:
     """An earlier run's task, which learns how the new files spell things: devices and `predict` read by it alone."""
     schema, problems = start.schema, []
     origin = "model.start" if settings.schema is None else "data.schema"
-    kind = "classification" if start.classes else "regression"
+    kind = "anomaly" if start.anomaly else "classification" if start.classes else "regression"
+    wanted = "anomaly" if settings.finds_anomalies else settings.kind
     if key(label_name(settings)) != key(schema.label):
         problems.append(f"{origin} predicts {schema.label!r}, not {label_name(settings)!r}. Set data.label to it.")
-    if settings.kind not in (None, kind):
-        problems.append(f"{origin} was trained for {kind}, not {settings.kind}. Remove it, or data.task.")
-    if settings.classes and {level(str(name)) for name in settings.classes} != set(class_keys(start)):
+    if wanted not in (None, kind):
+        problems.append(f"{origin} was trained for {kind}, not {wanted}. Remove it, or data.task.")
+    elif start.anomaly and not wanted:
+        problems.append(f'{origin} was trained for anomalies. Set data.task = "anomaly".')
+    if settings.classes and start.anomaly:
+        schema = msgspec.structs.replace(schema, levels=normal_levels(settings))
+    elif settings.classes and {level(str(name)) for name in settings.classes} != set(class_keys(start)):
         problems.append(f"{origin} has other classes than data.classes. Remove one.")
     if settings.integers not in (None, taken := "ids" if start.integers or start.raw_bytes else "amounts"):
         problems.append(f"{origin} takes {taken}, not {settings.integers}. Remove it, or data.integers.")

@@ -28,6 +28,7 @@ from fedtier.data.snapshots.index import CELLS, DEVICE, GROUP, LABEL, TIME, Inde
 from fedtier.data.splits.subjects import with_group
 from fedtier.data.streaming import Stream
 from fedtier.data.table import Floats, Table, key
+from fedtier.data.unlabelled import blinded
 from fedtier.data.windows import seconds, values_of
 
 log = logging.getLogger(__name__)
@@ -100,16 +101,14 @@ def _put(file: IO[bytes], values: Matrix) -> Span:
 def _sorted(scratch: Path, spec: TaskSpec, group: str, pieces: Iterable[Table]) -> _Sorted:
     schema, timing = spec.schema, spec.schema.timing
     column, owners = (key(timing.column), list(map(key, timing.owners))) if timing else ("", [])
-    excerpting, blocks, skipped = (
-        Excerpting(Data(label=schema.label, window=len(timing.lags) or None if timing else None)),
-        [],
-        dict[str, tuple[int, str]](),
-    )
+    window = len(timing.lags) or None if timing else None
+    data = Data(label=schema.label, window=window, task="anomaly" if spec.anomaly else None)
+    excerpting, blocks, skipped = Excerpting(data), [], dict[str, tuple[int, str]]()
     done, timed = 0, False
     with writing(scratch), scratch.open("wb") as file:
         for piece in pieces:
             check_no_class_is_lost(fitting([piece], spec), spec)
-            excerpting.add(piece)
+            excerpting.add(blinded(piece, data))
             y, usable = label_values(piece, spec)
             numbers = np.arange(done, done + piece.rows)
             timed = timed if done else column in piece.columns
@@ -176,8 +175,8 @@ def _written(file: IO[bytes], merged: Iterable[Matrix], spec: TaskSpec) -> list[
             part.first_times.append(float(time[0]))
             part.first_moments.append(float(moments[0]))
             amounts.add(block[LABEL])
-        part.bounds = part.bounds if spec.classes else amounts.bounds()
-        if not spec.classes and part.rows > LARGE and (wild := amounts.wild()):
+        part.bounds = part.bounds if spec.classes or spec.anomaly else amounts.bounds()
+        if not (spec.classes or spec.anomaly) and part.rows > LARGE and (wild := amounts.wild()):
             log.warning(
                 "%d labels in column %r lie far from all others. Correct them if they are slips, or list a code for no "
                 "value in data.missing", wild, spec.schema.label,

@@ -101,15 +101,16 @@ class OurChildren:
     def begin(self, round_id: RoundId, weights: Weights, lr_factor: float) -> None:
         self._round_id, self._lr_factor, self._requests = round_id, lr_factor, {}
         self._final, self._file = False, ""
+        self._threshold: float | None = None
         if not self.way_down or not self.feed.tip:
             self.feed.follow(b"", (), digest_of_weights(weights), weights)
         elif self.feed.anchor == self.feed.tip:
             self.feed.resume(weights)
 
-    def prepare_delivery(self, final: Final, weights: Weights) -> None:
+    def prepare_delivery(self, final: Final, weights: Weights, threshold: float | None) -> None:
         """Have the children keep `weights` as the run's model."""
         self.begin(RoundId(final.rounds), weights, 1.0)
-        self._final, self._file = True, final.file
+        self._final, self._file, self._threshold = True, final.file, threshold
 
     def for_query(
         self, query: Query, round_id: RoundId, weights: Weights, base: bytes, changes: Sequence[bytes]
@@ -145,6 +146,7 @@ class OurChildren:
                 self._file,
                 self._lr_factor,
                 self._query,
+                threshold=self._threshold,
             )
             self._requests[needs] = record(pack(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.

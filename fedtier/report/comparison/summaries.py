@@ -37,7 +37,9 @@ class Comparison:
 
     @property
     def sites(self) -> list[str]:
-        return list(dict.fromkeys(site for summary in self.summaries for site in summary["sites"]))
+        """Without those that lack the measure, as a site with no fault lacks a ROC AUC."""
+        found = (pair for summary in self.summaries for pair in summary["sites"].items())
+        return list(dict.fromkeys(site for site, part in found if self.measure.key in part["metrics"]))
 
     @property
     def links(self) -> list[str]:

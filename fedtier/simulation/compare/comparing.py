@@ -69,10 +69,10 @@ def compare(
     if settings.data.test == 0:  # every entry is scored on the same rows
         settings = with_data(settings, test=None)
     trial = origin.trial(settings)
-    if not trial.spec.schema.features or origin.own.task:
+    if not trial.spec.schema.features or origin.own.task or trial.spec.anomaly:
         names = [name for name in names if name != TREES]
     if not names:
-        raise InputError(f"--only: {TREES} needs a table under a built-in task. Choose another entry.")
+        raise InputError(f"--only: {TREES} needs a table, and classification or regression. Choose another entry.")
     possible = _possible(names, settings, trial, origin)
     first = prepare(settings if _has_public(trial) else with_method(settings, "fedavg"), trial, origin)
     if first.plan.partial:

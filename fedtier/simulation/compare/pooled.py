@@ -31,9 +31,10 @@ def _everything(simulation: Simulation) -> Rows:
 
 
 def _parted(simulation: Simulation) -> tuple[Rows, Rows]:
-    """Rows to train on and to validate on. Each device holds out as it does in a run, so groups stay whole."""
+    """Rows to train on and to validate on. Each device holds out as in a run: whole groups, or its last rows."""
     settings = with_values(simulation.plan.settings, {"client.holdout": VALIDATION})
-    parts = [divided(rows, settings, name) for name, rows in simulation.trial.devices.items()]
+    timed = bool(simulation.trial.spec.schema.timing) or settings.data.split == "last"
+    parts = [divided(rows, settings, name, timed=timed) for name, rows in simulation.trial.devices.items()]
     training = joined([*simulation.trial.pools.parts, *(part.training for part in parts)])
     return training, joined([rows for part in parts for rows in (part.steering, part.reported)])
 
@@ -67,7 +68,7 @@ def pooled_weights(simulation: Simulation, name: str) -> Weights:
 
 def boosted_trees(simulation: Simulation) -> Callable[[Rows], Metrics]:
     """Histogram gradient boosting on the model's own inputs and class weights. The result scores any rows."""
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+    from sklearn import ensemble  # type: ignore[import-untyped]
 
     spec, task, seed = simulation.plan.model.spec, simulation.plan.model.supervised, simulation.plan.settings.seed
     assert task, "only the built-in tasks have a label to boost"
@@ -86,7 +87,7 @@ def boosted_trees(simulation: Simulation) -> Callable[[Rows], Metrics]:
         shares[:, trees.classes_] = trees.predict_proba(x)[:, : len(trees.classes_)]
         return torch.from_numpy(np.log(shares + 1e-12))
 
-    kind = HistGradientBoostingClassifier if spec.classes else HistGradientBoostingRegressor
+    kind = ensemble.HistGradientBoostingClassifier if spec.classes else ensemble.HistGradientBoostingRegressor
     untrained = kind(early_stopping=False, warm_start=True, random_state=seed % 2**32)
     training, validation = _parted(simulation)
     if len(validation) >= FEWEST_VALIDATED:

@@ -1,0 +1,72 @@
+"""The server's part in alarms: the thresholds, what they raise on the test rows, and the curve for the page."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedtier.common.compression.update import Weights
+from fedtier.common.model.alarms import alarm_share, histograms, scores_of, threshold_from
+from fedtier.common.model.metrics import evaluate
+from fedtier.common.protocol.scores import Parts, reported
+from fedtier.common.storage.details import Curve
+from fedtier.common.task.examples import joined
+from fedtier.common.task.ranking import positive_class
+from fedtier.common.task.sums import FEWEST_ROWS, Sums, added, pooled
+from fedtier.common.task.supervised import Metrics
+from fedtier.server.device_scores import FleetScores
+from fedtier.server.folder import RunFolder
+from fedtier.server.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    fleet: float  # which is stored with the run's model
+    devices: Mapping[str, float] = field(default_factory=dict)  # of those that have rows enough for their own
+
+
+def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> Thresholds | None:
+    """From the devices' held-out rows or, if they have none, from the public rows that no node trains on."""
+    if not (share := alarm_share(plan.settings)):
+        return None
+
+    def held_out(parts: Parts) -> list[Sums]:
+        return [sums for sums in (parts.steering, None if plan.has_device_tests else parts.reported) if sums]
+
+    spec, final = plan.model.spec, scores.final if scores else {}
+    devices = {name: added(parts) for name, one in final.items() if (parts := held_out(one.shared))}
+    fleet = threshold_from([pooled(devices)], spec, share)
+    if fleet is None and len(held := joined([plan.pools.edge_held, plan.pools.server_held])):
+        scored = scores_of(plan.model, weights, held)
+        fleet = threshold_from([scored and Sums(len(held), {}, {}, histograms(scored))], spec, share)
+    if fleet is None:
+        log.warning("no rows were held out, so the model has no threshold. Raise client.holdout, or give data.public")
+        return None
+    own = {name: threshold_from([sums], spec, share, own=True) for name, sums in devices.items() if spec.anomaly}
+    return Thresholds(fleet, {name: threshold for name, threshold in sorted(own.items()) if threshold is not None})
+
+
+def tested_under(thresholds: Thresholds, plan: Plan, weights: Weights) -> Metrics:
+    """Each test row is held against its device's threshold, where both are known."""
+    each = np.full(len(plan.test), thresholds.fleet)
+    for name, rows in plan.test_owners.items():
+        each[rows] = thresholds.devices.get(name, thresholds.fleet)
+    return evaluate(plan.model, weights, plan.test, each if thresholds.devices else thresholds.fleet)
+
+
+def note_curve(plan: Plan, folder: RunFolder, weights: Weights, scores: FleetScores | None) -> None:
+    """On the rows that the run's `metrics` are of."""
+    spec = plan.model.spec
+    if len(plan.test) and (scored := scores_of(plan.model, weights, plan.test)):
+        ranking, fewest = scored.ranking, 1
+    elif not len(plan.test) and scores and (total := pooled(reported(scores.final, "shared"))):
+        ranking, fewest = total.ranking, FEWEST_ROWS
+    else:
+        return
+    if ranking.areas(fewest):
+        share = float(ranking.positives.sum() / (ranking.positives + ranking.negatives).sum())
+        positive = "anomaly" if spec.anomaly else spec.classes[positive_class(spec)]
+        folder.note(curve=Curve(positive, share, ranking.curve()))
