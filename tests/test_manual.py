@@ -16,6 +16,7 @@ from tests.ward import rows_of, succeed
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+LOGS_TUTORIAL = ROOT / "docs" / "tutorial-logs.md"
 SHORTER = {"simulate": ["--set", "server.rounds=1"], "compare": ["--set", "server.rounds=1", "--seeds", "1"]}
 PLACEHOLDER = re.compile(r"\[-|\b(CONFIG|RUN|DIR)\b")
 # These wait for other machines, a download or Ray. The tests of deployment and of the engine run their like.
@@ -78,7 +79,9 @@ def quick(page):
     return [line for line in commands(page) if not ELSEWHERE.search(line)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL and quick(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in (TUTORIAL, LOGS_TUTORIAL) and quick(page)], ids=lambda p: p.name
+)
 def test_the_quick_commands_of_a_page_succeed(cli, page):
     """A page that speaks of the ward goes on from the tutorial's first steps, unless it takes them itself."""
     lines = quick(page)

@@ -8,11 +8,17 @@ import typer
 from fedtier.cli.options import Overrides
 
 
-def sample(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")] = Path()) -> None:
-    """Write a made-up table to try the other commands on, and a few rows to predict."""
+def sample(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")] = Path(),
+    logs: Annotated[
+        bool, typer.Option("--logs", envvar="FEDTIER_LOGS", help="Write sensor logs in time, with no label, instead.")
+    ] = False,
+) -> None:
+    """Write a made-up table to try the other commands on, and some rows to predict."""
     from fedtier.onboarding.sample import write_sample
+    from fedtier.onboarding.sample_logs import write_logs
 
-    print("wrote {} and {}".format(*write_sample(folder)))
+    print("wrote {} and {}".format(*(write_logs if logs else write_sample)(folder)))
 
 
 def init(

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ ROWS, NEW_ROWS = 3000, 5
 WINGS = ("north", "south", "east")
 BEDS_PER_WING = 3
 DIETS = ("normal", "low salt", "liquid")
+Columns = dict[str, npt.NDArray[np.generic]]
 
 
-def ward(rows: int, rng: np.random.Generator) -> dict[str, npt.NDArray[np.generic]]:
+def ward(rows: int, rng: np.random.Generator) -> Columns:
     """The wings have patients of different ages, and what counts as a usual pulse depends on age."""
     bed = rng.integers(len(WINGS) * BEDS_PER_WING, size=rows)
     wing, diet = bed // BEDS_PER_WING, rng.integers(len(DIETS), size=rows)
@@ -39,10 +41,13 @@ def ward(rows: int, rng: np.random.Generator) -> dict[str, npt.NDArray[np.generi
 
 def write_sample(folder: Path) -> list[Path]:
     columns = ward(ROWS + NEW_ROWS, np.random.default_rng(0))
-    files = {
-        folder / LABELLED: {name: cells[:ROWS] for name, cells in columns.items()},
-        folder / UNLABELLED: {name: cells[ROWS:] for name, cells in columns.items() if name != "state"},
-    }
+    labelled = {name: cells[:ROWS] for name, cells in columns.items()}
+    new = {name: cells[ROWS:] for name, cells in columns.items() if name != "state"}
+    return write_tables(folder, {LABELLED: labelled, UNLABELLED: new})
+
+
+def write_tables(folder: Path, tables: Mapping[str, Columns]) -> list[Path]:
+    files = {folder / name: table for name, table in tables.items()}
     if present := [path for path in files if path.exists()]:
         raise InputError(*(f"{path} exists, and nothing is overwritten. Give another folder." for path in present))
     with writing(folder):
