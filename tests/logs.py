@@ -9,6 +9,7 @@ TASKS = {
     "classes": {"data.label": "state", "data.time": "", "data.group": ""},
     "groups": {"data.label": "state", "data.time": "", "data.group": "visit"},
     "amounts in time": {"data.label": "flow", "data.time": "time", "data.group": ""},
+    "anomalies": {"data.task": "anomaly", "data.label": "state", "data.classes": ["high"], "data.time": "time"},
     "windows": {"data.label": "state", "data.time": "time", "data.group": "", "data.window": 6},
     "forecast": {
         "data.label": "flow",

@@ -53,9 +53,10 @@ def describe_files(
     stream = Stream(source, reading, known=bool(known))
 
     def checked(piece: Table) -> Table:
+        piece = blinded(piece, named)
         if not known:
             _check_label(piece, settings)
-        return blinded(fitting([piece], known) if known else piece, settings)
+        return fitting([piece], known) if known else piece
 
     named = settings.model_copy(update={"label": known.schema.label}) if known else settings
     found = stream.fold(lambda pieces: excerpts_of(map(checked, pieces), named))
@@ -72,8 +73,8 @@ def describe_files(
 
 def describe(table: Table, settings: Data) -> Description:
     """One device's labelled rows."""
-    _check_label(table, settings)
-    return _describe(excerpts_of([blinded(table, settings)], settings), settings)
+    _check_label(table := blinded(table, settings), settings)
+    return _describe(excerpts_of([table], settings), settings)
 
 
 def _check_label(table: Table, settings: Data) -> None:

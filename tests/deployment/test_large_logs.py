@@ -6,7 +6,7 @@ from tests.deployment.test_no_rows_at_the_centre import simulated, start
 from tests.logs import LOW_LIMITS, TASKS, lines, write_log
 
 
-@pytest.mark.parametrize("task", ["groups", "amounts in time", "forecast"])
+@pytest.mark.parametrize("task", ["groups", "amounts in time", "forecast", "anomalies"])
 def test_devices_with_large_logs_that_are_killed_train_what_a_simulation_does(tmp_path, monkeypatch, task):
     files = [write_log(tmp_path / "rows" / f"device-{number}.csv", lines(4000, number)) for number in range(2)]
     with Deployment(
