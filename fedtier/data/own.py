@@ -119,6 +119,8 @@ def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut
         taken = public_rows(raw, settings, groups_of(rest))
     else:
         taken = public_blocks(raw, labelled[rest], owners.of_rows[rest], span, settings)
+        if len(taken) and not known:  # a server that has only these rows must find the same cycles
+            pace = replace(pace, days=fleet_pace(whole, data, [rest[taken]]).days)
     none = isinstance(data.public, str) or data.public == 0 or span is not None
     needed = 0 if none else 1 if raw.is_floating_point() or data.finds_anomalies else 2  # labels
     if group is not None and len(np.unique(raw.numpy()[taken])) < min(needed, len(np.unique(raw.numpy()))):

@@ -25,6 +25,7 @@ from fedtier.data.windows import seconds
 
 log = logging.getLogger(__name__)
 MANY_DEVICES = 10  # enough to spare whole ones for the test
+FEWEST_MOMENTS = 10  # for a column to be taken as the time unasked; fewer dates cannot be cut at a share of the rows
 FEWEST_BLOCKS = 40  # in the source, for any to become public by default
 _TIME = {"t", "ts", "time", "timestamp", "datetime", "date", "epoch", "elapsed", "seconds"}
 _QUALIFIERS = {"stamp", "unix", "utc", "s", "sec", "ms", "millis", "us", "ns"}
@@ -63,7 +64,9 @@ def with_time(data: Data, table: Table, owners: np.ndarray | None = None) -> Dat
     given, found = data.time, None
     if given is None and (data.split != "rows" or data.has_windows):
         found = time_column(table, data)
-        found = found if found and (data.has_windows or not time_misfits(table, found.name)) else None
+        if found and not data.has_windows:
+            few = data.split is None and len(np.unique(found.numbers)) < FEWEST_MOMENTS
+            found = None if few or time_misfits(table, found.name) else found
     data = data.model_copy(update={"time": found.name if found else given or ""})
     if not data.time:
         return data.model_copy(update={"split": data.split or ("last" if data.has_windows else "rows")})
