@@ -17,6 +17,8 @@ from fedtier.common.task.sums import FEWEST_ROWS, Sums
 from fedtier.common.task.supervised import Supervised
 
 DOMINANT = 0.9  # share of the labels' spread, above which their sums would give one label away
+# With fewer rows of each kind, or more decimals, the areas would spell out the order of the rows' labels.
+AREA_ROWS, AREA_DECIMALS = 10, 2
 
 
 def parts_of(model: Model, weights: Weights, rows: DeviceRows) -> Parts:
@@ -32,7 +34,10 @@ def sums_of(model: Model, weights: Weights, rows: Rows, *, ranked: bool = False)
     else:
         found = _of_outputs(model.supervised, *outputs_and_labels(model, weights, rows))
     scored = scores_of(model, weights, rows) if ranked else None
-    return Sums(found.rows, found.totals, found.counts, histograms(scored)) if scored else found
+    if not scored:
+        return found
+    areas = {name: round(area, AREA_DECIMALS) for name, area in scored.ranking.areas(AREA_ROWS).items()}
+    return Sums(found.rows, found.totals, found.counts, histograms(scored), areas)
 
 
 def persistence_of(model: Model, rows: DeviceRows) -> Parts:

@@ -12,7 +12,8 @@ from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.scores import Parts, reported
 from fedtier.common.storage.details import Curve
 from fedtier.common.task.examples import joined
-from fedtier.common.task.ranking import positive_class
+from fedtier.common.task.ranges import areas_of, ranking_of
+from fedtier.common.task.ranking import PR_AUC, positive_class
 from fedtier.common.task.sums import FEWEST_ROWS, Sums, added, pooled
 from fedtier.common.task.supervised import Metrics
 from fedtier.server.device_scores import FleetScores
@@ -41,7 +42,7 @@ def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> 
     fleet = threshold_from([pooled(devices)], spec, share)
     if fleet is None and len(held := joined([plan.pools.edge_held, plan.pools.server_held])):
         scored = scores_of(plan.model, weights, held)
-        fleet = threshold_from([scored and Sums(len(held), {}, {}, histograms(scored))], spec, share)
+        fleet = threshold_from([scored and Sums(len(held), {}, {}, histograms(scored, fewest=1))], spec, share)
     if fleet is None:
         log.warning("no rows were held out, so the model has no threshold. Raise client.holdout, or give data.public")
         return None
@@ -61,12 +62,14 @@ def note_curve(plan: Plan, folder: RunFolder, weights: Weights, scores: FleetSco
     """On the rows that the run's `metrics` are of."""
     spec = plan.model.spec
     if len(plan.test) and (scored := scores_of(plan.model, weights, plan.test)):
-        ranking, fewest = scored.ranking, 1
+        ranking = scored.ranking
     elif not len(plan.test) and scores and (total := pooled(reported(scores.final, "shared"))):
-        ranking, fewest = total.ranking, FEWEST_ROWS
+        if PR_AUC not in areas_of(*total.by_label, FEWEST_ROWS):
+            return
+        ranking = ranking_of(*total.by_label)
     else:
         return
-    if ranking.areas(fewest):
+    if ranking.areas():
         share = float(ranking.positives.sum() / (ranking.positives + ranking.negatives).sum())
         positive = "anomaly" if spec.anomaly else spec.classes[positive_class(spec)]
         folder.note(curve=Curve(positive, share, ranking.curve()))

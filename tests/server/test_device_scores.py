@@ -15,11 +15,13 @@ from fedtier.client.node import DeviceNode
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.messages import Reply, pack, squeeze
+from fedtier.common.protocol.scores import read_scores
 from fedtier.common.task.examples import joined
 from fedtier.link.flower.poll import Poll
 from fedtier.server.device_scores import with_holdout
 from fedtier.simulation.run import load
 from tests.builders import PLAIN, assignments, blobs, history, model_bytes, network, scalar, targets
+from tests.ward import write
 
 UNTESTED = {
     "preset": "fedavg",
@@ -152,6 +154,29 @@ def test_unequal_devices_give_the_figures_of_their_rows_together(tmp_path):
     summary = fedtier.simulate(model, rows, rows, settings=PLAIN, out=tmp_path, progress=False).summary
     for name, error in {"loss": 1e-6, "accuracy": 1e-6, "roc_auc": 0.02}.items():  # the last is of binned scores
         assert summary["device_metrics"][name] == pytest.approx(summary["metrics"][name], abs=error)
+
+
+@pytest.mark.parametrize("more", [{}, {"data.task": "anomaly"}, {"client.personalise": True}])
+def test_no_scores_on_the_wire_place_fewer_than_five_rows(tmp_path, monkeypatch, more):
+    def overheard(*args, **kwargs):
+        heard.extend((found := read_scores(*args, **kwargs)).values())
+        return found
+
+    heard, x = [], torch.randn(2, 900, generator=torch.manual_seed(0)).numpy()
+    monkeypatch.setattr("fedtier.server.device_scores.read_scores", overheard)
+    columns = {"x": x[0], "label": (x.sum(0) > 0).astype(int), "ward": ["small"] * 100 + ["large"] * 800}
+    write(tmp_path / "rows.csv", columns)
+    settings = {"data.source": str(tmp_path / "rows.csv"), "data.device": "ward", "data.test": 0, "server.rounds": 2}
+    devices = train(tmp_path / "run", more, settings).summary["device_metrics"]["devices"]
+    parts = [part for one in heard for part in (one.shared, one.personal)]
+    sent = [sums for part in parts for sums in (part.reported, part.steering) if sums]
+    assert len(sent) >= 3
+    for sums in sent:
+        assert min(sums.in_ranges(sums.scores).values()) >= 5
+        assert bool(sums.areas) == (min(sum(rows.values()) for rows in sums.by_label) >= 10)
+        assert all(area == round(area, 2) for area in sums.areas.values())
+    assert "roc_auc" not in devices["small"]
+    assert devices["large"]["roc_auc"] in [sums.areas.get("roc_auc") for sums in sent]
 
 
 @pytest.mark.parametrize(("rows", "reported"), [(10, 5), (20, 5), (100, 10)])

@@ -33,7 +33,7 @@ def test_a_threshold_decides_alike_in_predict_evaluate_load_and_onnx(cli, pumps)
     succeed(cli, "export", "run", "model.onnx", "--threshold", 0.6)
     assert list(onnxruntime.InferenceSession("model.onnx").run(None, {"x": pumps["x"]})[0]) == predicted
     on_devices = json.loads(Path("run/summary.json").read_text())["device_metrics"]
-    assert on_devices["roc_auc"] == pytest.approx(found["roc_auc"], abs=0.1)
+    assert "accuracy" in on_devices and "roc_auc" not in on_devices  # so few rows a device cannot tell it
 
 
 @pytest.mark.parametrize("threshold", ["1.5", "-1", "nan"])

@@ -291,7 +291,7 @@ class Client(Sender):
     tolerance: Annotated[float, Field(ge=0)] = 0.2
     """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
     holdout: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of its rows that a device only scores on. Unset: 0.2 for personal models, alarms or no test; else 0."""
+    """Share of rows only scored on. Unset: 0.2 (to 0.5 on tiny devices) if personal, alarms or no test; else 0."""
     local: Names = Field(default_factory=list)
     """Globs of the parameters and buffers that never leave the device, as a list."""
     personalise: bool = False

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.model.metrics import anomalies_in, outputs_and_labels
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.ranking import Scored, histogram, threshold_of
+from fedtier.common.task.ranges import Range, ranges_of, threshold_of
+from fedtier.common.task.ranking import Scored
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import Kind, Sums
+from fedtier.common.task.sums import FEWEST_ROWS, Kind, Sums, added
 from fedtier.common.task.supervised import Classification
 
 ALARMS = 0.01  # for anomalies, unless `data.alarms` is set
@@ -34,10 +36,13 @@ def scores_of(model: Model, weights: Weights, rows: Rows) -> Scored | None:
     return None
 
 
-def histograms(scored: Scored) -> dict[Kind, dict[int, float]]:
+def histograms(scored: Scored, fewest: int = FEWEST_ROWS) -> dict[Kind, dict[Range, float]]:
+    """Each range holds `fewest` rows of all kinds together. Labels have no say in where the ranges lie."""
     scores, positive, negative = scored
     kinds: dict[Kind, np.ndarray] = {"positive": positive, "negative": negative, "unlabelled": ~(positive | negative)}
-    return {kind: bins for kind, rows in kinds.items() if (bins := histogram(scores[rows]))}
+    ranges = ranges_of(scores, fewest)
+    # Sorted, or the order of the keys would tell the range of the first row.
+    return {kind: dict(Counter(sorted(compress(ranges, rows)))) for kind, rows in kinds.items() if rows.any()}
 
 
 def threshold_from(parts: Iterable[Sums | None], spec: TaskSpec, share: float, *, own: bool = False) -> float | None:
@@ -45,11 +50,9 @@ def threshold_from(parts: Iterable[Sums | None], spec: TaskSpec, share: float, *
 
     For anomalies every row counts as normal, because a label must not change what the model does.
     """
-    normal = Counter[int]()
-    for sums in filter(None, parts):
-        for kind, bins in sorted(sums.scores.items()):
-            normal.update(bins if spec.anomaly or kind == "negative" else {})
-    if not normal or (own and share * normal.total() < FEWEST_ALARMS):
+    total = added(filter(None, parts))
+    normal = total.in_ranges(total.scores if spec.anomaly else ["negative"])
+    if not normal or (own and share * sum(normal.values()) < FEWEST_ALARMS):
         return None
     score = threshold_of(normal, share)
     return score if spec.anomaly else float(torch.tensor(score, dtype=torch.float64).sigmoid())

@@ -65,7 +65,7 @@ def credited(devices: Mapping[str, Sums]) -> dict[str, Sums]:
         if sums.rows > BEYOND_BELIEF * capped.rows or not all(near):
             return capped
         totals = {name: sums.totals.get(name, capped.mean(name) * sums.rows) for name in capped.totals}
-        return Sums(sums.rows, totals, capped.counts and sums.counts, capped.scores and sums.scores)
+        return Sums(sums.rows, totals, capped.counts and sums.counts, capped.scores and sums.scores, capped.areas)
 
     return {name: believed(devices[name], capped) for name, capped in sorted(bounded(devices).items())}
 

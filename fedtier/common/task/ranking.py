@@ -1,10 +1,9 @@
-"""How well a score ranks the positive rows above the others, and the threshold that lets a share of them raise alarms.
+"""How well a score ranks the positive rows above the others.
 
 Every row counts by itself: finding one row of a long fault earns nothing for its other rows.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -15,7 +14,6 @@ from torch import Tensor
 from fedtier.common.task.spec import TaskSpec
 
 ROC_AUC, PR_AUC = "roc_auc", "pr_auc"
-BINS_PER_UNIT, LAST_BIN = 32, 512  # of asinh(score), so a bin is 0.03 wide near 0, and 3% wide far from it
 CURVE_POINTS = 100
 # Names that tell which of two classes is the positive one.
 NEGATIVE_NAMES = {
@@ -26,8 +24,6 @@ _POSITIVE = {
     "true", "yes", "y", "positive", "pos", "present", "anomaly", "anomalous", "abnormal", "outlier", "alarm",
     "fault", "faulty", "fail", "failed", "failure", "bad", "attack", "fraud", "malignant", "spam",
 }  # fmt: skip
-
-Histogram = Mapping[int, float]  # rows by bin
 
 
 def positive_class(spec: TaskSpec) -> int:
@@ -55,23 +51,6 @@ def predicted_classes(outputs: Tensor, spec: TaskSpec, threshold: float | None) 
     return torch.where(log_odds(outputs, spec).sigmoid() >= threshold, yes, 1 - yes)
 
 
-def histogram(scores: np.ndarray) -> dict[int, float]:
-    """The bins are the same everywhere, so that histograms add up. A score that is no number counts as the highest."""
-    places = np.floor(np.arcsinh(np.nan_to_num(scores, nan=np.inf)) * BINS_PER_UNIT).clip(-LAST_BIN, LAST_BIN)
-    bins, rows = np.unique(places.astype(np.int64), return_counts=True)
-    return dict(zip(bins.tolist(), rows.tolist(), strict=True))
-
-
-def threshold_of(normal: Histogram, share: float) -> float:
-    """The score that a further normal row exceeds with a chance of `share`, or less if the rows are too few to tell."""
-    above = share * (sum(normal.values()) + 1) - 0.5  # a new row is as likely to fall into any gap between these
-    for place in sorted((place for place, rows in normal.items() if rows), reverse=True):
-        if above < normal[place]:
-            return math.sinh((place + 1 - max(0.0, above) / normal[place]) / BINS_PER_UNIT)
-        above -= normal[place]
-    return math.sinh(min(normal) / BINS_PER_UNIT)
-
-
 @dataclass(frozen=True)
 class Ranking:
     """The positive and the negative rows at each score, from the highest score down."""
@@ -83,11 +62,6 @@ class Ranking:
     def of(cls, scores: np.ndarray, positive: np.ndarray) -> Self:
         levels, places = np.unique(-np.nan_to_num(scores, nan=np.inf), return_inverse=True)
         return cls(np.bincount(places, positive, len(levels)), np.bincount(places, ~positive, len(levels)))
-
-    @classmethod
-    def of_histograms(cls, positives: Histogram, negatives: Histogram) -> Self:
-        bins = sorted({place for each in (positives, negatives) for place, rows in each.items() if rows}, reverse=True)
-        return cls(*(np.array([each.get(place, 0) for place in bins], float) for each in (positives, negatives)))
 
     def _precisions(self) -> np.ndarray:
         return np.asarray(self.positives.cumsum() / (self.positives + self.negatives).cumsum())

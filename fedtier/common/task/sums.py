@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from fedtier.common.errors import MalformedError
-from fedtier.common.task.ranking import LAST_BIN, Ranking
+from fedtier.common.task.ranges import BINS, Histogram, Range, areas_of
+from fedtier.common.task.ranking import PR_AUC, ROC_AUC
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.supervised import Metrics
 
@@ -22,7 +23,9 @@ BY_CLASS = HITS, ACTUAL, PREDICTED = "hits", "actual", "predicted"
 
 _Name = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)] | Annotated[float, msgspec.Meta(ge=0, le=2**53)]
-_Bin = Annotated[int, msgspec.Meta(ge=-LAST_BIN, le=LAST_BIN)]
+_Bin = Annotated[int, msgspec.Meta(ge=0, le=BINS)]
+_Ranges = Annotated[dict[tuple[_Bin, _Bin], _Count], msgspec.Meta(max_length=BINS)]
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Kind = Literal["positive", "negative", "unlabelled"]
 
 
@@ -32,11 +35,19 @@ class Sums(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, for
     rows: _Count
     totals: Annotated[dict[_Name, float], msgspec.Meta(max_length=MOST_TOTALS)]  # of a value that each row has
     counts: dict[_Name, list[_Count]] = {}  # histograms of the rows
-    scores: dict[Kind, dict[_Bin, _Count]] = {}  # histograms of the alarm score, for two classes and for anomalies
+    scores: dict[Kind, _Ranges] = {}  # histograms of the alarm score, for two classes and for anomalies
+    areas: dict[_Name, _Share] = {}  # one device's own, which do not add up
 
     @property
-    def ranking(self) -> Ranking:
-        return Ranking.of_histograms(self.scores.get("positive", {}), self.scores.get("negative", {}))
+    def by_label(self) -> tuple[Histogram, Histogram]:
+        return self.scores.get("positive", {}), self.scores.get("negative", {})
+
+    def in_ranges(self, kinds: Iterable[Kind]) -> Histogram:
+        """The rows of these kinds together."""
+        found = Counter[Range]()
+        for kind in sorted(kinds):
+            found.update(self.scores.get(kind, {}))
+        return +found
 
     def mean(self, name: str) -> float:
         return self.totals.get(name, math.nan) / self.rows
@@ -75,6 +86,10 @@ def checked(sums: Sums, spec: TaskSpec) -> Sums:
             raise MalformedError("the scores' counts contradict each other")
     if sums.scores and not math.isclose(sum(sum(each.values()) for each in sums.scores.values()), sums.rows):
         raise MalformedError("the scores' histograms do not add up to their rows")
+    if any(start >= stop for each in sums.scores.values() for start, stop in each):
+        raise MalformedError("the scores' histograms have a range of no width")
+    if sums.areas.keys() - {ROC_AUC, PR_AUC}:
+        raise MalformedError("the scores have an unknown area")
     if (counts or LABEL in totals) and any(totals.get(name, 0) < 0 for name in (LOSS, ERROR, LABEL_SQUARED)):
         raise MalformedError("the scores have a negative error")
     return sums
@@ -85,8 +100,8 @@ def added(parts: Iterable[Sums], factors: Iterable[float] | None = None) -> Sums
     rows: float = 0
     totals: dict[str, float] = {}
     counts: dict[str, list[float]] = {}
-    scores: dict[Kind, dict[int, float]] = {}
-    each = iter(factors or ())
+    scores: dict[Kind, dict[Range, float]] = {}
+    each, parts = iter(factors or ()), list(parts)
     for part in parts:
         rows += (factor := next(each, 1)) * part.rows
         for name, value in part.totals.items():
@@ -96,7 +111,7 @@ def added(parts: Iterable[Sums], factors: Iterable[float] | None = None) -> Sums
         for kind, bins in part.scores.items():
             total = scores.setdefault(kind, {})
             total |= {place: total.get(place, 0) + factor * count for place, count in bins.items()}
-    return Sums(rows, totals, counts, scores)
+    return Sums(rows, totals, counts, scores, parts[0].areas if len(parts) == 1 else {})
 
 
 def _runner_up(values: Sequence[float]) -> float:
@@ -128,7 +143,8 @@ def bounded(parts: Mapping[str, Sums]) -> dict[str, Sums]:
         for name, limit in limits.items():
             total = _ordered(sums.totals.get(name, usual[name] * sums.rows))
             totals[name] = max(-limit * sums.rows, min(limit * sums.rows, total))
-        kept = Sums(sums.rows, totals, sums.counts if with_counts else {}, sums.scores if with_scores else {})
+        ranked = (sums.scores, sums.areas) if with_scores else ({}, {})
+        kept = Sums(sums.rows, totals, sums.counts if with_counts else {}, *ranked)
         return kept if sums.rows <= most_rows else added([kept], [most_rows / sums.rows])
 
     return {name: within(sums) for name, sums in parts.items()}
@@ -159,7 +175,7 @@ def metrics_of(sums: Sums | None, spec: TaskSpec) -> Metrics:
     elif LABEL in sums.totals:
         metrics["rmse"], metrics["mae"] = spec.scale * math.sqrt(abs(sums.mean(LOSS))), spec.scale * sums.mean(ERROR)
         metrics["r2"] = 1 - sums.mean(LOSS) / (sums.variance if sums.variance > 1e-12 else 1.0)
-    return metrics | sums.ranking.areas(FEWEST_ROWS)
+    return metrics | (sums.areas or areas_of(*sums.by_label, FEWEST_ROWS))
 
 
 def figures(metrics: Metrics) -> dict[str, float]:

@@ -3,10 +3,8 @@ import pytest
 import torch
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
-from fedtier.common.errors import MalformedError
-from fedtier.common.task.ranking import Ranking, histogram, positive_class, threshold_of
+from fedtier.common.task.ranking import Ranking, positive_class
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import Sums, added, checked, metrics_of
 from fedtier.common.task.supervised import Classification
 
 
@@ -31,25 +29,6 @@ def test_the_areas_and_the_curve_are_scikit_learns_with_and_without_ties(decimal
 
 def test_one_kind_of_row_has_no_areas():
     assert Ranking.of(np.arange(3.0), np.zeros(3, bool)).areas() == {}
-
-
-def test_the_devices_histograms_add_up_to_the_areas_of_all_their_rows():
-    parts = [drawn(500, seed) for seed in range(4)]
-    total = added(
-        Sums(500, {"loss": 1.0}, {}, {"positive": histogram(s[p]), "negative": histogram(s[~p])}) for s, p in parts
-    )
-    scores, positive = map(np.concatenate, zip(*parts, strict=True))
-    metrics = metrics_of(checked(total, spec := TaskSpec((1,), ("0", "1"))), spec)
-    assert metrics["roc_auc"] == pytest.approx(roc_auc_score(positive, scores), abs=0.001)
-    assert metrics["pr_auc"] == pytest.approx(average_precision_score(positive, scores), abs=0.01)
-    with pytest.raises(MalformedError, match="histograms"):
-        checked(Sums(5, {"loss": 1.0}, {}, {"negative": {0: 10**6}}), spec)
-
-
-@pytest.mark.parametrize("share", [0.001, 0.01, 0.3])
-def test_a_threshold_from_a_histogram_lets_that_share_pass(share):
-    scores = drawn(100_000)[0]
-    assert (scores > threshold_of(histogram(scores), share)).mean() == pytest.approx(share, rel=0.05)
 
 
 @pytest.mark.parametrize(
