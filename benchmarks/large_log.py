@@ -38,7 +38,7 @@ def write_log(file: Path, rows: int, order: str) -> None:
 def measured(folder: Path, file: Path, settings: dict) -> tuple[float, ...]:
     """Peak and state in megabytes; seconds to describe and read, and for a round."""
     folder.mkdir()
-    settings = settings | {"server.rounds": ROUNDS, "client.lr": 0.0005}
+    settings = settings | {"server.rounds": ROUNDS}
     with Deployment(folder, 0, 1, settings, forked=False) as fleet:
         fleet.start("server")
         state = folder / "device-0"

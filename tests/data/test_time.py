@@ -17,6 +17,7 @@ from fedtier.common.task.examples import joined
 from fedtier.common.training.job import Job
 from fedtier.common.training.reference import train_one
 from fedtier.common.training.trainer import train
+from fedtier.common.training.whitening import whitening_for
 from fedtier.data.describing import describe_files
 from fedtier.data.trial import load_trial
 
@@ -80,6 +81,38 @@ def test_a_wave_is_forecast_far_better_than_by_persistence_and_a_random_walk_is_
     assert 0.95 < walk["metrics"]["rmse"] / walk["persistence"]["rmse"] < 1.15
     assert wave["metrics"]["rmse"] < 0.4 * wave["persistence"]["rmse"]
     assert "predicting the last known value" in (tmp_path / "False" / "report.html").read_text()
+
+
+LINEAR = """
+import math
+from torch import nn
+
+def model(shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
+"""
+
+
+@pytest.mark.parametrize(
+    ("columns", "window", "more"),
+    [
+        (60, 4, {"data.public": 0}),
+        (60, 4, {"preset": "fedavg"}),
+        (8, 60, {"data.public": 100}),
+        (8, 60, {"preset": "fedavg", "model.source": "linear_forecast:model"}),
+    ],
+)
+def test_many_steps_or_columns_that_are_alike_do_not_make_a_forecast_diverge(
+    cli, told, tmp_path, columns, window, more
+):
+    rng, hours = np.random.default_rng(0), np.arange(3000)[:, None]
+    waves = np.sin(hours / 50 + rng.uniform(0, 0.5, columns)) + rng.normal(0, 0.02, (len(hours), columns))
+    rows = [",".join(["d", *(f"{value:.3f}" for value in row)]) for row in waves]
+    header = ",".join(["device", "y", *(f"x{number}" for number in range(1, columns))])
+    (tmp_path / "linear_forecast.py").write_text(LINEAR)
+    more = more | {"data.window": window, "data.horizon": 20, "server.rounds": 4, "server.baseline": False}
+    summary = simulated(cli, told(rows, more, header), tmp_path / "run")
+    assert summary["verdicts"] == {"kept": 4}
+    assert summary["metrics"]["rmse"] < 0.5 * summary["persistence"]["rmse"]
 
 
 def test_devices_report_persistence_where_there_are_no_test_rows(cli, told, tmp_path):
@@ -152,13 +185,14 @@ def test_a_split_keeps_the_windows(cli, told, tmp_path, share):
     assert list(map(len, load_trial(settings).devices.values())) == list(map(len, trial.devices.values()))
 
 
-def test_the_batched_trainer_agrees_with_the_reference_on_windows(told):
+@pytest.mark.parametrize(("lr", "whitened"), [(0.01, False), (1.0, False), (1.0, True)])  # at 1, steps are bounded
+def test_the_batched_trainer_agrees_with_the_reference_on_windows(told, lr, whitened):
     settings = load_settings(None, told(lines(), FORECAST))
     trial = load_trial(settings)
     model = Model(build(settings.model, trial.spec, 0, None), trial.spec)
-    jobs = [
-        Job(model, model.initial, rows, list(np.arange(60).reshape(6, 10)), 0.01) for rows in trial.devices.values()
-    ]
+    whitening = whitening_for(model, model.initial, trial.test) if whitened else ()
+    batches = list(np.arange(60).reshape(6, 10))
+    jobs = [Job(model, model.initial, rows, batches, lr, whitening=whitening) for rows in trial.devices.values()]
     assert model.manual_backprop
     for job, trained in zip(jobs, train(jobs), strict=True):
         assert torch.allclose(trained.weights.parameters, train_one(job).weights.parameters, atol=1e-5)

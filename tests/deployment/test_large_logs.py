@@ -9,9 +9,7 @@ from tests.logs import LOW_LIMITS, TASKS, lines, write_log
 @pytest.mark.parametrize("task", ["groups", "amounts in time", "forecast", "anomalies"])
 def test_devices_with_large_logs_that_are_killed_train_what_a_simulation_does(tmp_path, monkeypatch, task):
     files = [write_log(tmp_path / "rows" / f"device-{number}.csv", lines(4000, number)) for number in range(2)]
-    with Deployment(
-        tmp_path, 0, 2, TASKS[task] | {"server.rounds": 5, "client.lr": 0.0005}, constants=LOW_LIMITS
-    ) as fleet:
+    with Deployment(tmp_path, 0, 2, TASKS[task] | {"server.rounds": 5}, constants=LOW_LIMITS) as fleet:
         start(fleet, files)
         fleet.until(lambda: list((tmp_path / "device-1").glob(f"*{SNAPSHOT_FILE}*")))
         fleet.kill("device-1")

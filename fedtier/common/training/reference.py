@@ -18,6 +18,7 @@ from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
 from fedtier.common.training.adam import LightAdam
 from fedtier.common.training.job import Job, Trained, shrink_towards
+from fedtier.common.training.step_bound import allowed_share, is_bounded
 from fedtier.common.training.whitening import whiten_in_place
 
 
@@ -86,7 +87,7 @@ class Loop:
     def step(self, step: int, loss: Tensor) -> None:
         """Once the parameters have their gradients."""
         self._set_rates(step)
-        self._complete_gradients()
+        self._complete_gradients(loss)
         self._optimizer.step()
         self._end_step(loss)
 
@@ -101,7 +102,7 @@ class Loop:
             with torch.enable_grad():  # on a copy of the batch, which the task may change
                 loss = self.loss(inputs._replace(batch=moved_to(inputs.batch, job.model.device, copy=True)))
                 loss.backward()  # type: ignore[no-untyped-call]
-            self._complete_gradients()
+            self._complete_gradients(loss.detach())
             losses.append(loss.detach())
             distances = ((now - start).square().sum() for now, start in zip(parameters, self._received, strict=True))
             return loss + job.proximal / 2 * sum(distances)  # a line search needs the value that has these gradients
@@ -114,7 +115,7 @@ class Loop:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * self.job.step_factor(step) if self.job.step_factor else rate
 
-    def _complete_gradients(self) -> None:
+    def _complete_gradients(self, loss: Tensor) -> None:
         """All that changes them between the backward pass and the optimiser."""
         job, parameters = self.job, self.replica.parameters
         for parameter, start in zip(parameters, self._received, strict=True):
@@ -122,7 +123,14 @@ class Loop:
                 parameter.grad = parameter.grad.to_dense()  # as the built-in optimisers need it
             if job.proximal and parameter.grad is not None:
                 parameter.grad.add_(parameter - start, alpha=job.proximal)
+        found = [parameter.grad for parameter in parameters if parameter.grad is not None] if is_bounded(job) else []
+        plain = [gradient.clone() for gradient in found]
         whiten_in_place(job.whitening, parameters)
+        if found:
+            slope = torch.stack([(before * after).sum() for before, after in zip(plain, found, strict=True)]).sum()
+            share = allowed_share(loss, self._optimizer.param_groups[0]["lr"] * slope)
+            for gradient in found:
+                gradient.mul_(share)
 
     def _end_step(self, loss: Tensor) -> None:
         job, parameters = self.job, self.replica.parameters

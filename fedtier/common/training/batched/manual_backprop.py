@@ -32,6 +32,16 @@ class Gradient:
         else:
             target.baddbmm_(self.left, self.right, beta=kept, alpha=alpha)
 
+    def dot(self, other: "Gradient") -> Tensor:
+        """For each job. Both are products, or neither is."""
+        if self.right is None or other.right is None:
+            return (self.left * other.left).flatten(1).sum(1)
+        return ((self.left.mT @ other.left) * (self.right @ other.right.mT)).sum((1, 2))
+
+    def times(self, factors: Tensor) -> "Gradient":
+        """With a factor for each job."""
+        return Gradient(self.left * factors.view(-1, *[1] * (self.left.dim() - 1)), self.right)
+
     def arranged(self, tensor: Tensor) -> Tensor:
         """A copy in this gradient's memory order: mapped products come transposed, which makes sums much slower."""
         return (torch.empty_like(self.left) if self.right is None else tensor.new_empty(tensor.shape)).copy_(tensor)

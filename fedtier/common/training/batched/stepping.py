@@ -18,6 +18,7 @@ from fedtier.common.task.supervised import Supervised
 from fedtier.common.training.batched.gradients import Batch, gradients
 from fedtier.common.training.batched.manual_backprop import Gradient
 from fedtier.common.training.job import Job, Trained, shrink_towards
+from fedtier.common.training.step_bound import allowed_share, is_bounded
 from fedtier.common.training.whitening import stacked, whiten
 
 LANES = 8  # a product with 31 rows takes twice as long as one with 32
@@ -39,7 +40,7 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
     # Every tensor below has one row per job. Jobs that are done drop off the end.
     received = torch.stack([job.start.parameters for job in jobs]).to(model.device)
     states = [_Moving(part, first) for part in split(model.layout.parameters, received)]
-    whitening = stacked([job.whitening for job in jobs])
+    whitening, bounded = stacked([job.whitening for job in jobs]), is_bounded(first)
     active, losses = len(jobs), received.new_zeros(len(jobs))
     for batches in _batches(jobs):
         seen = []
@@ -49,7 +50,13 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
                 for state in states:
                     state.keep(active)
             outputs, found = gradients(model, task, [state.weights for state in states], batch)
+            plain = found.copy()
             whiten(whitening, found)
+            if bounded:
+                slope = torch.stack(list(map(Gradient.dot, plain, found))).sum(0)
+                loss = (task.losses(outputs, batch.y) * batch.shares).sum(1)
+                share = allowed_share(loss, first.lr * first.lr_factor * slope)
+                found = [gradient.times(share) for gradient in found]
             for state, gradient in zip(states, found, strict=True):
                 state.step(gradient)
             seen.append((outputs, batch.y, batch.shares))
