@@ -17,6 +17,7 @@ from fedtier.common.storage.store import MemoryStore
 from fedtier.common.task.description import Description, added
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.text import printable
+from fedtier.data.trial import described
 from fedtier.link.flower.poll import drive
 from fedtier.link.flower.queries import AskedAlike, gather
 from fedtier.server.folder import CHECKPOINT, checkpoint_of
@@ -43,6 +44,7 @@ def plan_at_hand(settings: Settings, home: Path, out: Path) -> Plan | Undescribe
             begun, saved = (out / RUN_FILE).exists() or store.get(RunKey.IDENTITY), store.get(RunKey.DESCRIPTION)
         if begun:
             return load_plan(settings, home, unpack(saved, Description) if saved else None)
+    log.info("data: %s", described(settings.data, devices=False))
     with _unlogged():  # the plan is made again, and says the same then
         if known := known_spec(settings, home):
             load_plan(settings, home)  # so that nobody waits for the fleet to hear of a slip

@@ -141,7 +141,7 @@ def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, 
     """How `plan` departs from the run that was made with these."""
     now = identity(plan)["settings"]
     # A setting that a later release has added had its default then. For these, the fingerprints decide.
-    free = {key: now[key] for key in ("data.redact", "data.integers", "data.group", "data.time")}
+    free = {key: now[key] for key in now.keys() & {"data.redact", "data.integers", "data.group", "data.time"}}
     then = Settings().flattened() | free | dict(settings)
     changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
     return changed or [f"the {key} differ" for key in plan.fingerprints if not plan.matches(key, fingerprints.get(key))]
