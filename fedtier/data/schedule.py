@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from fedtier.common.config.presets import BOLD_RATE
 from fedtier.common.config.settings import Settings
 from fedtier.common.task.datasets import in_memory
 from fedtier.common.task.examples import Rows
@@ -14,6 +15,8 @@ from fedtier.data.census import Census, class_rows
 from fedtier.data.trial import Trial
 
 UNKNOWN_DECAY = 0.001  # where the server is told nothing of the devices' rows
+MUCH_DATA = 5000  # effective rows
+SHORT_VISIT = 50  # steps
 STEPS = (20, 200)  # for a device of average size: at least, and at most
 ANOMALY_STEPS = (5, 40)  # the same
 ANOMALY_DECAY = 5.0  # with as many inputs as rows
@@ -64,6 +67,11 @@ def suited(settings: Settings, trial: Trial) -> Settings:
             chosen["epochs"] = min(STEPS[0], math.ceil(STEPS[0] / usual))
         else:
             chosen["steps"] = STEPS[1]
+        # With much data and short visits, the rounds end long before the model has learnt what it could. But the
+        # weight of a rare class would make such steps diverge.
+        much = effective >= max(MUCH_DATA, sum(census.sizes) / 2) and usual <= SHORT_VISIT
+        if trial.spec.classes and much and not trial.spec.schema.has_windows and "lr" not in client.model_fields_set:
+            chosen["lr"] = BOLD_RATE
     return settings.model_copy(update={"client": client.model_copy(update=chosen)})
 
 

@@ -12,8 +12,8 @@ from tests.data.trials import settings_of
 TABLE = TaskSpec((1,), ("a", "b"), schema=Schema(features=(Feature("x", "number"),)))
 
 
-def client_for(sizes, others=(), spec=TABLE):
-    none, *devices = (Examples(torch.zeros(size, 1), torch.arange(size) % 2) for size in (0, *sizes))
+def client_for(sizes, others=(), spec=TABLE, every=2):
+    none, *devices = (Examples(torch.zeros(size, 1), (torch.arange(size) % every).clamp(max=1)) for size in (0, *sizes))
     trial = Trial(spec, none, Pools(none, none, none), {str(i): rows for i, rows in enumerate(devices)}, {})
     return suited(settings_of({"client.batch": 10} | dict(others)), trial).client
 
@@ -46,5 +46,14 @@ def test_the_users_choices_and_other_models_are_left_alone():
         assert (client.steps, client.epochs, client.decay) == (None, None, None)
 
 
-def test_no_amount_of_data_raises_the_rate():
-    assert client_for([300] * 20).lr == settings_of({}).client.lr
+def test_much_data_in_short_visits_gets_a_higher_rate_unless_one_is_set():
+    usual = settings_of({}).client.lr
+    assert client_for([300] * 20).lr > usual
+    assert client_for([300] * 5).lr == client_for([1000] * 20).lr == usual
+    assert client_for([300] * 20, {"client.lr": usual}).lr == usual
+
+
+def test_a_rare_class_keeps_the_usual_rate_however_many_rows_there_are():
+    spec = TaskSpec((1,), ("a", "b"), schema=TABLE.schema, shares=(0.1, 0.9))
+    assert client_for([300] * 100, spec=spec, every=10).lr == settings_of({}).client.lr  # 10,800 effective rows
+    assert client_for([300] * 100, spec=spec).lr > settings_of({}).client.lr

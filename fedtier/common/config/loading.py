@@ -18,12 +18,12 @@ from pydantic.fields import FieldInfo
 from fedtier.common.config.durations import seconds_in
 from fedtier.common.config.importing import names_code
 from fedtier.common.config.presets import (
+    BOLD_RATE,
     CHANGED_SINCE_RELEASE,
     DEMO,
     FOR_ANOMALIES,
     NEED_PUBLIC_ROWS,
     PRESETS,
-    RELEASED_BOLD_RATE,
     Layer,
     preset_for,
 )
@@ -100,8 +100,8 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
     with suppress(ValidationError):  # whoever opens the RUN will name the value that differs
         _validated(released)
         settings = with_values(settings, released)
-    if then["client.lr"] == RELEASED_BOLD_RATE and "lr" not in settings.client.model_fields_set:
-        settings = with_values(settings, {"client.lr": RELEASED_BOLD_RATE})
+    if then["client.lr"] == BOLD_RATE and "lr" not in settings.client.model_fields_set:
+        settings = with_values(settings, {"client.lr": BOLD_RATE})
     if settings.data.source in BUILT_IN:
         return with_values(settings, {"data.split": settings.data.split or "rows"})
     return as_released(settings)

@@ -55,7 +55,7 @@ CHANGED_SINCE_RELEASE = (
     "client.mix", "client.whiten", "server.keep", "server.reweight", "server.shrink", "server.unlearn",
     "server.best", "server.weighting", "edge.weighting",
 )  # fmt: skip
-RELEASED_BOLD_RATE = 0.15  # which release 0.1 chose for large tables, and under which FedAvg could diverge
+BOLD_RATE = 0.15  # for large tables. Release 0.1 chose it for those with rare classes too
 
 # Adam moves all weights by about as much, so there are no few largest changes to send. Fewer bits still serve.
 _UNDER_ADAM = _sending("client", 0.5, 3, 4000) | _sending("edge", 1.0, 4, 8000) | _sending("server", 1.0, 4, 8000)
