@@ -61,8 +61,10 @@ def test_a_run_that_began_with_every_value_goes_on_as_under_simulate(cli, monkey
     write("a.csv", private_table())
     settings, run = {"data.source": "a.csv", "topology.devices": 2}, Path("runs/trial-default-0123abcd")
     with monkeypatch.context() as patch:  # release 0.1.0 recorded none of these settings
-        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | {"data.redact", "data.values", "data.integers"})
-        train(cli, settings | {"data.redact": False})
+        later = {"data.redact", "data.values", "data.integers", "data.group", "data.time"}
+        patch.setattr("fedtier.server.folder.FREE_KEYS", FREE_KEYS | later)
+        patch.setattr("fedtier.common.config.settings.Data.released", True)
+        train(cli, settings | {"data.redact": False, "data.split": "rows"})
     shutil.copytree("run", run)
     configure("trial.toml", settings | {"server.rounds": 3, "client.steps": 10})
     succeed(cli, "simulate", "trial.toml", "--out", "run")
