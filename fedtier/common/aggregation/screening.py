@@ -19,7 +19,7 @@ from fedtier.common.training.job import whitening_under
 from fedtier.common.training.trainer import train
 
 MOST_HARM = 0.15  # of the loss of a model that guesses
-SOME_HARM = 0.01  # from which a large update that points the wrong way counts against its sender
+SOME_HARM = 0.01  # from which an update that points the wrong way counts against its sender
 LONGEST = 2.0  # times the reference update's length, and times its effect
 FULL_EFFECT = 0.25  # of the reference update's; a weaker update counts for less, so it cannot water the others down
 USUAL_YIELD = (0.5, 1.5)  # effect per length, of the reference update's; outside of this, a sender loses trust
@@ -110,7 +110,8 @@ def reputation_after(reputation: float, found: Evidence, reference: Scale) -> fl
         return reputation
     evidence = min(MOST_EVIDENCE, max(-MOST_EVIDENCE, found.agreement))
     beyond_chance = min(MOST_EVIDENCE, max(0.0, abs(found.agreement) - CHANCE))
-    if found.harm > SOME_HARM and evidence < 0 and found.effect > LONGEST * reference.effect:
+    unexcused = found.effect > LONGEST * reference.effect or reputation < 1  # or its sender has never helped
+    if found.harm > SOME_HARM and evidence < 0 and unexcused:
         evidence = min(evidence, -1.0)  # wrong labels, on too few rows for one round to show them
     elif found.harm > MOST_HARM:
         evidence = min(evidence, 0.0)
