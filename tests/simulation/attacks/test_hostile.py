@@ -74,6 +74,7 @@ def bad(monkeypatch):
 def test_an_attack_wrecks_fedavg_and_not_default(tmp_path, kind, who):
     # So small a model shrugs off noise of the usual strength.
     attack = BAD[who] | {"attack.kind": kind} | ({"attack.scale": 30.0} if kind in ("noise", "alie") else {})
+    attack |= {"server.rounds": 6}  # time to recover from the updates that pass before their senders are known
     assert train(tmp_path / "fedavg", attack | {"preset": "fedavg"}).metrics["accuracy"] < WRECKED
     assert train(tmp_path / "default", attack).metrics["accuracy"] > LEARNT
 
