@@ -16,7 +16,6 @@ from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import CLIP, Feature
 from fedtier.common.task.selection import LARGE
 from fedtier.common.task.spec import TaskSpec
-from fedtier.data.schema.inputs import inputs
 from fedtier.data.schema.levels import MISSING, UNSEEN, levels_of, look_up, loosely
 from fedtier.data.schema.outliers import IN_LABELS, Amounts, outliers
 from fedtier.data.schema.personal import FEWEST_ROWS
@@ -216,15 +215,3 @@ def tamed(rows: Examples, table: Table, spec: TaskSpec) -> Examples:
     if not (wild := _wild(y)).any() or wild.all():
         return rows
     return replace(rows, y=torch.from_numpy(y.clip(y[~wild].min(), y[~wild].max())))
-
-
-def examples(table: Table, spec: TaskSpec) -> Examples:
-    """The labelled rows of a table that fits."""
-    return usable_examples(table, spec)[0]
-
-
-def usable_examples(table: Table, spec: TaskSpec) -> tuple[Examples, npt.NDArray[np.bool_]]:
-    """The same, and which rows of the table they are."""
-    y, usable = labels(table, spec, str(table.path))
-    everything = Examples(inputs(table, spec), y)
-    return everything if usable.all() else everything.take(np.flatnonzero(usable)), usable

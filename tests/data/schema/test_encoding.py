@@ -2,15 +2,21 @@ import numpy as np
 import pytest
 import torch
 
+from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import Feature, Schema
 from fedtier.common.task.spec import TaskSpec
-from fedtier.data.schema.encoding import examples, misfits
+from fedtier.data.schema.encoding import labels, misfits
 from fedtier.data.schema.inputs import inputs
 from tests.data.trials import table_of
 
 DAY = 86_400
 NUMBER = Feature("n", "number", centre=10, scale=2, gaps=True)
 KIND = Feature("Kind", "category", categories=("3", "low salt"), gaps=True)
+
+
+def examples(table, spec):
+    y, usable = labels(table, spec, str(table.path))
+    return Examples(inputs(table, spec), y).take(np.flatnonzero(usable))
 
 
 def spec_of(*features, classes=("no", "Yes"), **others):
