@@ -159,7 +159,7 @@ class Model(AbstractModel):
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = Replica(self.module, self.layout, channels_last=self._channels_last)
+            replica = Replica(self.module, self.layout, channels_last=self._channels_last, blank=bool(weights))
         replica.set_mode(training)
         if weights:
             replica.load(weights)

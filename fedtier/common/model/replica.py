@@ -32,9 +32,15 @@ def frozen_statistics(module: nn.Module, layout: Layout) -> Iterator[str]:
 class Replica:
     """It has its own trained parameters and buffers. The frozen parameters, often most of a model, are shared."""
 
-    def __init__(self, original: nn.Module, layout: Layout, *, channels_last: bool = False) -> None:
-        frozen = {id(p): p for p in original.parameters() if not p.requires_grad}
-        self.module, self._layout = copy.deepcopy(original, dict(frozen)), layout
+    def __init__(
+        self, original: nn.Module, layout: Layout, *, channels_last: bool = False, blank: bool = False
+    ) -> None:
+        """A `blank` one has no values until `load`. It does not read the original's, which may be on disk."""
+        made = {id(p): p for p in original.parameters() if not p.requires_grad}
+        if blank:
+            trained = (p for p in original.parameters() if p.requires_grad and type(p) is nn.Parameter)
+            made |= {id(p): nn.Parameter(torch.empty_like(p)) for p in trained}
+        self.module, self._layout = copy.deepcopy(original, made), layout
         self.parameters = [self.module.get_parameter(slot.names[0]) for slot in layout.parameters]
         self._buffers = [self._place(slot) for slot in layout.buffers]
         self._in_eval = [self.module.get_submodule(name) for name in frozen_statistics(original, layout)]
