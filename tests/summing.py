@@ -79,11 +79,11 @@ class Summing:
             self.parent = Aggregator("server", self.setup.settings, self.setup.model, ROWS, [Mean()], children)
 
     def ask(self, name, request):
-        summer = secure.Summer(self.stores[name], self.signers[name])
+        participant = secure.SumParticipant(self.stores[name], self.signers[name])
         with patch.object(secure, "_summands", lambda setup: self.summands):
-            reply = summer.step(request) or Inbox(self.stores[name], self._setups).open(request)
-            reply = reply if isinstance(reply, Reply) else summer.begin(request, reply)
-            reply = reply if isinstance(reply, Reply) else summer.reply(self.vectors[name])
+            reply = participant.step(request) or Inbox(self.stores[name], self._setups).open(request)
+            reply = reply if isinstance(reply, Reply) else participant.begin(request, reply)
+            reply = reply if isinstance(reply, Reply) else participant.reply(self.vectors[name])
         self.heard.append((name, request, reply))
         return reply
 

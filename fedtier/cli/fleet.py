@@ -90,6 +90,6 @@ def enrol(
 
 def revoke(fleet: FleetPath, name: Annotated[str, typer.Argument(help="An edge or a device.")]) -> None:
     """Shut a node out, also of a run under way. `enrol --renew` lets its name back in with a new key."""
-    from fedtier.link.pki.enrolment import Fleet
+    from fedtier.link.pki.enrolment import FleetFolder
 
-    print(f"{name}: revoked" if Fleet(fleet).revoke(name) else f"{name}: already revoked, nothing changed")
+    print(f"{name}: revoked" if FleetFolder(fleet).revoke(name) else f"{name}: already revoked, nothing changed")

@@ -59,7 +59,7 @@ def server(
     _as_service()
     from fedtier.common.config.loading import load_settings
     from fedtier.common.config.released import resuming
-    from fedtier.link.pki.enrolment import Fleet
+    from fedtier.link.pki.enrolment import FleetFolder
 
     problems = _address_problems("--listen", [listen]) + _metrics_problems(metrics)
     if fleet is None and not insecure:
@@ -70,7 +70,7 @@ def server(
         raise InputError(*problems, *error.problems) from None
     if problems:
         raise InputError(*problems)
-    members = None if insecure or fleet is None else Fleet(fleet)
+    members = None if insecure or fleet is None else FleetFolder(fleet)
 
     from fedtier.report.live import live_page
     from fedtier.server.progress import describe

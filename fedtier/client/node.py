@@ -16,7 +16,7 @@ from fedtier.client.personal import personal_weights, with_local
 from fedtier.client.private import private_vector, silenced
 from fedtier.client.rows import Loader
 from fedtier.client.scoring import parts_of, persistence_of, sums_of
-from fedtier.client.secure import Summer
+from fedtier.client.secure import SumParticipant
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import UnfitError
@@ -51,7 +51,7 @@ class DeviceNode:
         """A `Loader` is called once, when the run is known. `install` is given the run's final model."""
         self.name, self._source, self._install = name, source, install
         self._inbox, self._outbox = Inbox(store, setups), Outbox(store)
-        self.summer, self.ledger = Summer(store), Ledger(store)
+        self.participant, self.ledger = SumParticipant(store), Ledger(store)
         self._loaded: RowsOf[Array] | OnDisk | None = None
         self._rows: DeviceRows | None = None
         self._large: LargeDevice | None = None
@@ -78,11 +78,11 @@ class DeviceNode:
     def with_scores(self, reply: Reply) -> Reply:
         """Add the validation scores to the reply to the last request, and mask it if the run has secure sums."""
         scores, self._steering = self._steering, None
-        return self.summer.sealed(msgspec.structs.replace(reply, sums=pack(scores)) if scores else reply)
+        return self.participant.sealed(msgspec.structs.replace(reply, sums=pack(scores)) if scores else reply)
 
     def prepare(self, request: Request) -> Prepared | Reply:
         """Return the job to train or, if the request needs nothing from our trainer, the reply."""
-        instruction = self.summer.step(request) or self._inbox.open(request)
+        instruction = self.participant.step(request) or self._inbox.open(request)
         if isinstance(instruction, Reply):
             return instruction
         self.ledger.admit(instruction.setup)
@@ -93,7 +93,7 @@ class DeviceNode:
             return Reply(instruction.round_id, "abstained", reason=KEPT_PRIVATE)
         if instruction.query:
             return self._scores(instruction)
-        if isinstance(instruction := self.summer.begin(request, instruction), Reply):
+        if isinstance(instruction := self.participant.begin(request, instruction), Reply):
             return instruction
         if instruction.setup.settings.privacy.epsilon:
             return self._private(instruction, request.draw)
@@ -114,10 +114,10 @@ class DeviceNode:
         rows = self._all_rows(instruction.setup)
         if reason := self.ledger.charge(instruction.setup, draw):
             return Reply(instruction.round_id, "abstained", reason=reason)
-        return self._reply_with(instruction, private_vector(instruction, rows, self.summer.group_size))
+        return self._reply_with(instruction, private_vector(instruction, rows, self.participant.group_size))
 
     def _reply_with(self, instruction: TrainInstruction, vector: Integers) -> Reply:
-        return self.summer.reply(vector)
+        return self.participant.reply(vector)
 
     def personal(self, instruction: TrainInstruction) -> Weights | None:
         """This device's own version of the run's final model. None if the run makes none."""

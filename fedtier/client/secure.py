@@ -36,7 +36,7 @@ class _Begun:
     context: bytes
 
 
-class Summer:
+class SumParticipant:
     """Every request goes to `step` first. Training is preceded by `begin`, and followed by `reply` or `sealed`."""
 
     def __init__(self, store: Store, signer: Signer | None = None) -> None:

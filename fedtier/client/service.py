@@ -50,7 +50,7 @@ def serve_device(
             remove_unused(place.state, child.store)
             source = rows if isinstance(rows, ForeignClient) else remembered(rows, child.store, place.state)
             node = DeviceNode(place.name, source, child.store, RunSetups(own, small=True), install)
-            node.summer.signer = enrolled_signer(place.credentials) if place.credentials else None
+            node.participant.signer = enrolled_signer(place.credentials) if place.credentials else None
             node.ledger = Ledger(child.store, settings, place.state / LEDGER_FILE)
             return node
 

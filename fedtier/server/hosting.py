@@ -22,7 +22,7 @@ from fedtier.link.grpc.frames import Final, Notice
 from fedtier.link.grpc.server import LinkServer
 from fedtier.link.membership.roster import Roster, Rules
 from fedtier.link.monitoring.vitals import Vitals
-from fedtier.link.pki.enrolment import Fleet
+from fedtier.link.pki.enrolment import FleetFolder
 from fedtier.server.totals import Totals
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Venue:
 
     out: Path
     grid: LinkServer
-    fleet: Fleet | None  # None without TLS
+    fleet: FleetFolder | None  # None without TLS
     vitals: Vitals
     started: float = dataclasses.field(default_factory=time.time)
 
@@ -112,7 +112,7 @@ class Host:
             with suppress(RunError):  # the main thread meets a full disk at its next checkpoint
                 self.publish()
 
-    def _read_revocations(self, fleet: Fleet) -> None:
+    def _read_revocations(self, fleet: FleetFolder) -> None:
         try:
             self._grid.revoke(fleet.revoked())
         except InputError as error:  # the last list stays in force, so that nobody gets back in

@@ -18,7 +18,7 @@ from fedtier.link.grpc.frames import Final
 from fedtier.link.grpc.server import LinkServer
 from fedtier.link.membership.delivery import Delivery
 from fedtier.link.monitoring.vitals import Vitals, rounds_log
-from fedtier.link.pki.enrolment import Fleet
+from fedtier.link.pki.enrolment import FleetFolder
 from fedtier.link.pki.secure_sums import check_parent
 from fedtier.report.files import last_scored
 from fedtier.report.live import Show
@@ -110,7 +110,7 @@ class ServerService:
 
 
 def serve_run(
-    settings: Settings, home: Path, out: Path, listen: str, fleet: Fleet | None, vitals: Vitals, show: Show
+    settings: Settings, home: Path, out: Path, listen: str, fleet: FleetFolder | None, vitals: Vitals, show: Show
 ) -> Summary:
     """`home` is the CONFIG's folder. `fleet` is None without TLS."""
     check_parent(settings, [fleet.path] if fleet else [], tls=fleet is not None)

@@ -41,7 +41,7 @@ class Fleet:
         else:
             client = self._clients.setdefault(name, ForeignClient(name, self.paths[name], make))
             node = kind(name, client, store, self.setups)
-        node.summer.signer = SimulatedSigner(name)
+        node.participant.signer = SimulatedSigner(name)
         return node
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from fedtier.link.pki.credentials import load_credentials
-from fedtier.link.pki.enrolment import Fleet
+from fedtier.link.pki.enrolment import FleetFolder
 
 NORTH = ("enrol", "fleet", "north", "--role", "edge", "--out", "out")
 
@@ -25,7 +25,7 @@ def test_the_server_is_renewed_without_names_and_only_when_asked(cli, tmp_path):
     serials = []
     for options in (["--server-host", "a"], ["--server-host", "a"], ["--server-host", "b"], ["--renew-server"]):
         assert cli("enrol", "fleet", *options).returncode == 0
-        serials.append(Fleet(tmp_path / "fleet").server_credentials().identity.serial)
+        serials.append(FleetFolder(tmp_path / "fleet").server_credentials().identity.serial)
     assert [serials.index(serial) for serial in serials] == [0, 0, 2, 3]
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from fedtier.client.secure import Summer
+from fedtier.client.secure import SumParticipant
 from fedtier.common.compression.bits import unpack_fixed
 from fedtier.common.compression.serialising import encode_weights
 from fedtier.common.compression.update import Weights
@@ -179,4 +179,4 @@ def test_keys_and_seeds_are_never_drawn_from_the_runs_seed(fleet):
 def test_a_device_without_a_certificate_refuses(fleet):
     fleet.round(1)
     with pytest.raises(UnfitError, match="without --insecure"):
-        Summer(MemoryStore()).step(fleet.said("RollCall")["d00"][0])
+        SumParticipant(MemoryStore()).step(fleet.said("RollCall")["d00"][0])

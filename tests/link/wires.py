@@ -14,7 +14,7 @@ from fedtier.link.grpc.connection import Payload, parse
 from fedtier.link.grpc.frames import METHOD, Hello
 from fedtier.link.grpc.server import LinkServer
 from fedtier.link.pki.credentials import load_credentials
-from fedtier.link.pki.enrolment import Enrolment, Fleet, enrol
+from fedtier.link.pki.enrolment import Enrolment, FleetFolder, enrol
 from tests.deployment.fleet import until
 
 
@@ -23,7 +23,7 @@ class Wires(ExitStack):
         super().__init__()
         self.folder = folder
         enrol(folder / "fleet", Enrolment(names=["edge"], role="edge", out=folder))
-        self.fleet = Fleet(folder / "fleet")
+        self.fleet = FleetFolder(folder / "fleet")
 
     def credentials(self, name):
         if not (self.folder / name).exists():

@@ -39,7 +39,7 @@ from fedtier.link.flower.sums import PlainSums
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundOutcome:
     verdicts: list[Verdict] = field(default_factory=list)  # on this aggregator's children
     below: list[Verdict] = field(default_factory=list)  # its edges' verdicts on their devices
     examples: int = 0  # claimed by the updates that were kept
@@ -59,7 +59,7 @@ class Aggregator(Strategy):
         self.steps, self.children = steps, children
         self._sums = _sums_for(children, name)
         self.state = State(model.initial)
-        self.outcome = Outcome()  # of the last round
+        self.outcome = RoundOutcome()  # of the last round
         self._evaluation: Strategy | None = None
         self._returned: ArrayRecord | None = None
 
@@ -72,7 +72,7 @@ class Aggregator(Strategy):
         """The model that the rounds so far have made."""
         return self.state.weights
 
-    def round(self, round_id: RoundId, roster: Mapping[str, int], factor: float) -> Exchange[Outcome]:
+    def round(self, round_id: RoundId, roster: Mapping[str, int], factor: float) -> Exchange[RoundOutcome]:
         """What `Strategy.start` does in a round, for carriers that may ask a child again or wait for a quorum.
 
         `roster` gives each child's node id by its name, and `factor` scales the learning rate. The weights stay in
@@ -126,7 +126,7 @@ class Aggregator(Strategy):
         updates |= summed
         faulty = [name for name, a in answers.items() if a.verdict == "malformed" or a.reason == FAILED_VALIDATION]
         self.state, judged, change = aggregate(self.steps, replace(self._round, faulty=faulty), updates)
-        self.outcome = Outcome(
+        self.outcome = RoundOutcome(
             self._poll.verdicts(self._sums.on_members(judged) if self._sums else judged),
             [msgspec.structs.replace(v, edge=name) for name, answer in answers.items() for v in answer.below],
             sum(updates[verdict.node].examples for verdict in judged if verdict.verdict == "kept"),

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MAX_REPORT = 1 << 24  # bytes, unpacked: 50,000 devices and more
 
 
-class RefusedError(Exception):
+class HangUpError(Exception):
     """Ends a connection, with a reason for both sides' logs."""
 
     def __init__(self, reason: str, code: grpc.StatusCode = grpc.StatusCode.PERMISSION_DENIED) -> None:
@@ -38,7 +38,7 @@ class RateLimit:
         now = time.monotonic()
         self._left, self._at = min(self._burst, self._left + (now - self._at) * self._rate), now
         if self._left < tokens:
-            raise RefusedError(f"more than {self._rate:g} {self._what} a second", grpc.StatusCode.RESOURCE_EXHAUSTED)
+            raise HangUpError(f"more than {self._rate:g} {self._what} a second", grpc.StatusCode.RESOURCE_EXHAUSTED)
         self._left -= tokens
 
 

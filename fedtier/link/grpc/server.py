@@ -27,7 +27,7 @@ from fedtier.link.grpc.connection import (
     parse,
 )
 from fedtier.link.grpc.frames import MAX_FRAME, METHOD, SERVICE, Frame, Goodbye, Hello, Notice, Welcome
-from fedtier.link.grpc.peer import Peer, RefusedError
+from fedtier.link.grpc.peer import HangUpError, Peer
 from fedtier.link.pki.credentials import Credentials, Identity, identify
 
 log = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
         connections = [peer.connection for peer in self.peers.values() if peer.connection]
         await asyncio.gather(*(connection.drained() for connection in connections if not connection.engaged))
         for connection in connections:
-            connection.end(RefusedError("its parent is stopping", grpc.StatusCode.UNAVAILABLE))
+            connection.end(HangUpError("its parent is stopping", grpc.StatusCode.UNAVAILABLE))
         await self._server.stop(1)
 
     def _set_requests(self, requests: dict[str, Payload | None]) -> None:
@@ -172,7 +172,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
     def _drop_revoked(self) -> None:
         for peer in self.peers.copy().values():
             if peer.connection and self.is_revoked(peer):
-                peer.connection.end(RefusedError("its certificate is revoked"))
+                peer.connection.end(HangUpError("its certificate is revoked"))
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -189,8 +189,8 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
                 fields["peer"] = hello.name
                 if not await self._run_connection(call, hello, identity):
                     log.warning("lost %s: %s", who, _BROKEN, extra=fields)
-            except (RefusedError, MalformedError) as error:
-                code = error.code if isinstance(error, RefusedError) else grpc.StatusCode.INVALID_ARGUMENT
+            except (HangUpError, MalformedError) as error:
+                code = error.code if isinstance(error, HangUpError) else grpc.StatusCode.INVALID_ARGUMENT
                 if code != grpc.StatusCode.UNAVAILABLE:
                     log.warning("refused %s: %s", who, ascii(str(error))[1:-1], extra=fields)
                 call.set_code(code)
@@ -207,26 +207,24 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
         if method != METHOD:
             theirs = method.removeprefix(SERVICE + "V")
             reason = f"it speaks protocol version {theirs!r:.60}, not {VERSION}. Run the same release on both sides"
-            raise RefusedError(reason, grpc.StatusCode.UNIMPLEMENTED)
+            raise HangUpError(reason, grpc.StatusCode.UNIMPLEMENTED)
         if identity and identity.serial in self.revoked:
-            raise RefusedError("its certificate is revoked")
+            raise HangUpError("its certificate is revoked")
         data = await asyncio.wait_for(call.read(), 2 * GRACE)
         hello = parse(data) if isinstance(data, bytes) else None
         if not isinstance(hello, Hello):
             raise MalformedError("it did not begin with a greeting")
         if identity and (hello.name, hello.role) != (identity.name, identity.role):
-            raise RefusedError(f"it poses as the {hello.role} {hello.name}, but is the {identity.role} {identity.name}")
+            raise HangUpError(f"it poses as the {hello.role} {hello.name}, but is the {identity.role} {identity.name}")
         if hello.role != self._role:
-            raise RefusedError(
+            raise HangUpError(
                 f"its role is {hello.role}, but this node takes {self._role}s. Check the address and topology.edges"
             )
         if hello.name not in self.peers and len(self.peers) >= MAX_CHILDREN:
-            raise RefusedError(
-                f"this node has its limit of {MAX_CHILDREN} children", grpc.StatusCode.RESOURCE_EXHAUSTED
-            )
+            raise HangUpError(f"this node has its limit of {MAX_CHILDREN} children", grpc.StatusCode.RESOURCE_EXHAUSTED)
         replaces = hello.name in self.peers and self.peers[hello.name].connection
         if self._connected >= self._capacity.children and not replaces:
-            raise RefusedError(
+            raise HangUpError(
                 f"the parent is full: its limit of {self._capacity.files} open files leaves room for "
                 f"{self._capacity.children} children. Raise its hard limit (`ulimit -Hn`, LimitNOFILE=) or add an edge",
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -286,9 +284,9 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
                 await asyncio.sleep(0.05)
             if peer.connection is old:
                 peer.doubled = time.time()
-                raise RefusedError(
+                raise HangUpError(
                     "another live process holds this name. Enrol each node under its own",
                     grpc.StatusCode.ALREADY_EXISTS,
                 )
         if peer.connection:
-            peer.connection.end(RefusedError("it has connected anew", grpc.StatusCode.UNAVAILABLE))
+            peer.connection.end(HangUpError("it has connected anew", grpc.StatusCode.UNAVAILABLE))

@@ -66,14 +66,14 @@ class Enrolment:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EnrolledNode:
     name: str
     folder: Path
     result: Literal["enrolled", "renewed", "unchanged"]
     remark: str = ""  # how an unchanged node differs from what the user may expect
 
 
-class Fleet:
+class FleetFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         _read_register(path)
@@ -108,7 +108,7 @@ class Fleet:
             return len(fresh)
 
 
-def enrol(path: Path, asked: Enrolment) -> list[Outcome]:
+def enrol(path: Path, asked: Enrolment) -> list[EnrolledNode]:
     """Make the FLEET if there is none, and issue what is asked. The server's outcome comes first."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where a parent is closed to us)
         problems = _problems(asked, {}) + _place_problems(path, asked.signing_key)
@@ -173,8 +173,8 @@ def _signing_key(path: Path, key: Path | None, register: Register) -> Authority:
     return authority
 
 
-def _issue(path: Path, register: Register, asked: Enrolment) -> list[Outcome]:
-    authority, revoked = _signing_key(path, asked.signing_key, register), Fleet(path).revoked()
+def _issue(path: Path, register: Register, asked: Enrolment) -> list[EnrolledNode]:
+    authority, revoked = _signing_key(path, asked.signing_key, register), FleetFolder(path).revoked()
     server = register.members.setdefault(SERVER, Member("server"))
     renew_server = asked.renew_server or not set(asked.server_hosts) <= set(server.hosts)
     wanted = [(SERVER, server, path / SERVER, asked.server_hosts, renew_server)]
@@ -186,14 +186,14 @@ def _issue(path: Path, register: Register, asked: Enrolment) -> list[Outcome]:
     outcomes, issued = [], []
     for name, member, folder, hosts, renew in wanted:
         if renew or not (member.delivered or revoked.intersection(member.serials[-1:])):
-            outcomes.append(Outcome(name, folder, "renewed" if member.delivered else "enrolled"))
+            outcomes.append(EnrolledNode(name, folder, "renewed" if member.delivered else "enrolled"))
             member.hosts = list(dict.fromkeys([*member.hosts, *hosts]))
             content = authority.issue(name, member.role, member.hosts, asked.days)
             member.serials.append(identify(content).serial)
             member.delivered = False
             issued.append((member, folder, content))
         else:
-            outcomes.append(Outcome(name, folder, "unchanged", _remark(member, folder, hosts, revoked)))
+            outcomes.append(EnrolledNode(name, folder, "unchanged", _remark(member, folder, hosts, revoked)))
     if issued:
         # Recorded before they reach the nodes' folders, so that no certificate exists which `revoke` would miss.
         _write_json(path / REGISTER, register)

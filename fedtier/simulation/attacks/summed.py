@@ -47,10 +47,10 @@ class SummedAttacker(Attacker):
         try:
             if self._length and reply.update:
                 values = to_numpy(received(reply, self._layout).values)[: self._length]
-                return self.summer.reply(np.rint(values).astype(np.int64))
-            return self.summer.sealed(reply, clipped=False)
+                return self.participant.reply(np.rint(values).astype(np.int64))
+            return self.participant.sealed(reply, clipped=False)
         except MalformedError:  # whole numbers have no NaN, so it sends zeros or, under privacy.epsilon, abstains
-            return self.summer.sealed(msgspec.structs.replace(reply, kind="abstained", update=None))
+            return self.participant.sealed(msgspec.structs.replace(reply, kind="abstained", update=None))
 
 
 class InSums(ThinGrid):

@@ -13,11 +13,11 @@ resource = pytest.importorskip("resource")
 PARENT = """
 import resource, sys, threading
 from pathlib import Path
-from fedtier.link.pki.enrolment import Fleet
+from fedtier.link.pki.enrolment import FleetFolder
 from fedtier.link.grpc.server import LinkServer
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 80))
-fleet = Fleet(Path(sys.argv[1]))
+fleet = FleetFolder(Path(sys.argv[1]))
 with LinkServer("127.0.0.1:0", fleet.server_credentials(), "client", threading.Event()) as grid:
     print(grid.port, resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
     for _ in sys.stdin:

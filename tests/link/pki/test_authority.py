@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from fedtier.link.pki.credentials import identify, load_credentials
-from fedtier.link.pki.enrolment import Enrolment, Fleet, enrol
+from fedtier.link.pki.enrolment import Enrolment, FleetFolder, enrol
 
 
 def members(root):
@@ -15,7 +15,7 @@ def members(root):
     enrol(root / "fleet", Enrolment(["north"], "edge", root, hosts=hosts, server_hosts=["hub.example"]))
     enrol(root / "fleet", Enrolment(["pi"], "client", root))
     return {
-        "server": Fleet(root / "fleet").server_credentials(),
+        "server": FleetFolder(root / "fleet").server_credentials(),
         "north": load_credentials(root / "north", "edge"),
         "pi": load_credentials(root / "pi", "client"),
     }
@@ -97,7 +97,7 @@ def test_another_fleet_is_refused_on_either_side(ours, handshake, tmp_path):
 def test_renewed_parents_keep_their_hosts_and_their_children(ours, handshake, tmp_path):
     root = tmp_path / "ours"
     enrol(root / "fleet", Enrolment(["north"], "edge", root, ["new.example"], ["192.0.2.1"], renew=True))
-    edge, server = load_credentials(root / "north", "edge"), Fleet(root / "fleet").server_credentials()
+    edge, server = load_credentials(root / "north", "edge"), FleetFolder(root / "fleet").server_credentials()
     for parent, hosts in ((edge, ["gate.example", "new.example"]), (server, ["hub.example", "192.0.2.1"])):
         for host in hosts:
             assert handshake(ours["pi"], parent, host) == (parent.identity.name, "pi")

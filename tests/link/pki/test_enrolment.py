@@ -6,7 +6,7 @@ import pytest
 
 from fedtier.common.errors import InputError, RunError
 from fedtier.link.pki.credentials import load_credentials
-from fedtier.link.pki.enrolment import Enrolment, Fleet, enrol
+from fedtier.link.pki.enrolment import Enrolment, FleetFolder, enrol
 
 
 def devices(root, *names, **more):
@@ -36,7 +36,7 @@ def test_enrolling_again_changes_nothing(tmp_path):
 
 def test_revoking_covers_every_serial_so_far_and_only_renewing_lets_the_name_back(tmp_path):
     devices(tmp_path, "pi", "other")
-    fleet, first, state = Fleet(tmp_path / "fleet"), serial(tmp_path, "pi"), tmp_path / "out" / "pi" / "state"
+    fleet, first, state = FleetFolder(tmp_path / "fleet"), serial(tmp_path, "pi"), tmp_path / "out" / "pi" / "state"
     state.write_text("kept")
     devices(tmp_path, "pi", renew=True)
     second = serial(tmp_path, "pi")
@@ -92,7 +92,7 @@ def test_a_broken_fleet_is_named_and_never_started_afresh(tmp_path, file, conten
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "fleet.json").write_text('{"format": 2, "members": 3}')
     with pytest.raises(InputError, match="format 2"):
-        Fleet(tmp_path)
+        FleetFolder(tmp_path)
 
 
 @pytest.mark.parametrize("failing", range(14))  # seven files are written, each with two syncs
@@ -107,7 +107,7 @@ def test_an_enrolment_cut_short_at_any_write_is_finished_by_the_same_command(tmp
     with pytest.raises(RunError, match="No space"):
         devices(tmp_path, "pi")
     devices(tmp_path, "pi")
-    fleet = Fleet(tmp_path / "fleet")
+    fleet = FleetFolder(tmp_path / "fleet")
     assert fleet.server_credentials().children in load_credentials(tmp_path / "out" / "pi", "client").parents
     fleet.revoke("pi")
     assert serial(tmp_path, "pi") in fleet.revoked()
@@ -117,7 +117,7 @@ def test_concurrent_first_enrolments_make_one_fleet_and_lose_nobody(tmp_path):
     names = [f"pi{number}" for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         outcomes = list(pool.map(lambda name: devices(tmp_path, name, "shared"), names))
-        fleet = Fleet(tmp_path / "fleet")
+        fleet = FleetFolder(tmp_path / "fleet")
         assert list(pool.map(fleet.revoke, names)) == [1] * 8
     assert [shared.result for _, shared in outcomes].count("enrolled") == 1
     assert fleet.revoked() == {serial(tmp_path, name) for name in names}
