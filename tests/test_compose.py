@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -160,8 +161,9 @@ def until(condition):
         time.sleep(0.2)
 
 
-def live_page():
-    with urlopen("http://127.0.0.1:8765/", timeout=30) as page:
+def live_page(project):
+    address = re.search(r"live at (\S+)", project.docker("compose", "logs", "server").stdout)[1]
+    with urlopen(address, timeout=30) as page:
         return page.read().decode()
 
 
@@ -175,7 +177,7 @@ def test_compose_trains_through_a_kill_and_a_second_up_changes_nothing(project):
     project.docker("pause", project.container("device-5"))
     (server,) = project.inspect(["server"])
     address = server["NetworkSettings"]["Networks"][f"{project.name}_backbone"]["IPAddress"]
-    until(lambda: "live · training" in live_page())  # the page follows the status, which is written once a second
+    until(lambda: "live · training" in live_page(project))  # it follows the status, which is written once a second
     assert project.reaches("edge-0", address)
     assert not project.reaches("device-0", address)
     until(lambda: all(node["State"]["Health"]["Status"] == "healthy" for node in project.inspect(NODES[:-1])))

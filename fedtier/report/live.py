@@ -1,8 +1,8 @@
 """A run's page over HTTP while it trains. Nothing is read or drawn until somebody asks."""
 
 import hashlib
-import ipaddress
 import logging
+import secrets
 import selectors
 import socket
 import sys
@@ -18,6 +18,7 @@ from socketserver import ThreadingTCPServer
 from urllib.parse import urlsplit
 
 from fedtier.common.errors import InputError
+from fedtier.common.storage.files import write_atomically
 from fedtier.report.page import page
 from fedtier.report.record import Reader
 from fedtier.report.scripts.following import FOLLOW_EVERY, HIDDEN_WAIT
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 OFF = "off"
 REST = 10  # a page is served again for so many times as long as it took to make: readers cannot starve the run
 USUAL_PORTS = range(49152, 61000)  # which no service is registered for
+TOKEN_FILE, TOKEN_BYTES = "live.token", 16
+FORBIDDEN = f"Open the address that the run printed after `live at`. It ends with the text of RUN/{TOKEN_FILE}."
 
 Show = Callable[[Path], None]  # is given the RUN, once that is open
 
@@ -66,18 +69,12 @@ class _Pages:
 class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     pages: _Pages
+    token: str
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
         self.host, self.timeout = host, 0
-
-    def goes_by(self, authority: str) -> bool:
-        """Whether a Host header names this machine. Another site could point its name here to read the page."""
-        with suppress(ValueError):
-            name = urlsplit(f"//{authority}").hostname or ""
-            return name in ("localhost", self.host, socket.gethostname().lower()) or bool(ipaddress.ip_address(name))
-        return False
 
     def serve_until(self, closed: socket.socket) -> None:
         """Unlike `serve_forever`, this never wakes without cause and ends at once."""
@@ -97,10 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        if not self.server.goes_by(self.headers.get("Host", "")):
-            return self._refuse(HTTPStatus.FORBIDDEN, "Open this page by its IP address, or as localhost.")
-        if self.path.partition("?")[0] != "/":
-            return self._refuse(HTTPStatus.NOT_FOUND, "The page is at /, and there is nothing else.")
+        if not secrets.compare_digest(self.path.partition("?")[0].encode(), f"/{self.server.token}".encode()):
+            return self._refuse(HTTPStatus.FORBIDDEN, FORBIDDEN)
         if held := self.headers.get("If-None-Match"):
             self.server.pages.followed(HIDDEN_WAIT if self.headers.get("Prefer") == f"wait={HIDDEN_WAIT}" else 0)
         try:
@@ -149,15 +144,26 @@ def _listen_as_usual(run: Path) -> _Server | None:
         return None
 
 
+def _token_of(run: Path) -> str:
+    """The secret in the page's address. A RUN keeps it, so that an open page finds a resumed run."""
+    with suppress(OSError, ValueError):
+        if len(token := bytes.fromhex((run / TOKEN_FILE).read_text())) == TOKEN_BYTES:
+            return token.hex()
+    new = secrets.token_hex(TOKEN_BYTES)
+    write_atomically(run / TOKEN_FILE, f"{new}\n".encode(), 0o600, durable=False)
+    return new
+
+
 @contextmanager
 def _serving(server: _Server, run: Path) -> Iterator[None]:
     closing, closed = socket.socketpair()
-    server.pages = _Pages(run)
+    server.pages, server.token = _Pages(run), _token_of(run)
     thread = threading.Thread(target=server.serve_until, args=(closed,), name="fedtier-live", daemon=True)
     with closing, closed:
         thread.start()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
-        print(f"live at http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}/", file=sys.stderr)
+        host = f"[{host}]" if ":" in host else host
+        print(f"live at http://{host}:{server.server_address[1]}/{server.token}", file=sys.stderr)
         try:
             yield
         finally:

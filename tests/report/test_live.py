@@ -24,9 +24,9 @@ def announced(capsys):
     return url
 
 
-def get(url, path="/", **headers):
+def get(url, path=None):
     connection = HTTPConnection(urlsplit(url).netloc, timeout=20)
-    connection.request("GET", path, headers={name.replace("_", "-"): value for name, value in headers.items()})
+    connection.request("GET", path or urlsplit(url).path)
     with connection.getresponse() as response:
         return response.status, response.read().decode()
 
@@ -42,13 +42,25 @@ def url(tmp_path, capsys):
 def test_the_page_is_on_loopback_and_nothing_else_is_served(url):
     assert urlsplit(url).hostname == "127.0.0.1"
     assert get(url)[0] == 200
-    assert [get(url, path)[0] for path in ("/run.json", "/../run.json", "/details.json", "/report.html")] == [404] * 4
+    assert [get(url, urlsplit(url).path + path)[0] for path in ("/run.json", "/../run.json")] == [403] * 2
 
 
-def test_only_this_machines_names_and_addresses_are_answered(url):
-    expected = {"localhost:9": 200, "127.0.0.1": 200, "[::1]:9": 200}
-    expected |= dict.fromkeys(["site.example", "127.0.0.1.site.example:80", "localhost.example", "[", ""], 403)
-    assert {host: get(url, Host=host)[0] for host in expected} == expected
+def test_only_who_has_the_printed_address_reads_the_page(url, tmp_path):
+    file, path = tmp_path / "live.token", urlsplit(url).path
+    assert path == f"/{file.read_text().strip()}" and len(path) == 33 and file.stat().st_mode & 0o777 == 0o600
+    for wrong in ("/", path[:-1], "/" + "0" * 32, "/live.token", "/report.html"):
+        status, text = get(url, wrong)
+        assert (status, "after `live at`" in text, "0123abcd" in text) == (403, True, False)
+    assert path[1:] not in get(url)[1]
+
+
+@pytest.mark.parametrize("content", [b"", b"abcd", b"\xff" * 32])
+def test_a_damaged_token_is_replaced(tmp_path, capsys, content):
+    start(tmp_path, 2)
+    (tmp_path / "live.token").write_bytes(content)
+    with live_page("") as show:
+        show(tmp_path)
+        assert get(url := announced(capsys))[0] == 200 and len(urlsplit(url).path) == 33
 
 
 def test_a_damaged_file_is_named_and_the_server_goes_on(url, tmp_path):
