@@ -21,7 +21,7 @@ from fedtier.common.model.saved import Code
 from fedtier.common.protocol.own_code import TIERS, OwnCode
 from fedtier.common.task.datasets import portable
 from fedtier.common.task.examples import Examples, Indices, Pools, Rows
-from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, fingerprint
+from fedtier.common.task.fingerprints import digest_of, expanded_fingerprint, full_fingerprint
 from fedtier.common.training.job import check_optimizer
 from fedtier.common.training.statistics import has_local_statistics
 from fedtier.data.schedule import suited, suited_to_optimizer, without_whitening_of_noise
@@ -102,7 +102,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     settings, start = for_privacy(settings, model, pools, warm=not origin.start)
     rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
     rows |= {DEVICE_TESTS: [*trial.device_tests.values()]} if trial.device_tests else {}
-    fingerprints = {key: fingerprint(*parts) for key, parts in rows.items()} | {
+    fingerprints = {key: full_fingerprint(spec, *parts) for key, parts in rows.items()} | {
         "model's layers": hashlib.sha256(model.structure().encode()).hexdigest()[:16],
         "initial weights": digest_of(model.state_dict(model.initial, copy=False)).hex()[:16],
     }

@@ -1,7 +1,8 @@
 """Digests of arrays and of rows, by which a resumed run knows that it has the same ones."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from fedtier.common.runtime.arrays import Array
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import Examples, LazyRows, RowsOf, Windows
 from fedtier.common.task.log import Log
+from fedtier.common.task.parts import pairs_in_parts, read_in_parts
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.trees import encode_tree, octets
 
-SAMPLED_ROWS = 32  # of a lazy dataset, which may be too large to read
+SAMPLED_ROWS = 32  # of a lazy dataset that is not read whole
+MOST_ROWS, MOST_BYTES = 100_000, 10**9  # that are read only to recognise them
 
 
 def digest_of(tensors: Mapping[str, Array]) -> bytes:
@@ -31,7 +34,32 @@ def _digest(tensors: Mapping[str, Array], read: Callable[[Array], tuple[tuple[in
 
 
 def fingerprint(*parts: RowsOf[Array]) -> str:
+    """Of a lazy dataset, this covers only a sample."""
     return digest_of(_tensors(parts)).hex()[:16]
+
+
+def full_fingerprint(spec: TaskSpec, *parts: RowsOf[Array]) -> str:
+    """Cover every row, unless a user's task has too many. Lazy pairs give the same as they would in memory."""
+    lazy = {i: part for i, part in enumerate(parts) if type(part) is LazyRows and repeatable(part)}
+    if spec.own_task and _too_large(list(lazy.values())):
+        return fingerprint(*parts)
+    tensors = _tensors(parts, lazy)
+    for i, part in lazy.items():
+        tensors |= {f"{i}x": part, f"{i}y": part.y}
+
+    def read(x: Array) -> tuple[tuple[int, ...], Iterable[Array]]:
+        if not isinstance(x, LazyRows):
+            return tuple(x.shape), [x]
+        if spec.own_task:
+            return (len(x),), (np.frombuffer(_encoded(some), np.uint8) for some in read_in_parts(x))
+        return (len(x), *spec.shape), (some.x for some in pairs_in_parts(x))
+
+    return _digest(tensors, read).hex()[:16]
+
+
+def _too_large(parts: Sequence[LazyRows[Array]]) -> bool:
+    sizes = (len(part) * len(_encoded(_read(part, 1))) for part in parts)
+    return sum(map(len, parts)) > MOST_ROWS or sum(sizes) > MOST_BYTES
 
 
 def expanded_fingerprint(spec: TaskSpec, *parts: RowsOf[Array]) -> str:
@@ -44,7 +72,7 @@ def expanded_fingerprint(spec: TaskSpec, *parts: RowsOf[Array]) -> str:
     return _digest(_tensors(parts), read).hex()[:16]
 
 
-def _tensors(parts: Iterable[RowsOf[Array]]) -> dict[str, Array]:
+def _tensors(parts: Iterable[RowsOf[Array]], skipped: Container[int] = ()) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for i, part in enumerate(parts):
         if isinstance(part, Examples):
@@ -55,7 +83,7 @@ def _tensors(parts: Iterable[RowsOf[Array]]) -> dict[str, Array]:
                 digest.update(log.time.data)
                 digest.update(log.values.ravel().data)
             tensors |= {f"{i}x": np.array([*digest.digest()], np.int64), f"{i}y": part.y}
-        else:
+        elif i not in skipped:
             tensors[f"{i}x"] = np.array([len(part), *(_sampled(part) or b"")], np.int64)
     return tensors
 
@@ -67,12 +95,18 @@ def repeatable(rows: RowsOf[Array]) -> bool:
 
 def _sampled(rows: LazyRows[Array]) -> bytes | None:
     """The digest of some evenly spaced rows, or None if it cannot be relied on."""
-    some, digests = np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_ROWS), dtype=np.int64), set()
-    for _ in range(2):
-        with Stream(0):
-            read = rows.read(some)
-        try:
-            digests.add(hashlib.sha256(encode_tree(read)).digest())
-        except TypeError:  # the rows hold objects of the user's own
-            return None
-    return digests.pop() if len(digests) == 1 else None
+    first, second = (_encoded(_read(rows, SAMPLED_ROWS)) for _ in range(2))
+    return hashlib.sha256(first).digest() if first and first == second else None
+
+
+def _read(rows: LazyRows[Array], count: int) -> list[Any]:
+    with Stream(0):
+        return rows.read(np.linspace(0, len(rows) - 1, min(len(rows), count), dtype=np.int64))
+
+
+def _encoded(rows: list[Any]) -> bytes:
+    """Empty if the rows hold objects of the user's own."""
+    try:
+        return encode_tree(rows)
+    except TypeError:
+        return b""
