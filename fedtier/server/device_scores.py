@@ -12,7 +12,7 @@ from fedtier.common.protocol.messages import RoundId, pack, unpack
 from fedtier.common.protocol.scores import DeviceScores, Parts, credited, read_scores, reported, total_of
 from fedtier.common.storage.names import RunKey
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import FEWEST_ROWS, Sums, added, metrics_of
+from fedtier.common.task.sums import ACTUAL, FEWEST_ROWS, Sums, added, metrics_of
 from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll, drive
 from fedtier.link.flower.queries import gather
@@ -22,6 +22,7 @@ from fedtier.server.plan import Plan
 from fedtier.server.strategy import ServerStrategy
 
 HOLDOUT, MOST_HOLDOUT = 0.2, 0.5  # by default
+BY_CLASS_METRICS = ("recall", "precision", "balanced_accuracy")
 UNSCORED = (
     f"no device could score it, which takes {FEWEST_ROWS} held-out rows or an `evaluate` in your own client. "
     "Raise client.holdout, give data.test, or set client.holdout = 0 to deliver a model unscored"
@@ -117,12 +118,16 @@ def summarised(scores: FleetScores, model: str, spec: TaskSpec) -> Metrics:
     for name in sorted(counted.keys() & scores.sites):
         by_site.setdefault(scores.sites[name], []).append(counted[name])
 
-    def together(parts: Iterable[Sums]) -> Metrics:
-        return metrics_of(total := added(parts), spec) | {"rows": round(total.rows)}
+    def together(parts: Iterable[Sums], *, fleet: bool = False) -> Metrics:
+        metrics = metrics_of(total := added(parts), spec) | {"rows": round(total.rows)}
+        # From the other classes' figures and the accuracy, a reader could work out those of a class's few rows.
+        if not fleet and any(0 < rows < FEWEST_ROWS for rows in total.counts.get(ACTUAL, ())):
+            return {name: value for name, value in metrics.items() if name not in BY_CLASS_METRICS}
+        return metrics
 
     # A device's own names for its metrics are shown only if the fleet shares them.
     own = {name: msgspec.structs.replace(sums, totals=_among(sums, counted[name])) for name, sums in claimed.items()}
-    return together(counted.values()) | {
+    return together(counted.values(), fleet=True) | {
         "sites": {site: together(parts) for site, parts in sorted(by_site.items())},
         "devices": {
             name: together([sums]) | ({"site": scores.sites[name]} if name in scores.sites else {})

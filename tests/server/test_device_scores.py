@@ -15,12 +15,13 @@ from fedtier.client.node import DeviceNode
 from fedtier.common.config.loading import load_settings
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.messages import Reply, pack, squeeze
-from fedtier.common.protocol.scores import read_scores
+from fedtier.common.protocol.scores import DeviceScores, Parts, read_scores
 from fedtier.common.task.examples import joined
 from fedtier.link.flower.poll import Poll
-from fedtier.server.device_scores import with_holdout
+from fedtier.server.device_scores import FleetScores, summarised, with_holdout
 from fedtier.simulation.run import load
 from tests.builders import PLAIN, assignments, blobs, history, model_bytes, network, scalar, targets
+from tests.common.task.test_sums import CLASSES, counted
 from tests.ward import write
 
 UNTESTED = {
@@ -208,3 +209,14 @@ def test_the_fleets_figures_are_exact_unless_a_device_is_beyond_belief(tmp_path,
     result = fedtier.simulate(scalar(2), test=targets(3), clients=clients, settings=PLAIN, out=tmp_path, progress=False)
     scores = result.summary["device_metrics"]
     assert (scores["loss"], scores["rows"], scores["capped"]) == (pytest.approx(loss), rows, capped)
+
+
+def test_a_summary_gives_no_figures_by_class_from_which_those_of_a_few_rows_follow():
+    sent = {"few": counted([18, 1], [20, 1]), "many": counted([9, 5], [10, 8]), "one class": counted([6, 0], [8, 0])}
+    final = {name: DeviceScores(Parts(sums)) for name, sums in sent.items()}
+    found = summarised(FleetScores(1, final, {"few": "a", "many": "b", "one class": "b"}, {}), "shared", CLASSES)
+    assert found["sites"]["a"] == {"loss": 0.5, "accuracy": 19 / 21, "rows": 21}
+    assert found["devices"]["few"] == found["sites"]["a"] | {"site": "a"}
+    assert found["devices"]["many"]["recall"] == {"a": 0.9, "b": 5 / 8}
+    assert found["devices"]["one class"]["recall"] == {"a": 0.75}
+    assert found["recall"] == {"a": 33 / 38, "b": 6 / 9}
