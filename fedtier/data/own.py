@@ -72,7 +72,12 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: "Factory | None"
     if not (known and known.schema.timing):
         warn_of_time(settings.data, cut.data)
     if data.site:
-        warn_of_twins(data.site, dict.fromkeys(cut.owners.sites))
+        warn_of_twins(data.site, dict.fromkeys(map(cut.owners.in_data, cut.owners.sites)))
+    if cut.owners.real:
+        log.warning(
+            "the data seems to name devices or sites after people, so those nodes are numbered in the order of their "
+            "names. `fedtier split` lists them in names.toml. To keep the names, set data.redact = false"
+        )
     return cut
 
 

@@ -127,7 +127,7 @@ def split(settings: Settings, start: TaskSpec | None, homes: Sequence[Path], out
                     _write_own(settings, trial.spec, cut, known, files, draft)
             else:
                 _write_built_in(trial, files, draft)
-            (draft / NAMES).write_text(_names_text(files), encoding="utf-8")
+            (draft / NAMES).write_text(_names_text(files, cut.owners.real if cut else {}), encoding="utf-8")
             for file, original in modules.items():
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(original, draft / file)
@@ -238,6 +238,8 @@ def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
     owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
     if timing := spec.schema.timing:
         owners |= {key(name) for name in (timing.column, *timing.owners) if name}
+    if cut.owners.real:  # people's names stay out of the server's files
+        owners -= {key(name) for name in owner_columns(cut.whole, settings.data) if name}
     return {key(spec.schema.label), *(key(feature.name) for feature in spec.schema.features), *owners}
 
 
@@ -265,11 +267,12 @@ def _column_settings(settings: Settings, spec: TaskSpec, cut: Cut) -> dict[str, 
     }
 
 
-def _names_text(files: Files) -> str:
+def _names_text(files: Files, real: Mapping[str, str]) -> str:
     tables = {"edges": files.edges, "devices": {name: file.stem for name, file in files.devices.items()}}
     lines = ["# Each node's name, and its name in the data. No node needs this file."]
     for table, nodes in tables.items():  # line by line, for tomlkit takes quadratic time to build a table
-        lines += ["", f"[{table}]", *(f"{toml(node)} = {toml(printable(name))}" for name, node in nodes.items())]
+        lines += ["", f"[{table}]"]
+        lines += [f"{toml(node)} = {toml(printable(real.get(name, name)))}" for name, node in nodes.items()]
     return "\n".join(lines) + "\n"
 
 

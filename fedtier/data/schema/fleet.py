@@ -144,7 +144,7 @@ def _feature(name: str, tally: Tally, devices: int, settings: Data) -> Feature |
         _check_notation(name, tally, devices)
         return f"no device has {FEWEST_ROWS} values of it"
     kind: Any = next((time for time in ("date", "clock") if 2 * kinds[time] > kinds.total()), "number")
-    return number_feature(name, kind, *moments, timed="times of day" in tally.votes, gaps=gaps, exact=kind == "date")
+    return number_feature(name, kind, *moments, timed="times of day" in tally.votes, gaps=gaps)
 
 
 def _is_regression(tally: Tally, label: Column, settings: Data) -> bool:

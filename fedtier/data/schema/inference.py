@@ -22,7 +22,7 @@ from fedtier.data.schema.encoding import class_keys, column_misfits, warn_of_twi
 from fedtier.data.schema.levels import level, levels_of, loosely
 from fedtier.data.schema.notation import stated, to_save
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
-from fedtier.data.schema.personal import counts_of, why_personal, words_of
+from fedtier.data.schema.personal import counts_of, why_personal
 from fedtier.data.table import Column, Table, key
 from fedtier.data.unlabelled import normal_levels
 
@@ -34,7 +34,6 @@ MOST_CHANNELS = 16
 YEAR = 365.2425 * DAY
 _ID = re.compile(r"(?i:^(|row|index|idx|no\.?|nr\.?|#|unnamed.*|column\d+|uuid)$|(^|[\W_])id$|^id[\W_])|[a-z]I[dD]$")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?\D{1,6}")
-BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
 TO_USE = "(list it in data.categories to use it)"
 # Gives the values of a column that are common in the whole fleet. Only a trial can know them.
 Usual = Callable[[str], set[str]]
@@ -120,10 +119,11 @@ def _categories(column: Column, listed: bool, usual: Usual | None) -> tuple[str,
 
 
 def _widened(low: float, high: float) -> tuple[float, float]:
-    """Round the range outwards. Its exact ends are single rows' values, which the schema must not reveal."""
+    """Round the range outwards, by up to a tenth. Its exact ends are single rows' values, which no schema may hold."""
     if not 0 < high - low < math.inf:
         return low, high
-    step = Decimal(1).scaleb(math.floor(math.log10(high - low)) - 1)
+    power = math.floor(math.log10(high - low))
+    step = Decimal(max(n for n in (1, 2, 5) if n == 1 or n * 10.0**power <= high - low)).scaleb(power - 1)
     return float(math.floor(Decimal(repr(low)) / step) * step), float(math.ceil(Decimal(repr(high)) / step) * step)
 
 
@@ -164,14 +164,15 @@ def number_feature(
     *,
     timed: bool,
     gaps: bool,
-    exact: bool,
+    exact: bool = False,
 ) -> Feature:
     """`timed`: not all values are at midnight. Unless `exact`, the range is widened to round numbers."""
+    first, last = (low, high) if exact else _widened(low, high)
     # The floor keeps a rare value, such as one 1 among hundreds of 0s, from becoming a huge input.
-    scale = max(spread, high / 8 - low / 8) if high > low else max(abs(centre), 1.0)
+    scale = max(spread, last / 8 - first / 8) if high > low else max(abs(centre), 1.0)
     cycles = {DAY: timed, 7 * DAY: high - low > 14 * DAY, YEAR: high - low > YEAR} if kind != "number" else {}
     periods = tuple(period for period, seen in cycles.items() if seen)
-    return Feature(name, kind, centre, scale, *((low, high) if exact else _widened(low, high)), (), periods, gaps)
+    return Feature(name, kind, centre, scale, first, last, (), periods, gaps)
 
 
 def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Feature | str:
@@ -205,9 +206,7 @@ def feature_of(column: Column, settings: Data, usual: Usual | None = None) -> Fe
         return f"only {len(numbers)} public rows have a value, which its mean and scale would give away"
     numbers = _usual_numbers(column, IN_INPUTS)
     moments = float(numbers.mean()), float(numbers.std()), float(numbers.min()), float(numbers.max())
-    # Dates are clipped at the ends of their range, which must therefore be exact, unless they are birthdays.
-    exact = not settings.redact or (column.time == "date" and not BIRTH & set(words_of(column.name)))
-    timed = bool((numbers % DAY).any())
+    timed, exact = bool((numbers % DAY).any()), not settings.redact
     return number_feature(column.name, column.time or "number", *moments, timed=timed, gaps=gaps, exact=exact)
 
 

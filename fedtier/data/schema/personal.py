@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fedtier.data.schema.given_names import GIVEN_NAMES
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.table import Column
 
@@ -17,13 +18,18 @@ FEWEST_NAMES = 6  # a few values in title case, such as `North Wing`, are usuall
 _PERSONS = re.compile(
     r"((first|last|full|given|family|sur|fore|nick|user|patient|vor|nach)?name|nom|nombre|nome|initial|patient|person"
     r"|subject|participant|resident|customer|client|member|employee|student|user|owner|doctor|physician|nurse"
+    r"|wearer|visitor|guest|caregiver|carer|clinician|surgeon|therapist|technician|inspector|supervisor|teacher|author"
     r"|contact|kin|who|e?mail|(tele)?phone|address|street|ssn|mrn|passport)s?|(환자)?(이름|성명)|환자명?|姓名|氏名|名前|患者"
 )
+_ROLES = {"operator", "driver", "worker", "staff", "manager", "agent"}  # which also head kinds of things
+_DONE_BY = re.compile(r"(assigned|approved|checked|created|entered|inspected|recorded|reviewed|seen|signed) (by|to)")
 _QUALIFIERS = {"id", "no", "nr", "number", "first", "middle", "last", "full", "given", "family", "home", "next"}
 _QUALIFIERS |= {"of", "s", "e", "pt", "attending", "emergency", "번호"}
 _NOTES = re.compile(r"(note|comment|remark|memo)s?|메모|비고|备注|備考")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "0", "1", "unknown"}
 _EMAIL = re.compile(r"[^\s@]@[^\s@.]+\.\w")
+_TITLED = re.compile(r"(Dr|Mr|Mrs|Ms|Miss|Prof|[A-Z](?=\.))(\. ?| )[A-Z][a-z]")  # Dr Roth, or E. Roth
+_SERIAL = re.compile(r"[^\d@]{0,12}\d{1,3}|.")  # such as P017 or B, which only count
 _KOREAN_NAME = re.compile("[김이박최정강조윤장임한오서신권황안송류전홍고문양손배백허유남노][가-힣]{2}")
 
 
@@ -34,7 +40,30 @@ def words_of(name: str) -> list[str]:
 def names_people(name: str) -> bool:
     """True of `patient`, `PatientID` and `last_name`, but not of `patient_type` or `drug_name`."""
     words = [word for word in words_of(name) if word not in _QUALIFIERS]
-    return bool(words) and all(map(_PERSONS.fullmatch, words))
+    words = words[1:] if len(words) == 2 and words[0] in _ROLES and words[1] == "name" else words
+    return bool(words) and (all(map(_PERSONS.fullmatch, words)) or bool(_DONE_BY.fullmatch(" ".join(words))))
+
+
+def _is_known_name(text: str) -> bool:
+    """True of `anna`, `Anna Roth`, `ROTH, ANNA` and `Dr Roth`."""
+    words = words_of(text.rpartition(",")[2])
+    return 0 < len(words) <= 4 and (words[0] in GIVEN_NAMES or bool(_TITLED.match(text)))
+
+
+def _has_known_names(texts: set[str]) -> bool:
+    """No list has most people's names, so a quarter of the values is enough."""
+    return 4 * sum(map(_is_known_name, texts)) >= max(1, len(texts))
+
+
+def _has_addresses(texts: set[str]) -> bool:
+    return 2 * sum(bool(_EMAIL.search(text)) for text in texts) > len(texts)
+
+
+def are_people(name: str, texts: Iterable[str]) -> bool:
+    """Whether devices or sites are named after people. Places such as `North Wing` and serial numbers are not."""
+    texts = set(texts)
+    by_heading = names_people(name) and not all(map(_SERIAL.fullmatch, texts))
+    return by_heading or _has_known_names(texts) or _has_addresses(texts)
 
 
 def _is_full_name(text: str) -> bool:
@@ -48,9 +77,10 @@ def why_personal(name: str, texts: Iterable[str]) -> str | None:
     texts = set(texts)
     if {text.lower() for text in texts} <= _ANSWERS:
         return None
-    if names_people(name) or (len(texts) >= FEWEST_NAMES and sum(map(_is_full_name, texts)) >= 0.8 * len(texts)):
+    full_names = len(texts) >= FEWEST_NAMES and sum(map(_is_full_name, texts)) >= 0.8 * len(texts)
+    if names_people(name) or full_names or _has_known_names(texts):
         return "seems to name people"
-    if 2 * sum(bool(_EMAIL.search(text)) for text in texts) > len(texts):
+    if _has_addresses(texts):
         return "holds e-mail addresses"
     if _NOTES.fullmatch("".join(words_of(name)[-1:])) or 2 * sum(map(is_sentence, texts)) > len(texts):
         return "seems to hold free text"

@@ -13,7 +13,7 @@ from fedtier.common.task.log import ordered_by
 from fedtier.common.task.schema import DAY
 from fedtier.data.schema.clock import UNITS, seconds
 from fedtier.data.schema.encoding import time_misfits
-from fedtier.data.schema.inference import BIRTH, label_name, unused_columns
+from fedtier.data.schema.inference import label_name, unused_columns
 from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.personal import words_of
 from fedtier.data.splits import serial
@@ -25,6 +25,7 @@ from fedtier.data.table import Column, Table, key
 from fedtier.data.timing import EPOCH
 
 log = logging.getLogger(__name__)
+BIRTH = {"birth", "birthday", "birthdate", "born", "dob", "생년월일"}
 MANY_DEVICES = 10  # enough to spare whole ones for the test
 FEWEST_MOMENTS = 10  # for a column to be taken as the time unasked; fewer dates cannot be cut at a share of the rows
 FEWEST_BLOCKS = 40  # in the source, for any to become public by default

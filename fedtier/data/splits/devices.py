@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from fedtier.common.config.settings import Data
 from fedtier.common.errors import InputError
 from fedtier.data.files.tables.delimited import UNPACK
 from fedtier.data.schema.levels import Levels, level, levels_of
+from fedtier.data.schema.personal import are_people
 from fedtier.data.table import Table, key
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,15 @@ class Owners:
     names: list[str]  # by site, then by name; one empty name where the data says nothing of devices
     sites: list[str]  # of each device; empty names where the data says nothing of sites
     of_rows: np.ndarray  # into `names`
+    real: dict[str, str] = field(default_factory=dict)  # by its pseudonym, each name that is a person's
 
     @property
     def known(self) -> bool:
         return self.names != [""]
+
+    def in_data(self, name: str) -> str:
+        """How the data names this device or site."""
+        return self.real.get(name, name)
 
 
 def owner_columns(table: Table, settings: Data) -> tuple[str | None, str | None]:
@@ -64,7 +70,21 @@ def owners_of(whole: Table, tables: Sequence[Table], settings: Data) -> Owners:
         raise InputError(
             f"the name {long[0][:40]!r}… has more than {LONGEST_NAME} characters. Check data.device and data.site."
         )
-    return Owners(names, site_names, np.searchsorted(found, pairs) if sites else pairs)
+    real: dict[str, str] = {}
+    hides_sites = settings.redact and sites and are_people(site or "", sites.spellings)
+    if hides_sites:
+        site_names = _pseudonyms("site", site_names, real)
+    # A device may have its site's name before its own.
+    if settings.redact and (are_people(device or "", devices.spellings) or (hides_sites and len(counts) < len(names))):
+        names = _pseudonyms("device", names, real)
+    return Owners(names, site_names, np.searchsorted(found, pairs) if sites else pairs, real)
+
+
+def _pseudonyms(tier: str, names: Sequence[str], real: dict[str, str]) -> list[str]:
+    """Number the names, since a node's name is in its certificate and in every report. They are added to `real`."""
+    numbered = {name: f"{tier}-{number}" for number, name in enumerate(dict.fromkeys(names))}
+    real |= {pseudonym: name for name, pseudonym in numbered.items()}
+    return [numbered[name] for name in names]
 
 
 def _named(table: Table, name: str | None, setting: str) -> Levels | None:

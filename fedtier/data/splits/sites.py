@@ -24,15 +24,15 @@ def named_sites(cut: Cut, test: Labelled, data: Data) -> dict[str, Site]:
     names, of_devices = _numbered(cut)
     of_devices = np.append(of_devices, [-1, -1])  # for the negative codes of names that are unknown or missing
     device, site = (name and test.whole.columns.get(key(name)) for name in owner_columns(test.whole, data))
-    devices = [level(name) for name in cut.owners.names]
+    devices = [level(cut.owners.in_data(name)) for name in cut.owners.names]
     of_rows: np.ndarray
     if site:
-        of_rows = look_up(site, [level(name) for name in names])
+        of_rows = look_up(site, [level(cut.owners.in_data(name)) for name in names])
     elif device:
         of_rows = of_devices[look_up(device, devices)]
     elif len(test.files) > 1 and not (data.device or data.site):
         owners, places = owners_of(test.whole, test.files, data), {name: place for place, name in enumerate(devices)}
-        of_rows = of_devices[[places.get(level(name), -1) for name in owners.names]][owners.of_rows]
+        of_rows = of_devices[[places.get(level(owners.in_data(name)), -1) for name in owners.names]][owners.of_rows]
     else:
         return {}
     return _sites(cut, names, of_rows[test.usable])

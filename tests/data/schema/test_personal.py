@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,12 @@ def test_a_value_of_fewer_than_five_rows_is_left_out_and_not_quoted(caplog):
         ("c", ["ada@example.org", "bo@example.org"] * 10),
         ("c", ["fell out of bed when her son was there", "asked for the priest and for his wife"] * 10),
         ("c", [f"p{i}" for i in range(20)] * 3 + ["p0"] * 9),
+        ("c", ["Anna", "Quillon", "Pedro"] * 10),
+        ("c", ["ROTH, PETER", "QUILL, CY"] * 10),
+        ("c", ["maria_quill", "cy_roth"] * 10),
+        ("c", ["Dr. Quill", "E. Roth", "nobody"] * 10),
+        ("reviewed_by", ["quill", "roth"] * 10),
+        ("Driver name", ["quill", "roth"] * 10),
         ("PatientID", ["p1", "p2"] * 10),
         ("last_name", ["quill", "roth"] * 10),
         ("환자 이름", ["가람", "나래"] * 10),
@@ -55,6 +62,11 @@ def test_a_column_of_names_or_notes_is_left_out_unless_it_is_listed(caplog, name
         ("patient_type", ["in", "out"]),
         ("drug_name", ["aspirin", "heparin"]),
         ("phone", ["Yes", "No"]),
+        ("month", ["Jan", "April", "May", "June"]),
+        ("germ", ["E. coli", "S. aureus"]),
+        ("scan", ["MR Brain", "CT Chest"]),
+        ("operator", ["Vodafone", "Orange"]),
+        ("paid_by", ["card", "cash"]),
         ("wing", ["North Wing", "South Wing", "East Wing"]),
         ("city", ["New York", "Los Angeles", "San Diego", "Boston", "Austin", "Denver"]),
         ("answer", ["Agree", "Neither agree nor disagree", "Do not know"]),
@@ -66,8 +78,22 @@ def test_ordinary_categories_are_kept(name, values):
 
 def test_the_range_of_a_column_is_no_rows_own_value():
     born, phone = features_of({"n": [5550123456, 5559876543], "date of birth": ["1931-02-03", "1999-12-30"]})
-    assert (phone.low, phone.high) == (5550100000, 5559900000)
-    assert (born.low, born.high) == (-1.3e9, 1e9)
+    assert (phone.low, phone.high) == (5550000000, 5560000000)
+    assert (born.low, born.high) == (-1.4e9, 1e9)
+
+
+def test_neither_the_range_nor_the_scale_gives_the_oldest_age_or_the_largest_amount():
+    age, paid = features_of({"age": [*range(18, 98)] * 5, "paid": [0] * 398 + [3071, 7013]})
+    assert (age.low, age.high) == (15, 100)
+    assert (paid.high, paid.scale) == (7500, 7500 / 8)
+
+
+@pytest.mark.parametrize("public", [0, 200], ids=["described by a device", "public rows"])
+def test_the_schema_does_not_hold_the_first_and_the_last_date(public):
+    days = np.datetime64("2024-03-05") + np.arange(40).repeat(20)  # 1,709,596,800 s to 1,712,966,400 s
+    source = save("a.csv", counted(800, day=days.astype(str), bed=["one"] * 800))
+    _, day = trial_of(source=source, device="bed", public=public, time="", group="").spec.schema.features
+    assert (day.kind, day.low, day.high) == ("date", 1_709_400_000, 1_713_000_000)
 
 
 def test_the_fleet_vouches_for_categories_that_are_scarce_in_80_public_rows():
@@ -150,3 +176,43 @@ def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, mo
     assert fedtier.simulate(config="trial.toml", settings={"data.redact": True}).out != usual
     succeed(cli, "simulate", "trial.toml", "--out", "new")
     assert "ada quill" not in str(load_saved(Path("new")).spec.schema)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "kept"),
+    [
+        ("bed", ["Anna Quill", "Cy Roth"], False),
+        ("bed", ["ada@example.org", "bo@example.org"], False),
+        ("patient", ["40017733", "40020918"], False),
+        ("patient", ["P01", "P02"], True),
+        ("hospital", [f"{place} Clinic" for place in ("Bay", "East", "Hill", "Lake", "Park", "West")], True),
+    ],
+)
+def test_devices_that_are_named_after_people_get_numbers(column, values, kept):
+    source = save("a.csv", counted(120, **{column: sorted(values * (120 // len(values)))}))
+    assert list(trial_of(source=source, device=column).devices) == (values if kept else ["device-0", "device-1"])
+    assert list(trial_of(source=source, device=column, redact=False).devices) == values
+
+
+def test_a_test_file_finds_its_devices_under_their_numbers():
+    source, test = (
+        save(name, counted(40, who=[*who] * 20)) for name, who in (("a.csv", PEOPLE[:2]), ("t.csv", PEOPLE[1::-1]))
+    )
+    owners = trial_of(source=source, test=test, device="who").test_owners
+    assert {name: rows[0] for name, rows in owners.items()} == {"device-0": 1, "device-1": 0}
+
+
+def test_no_persons_name_reaches_a_run_or_a_deployment_but_through_names_toml(cli):
+    table = private_table() | {"bed": ["Anna Quill", "Cy Roth", "Peter Ng"] * 200}
+    write("a.csv", table | {"wing": ["Dr Zorn", "Dr Zorn", "Dr Yew"] * 200})
+    train(cli, {"data.source": "a.csv", "data.device": "bed", "data.site": "wing"})
+    printed = succeed(cli, "split", "trial.toml", "--out", "parts", "--share-rows").stdout
+    files = [*Path("run").iterdir(), *(Path("parts", name) for name in ("config.toml", "public.csv", "test.csv"))]
+    told = b"".join([printed.encode(), *(file.read_bytes() for file in files)]).lower()
+    assert not [word for word in (b"anna quill", b"cy roth", b"dr zorn") if word in told]
+    assert tomllib.loads(Path("parts/names.toml").read_text()) == {
+        "edges": {"site-0": "Dr Yew", "site-1": "Dr Zorn"},
+        "devices": {"device-0": "Peter Ng", "device-1": "Anna Quill", "device-2": "Cy Roth"},
+    }
+    assert "Anna Quill" in Path("parts/devices/site-1/device-1.csv").read_text()
+    assert load_plan(load_settings(Path("parts/config.toml")), Path("parts")).model.spec.schema.features
