@@ -20,7 +20,7 @@ from fedtier.common.task.task import overrides
 from fedtier.common.training.job import job_under, whitening_under
 from fedtier.common.training.trainer import train
 from fedtier.report.files import HistoryLines, Scored
-from fedtier.server.gate import MARGIN
+from fedtier.server.fitness import MARGIN
 from fedtier.server.odd_inputs import WILD, Samples, constant_columns, fault_in, sample_of
 from fedtier.server.plan import Plan
 from fedtier.server.totals import Totals

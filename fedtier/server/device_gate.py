@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from fedtier.common.protocol.scores import Parts
 from fedtier.common.task.sums import ACTUAL, LABEL, LOSS, Sums, added, bounded
-from fedtier.server.gate import MARGIN
+from fedtier.server.fitness import Fault, Score, beats_guessing, is_worse
 
 FEW_ROWS = 100  # with fewer steering rows in the fleet, the reported rows help to decide
 
@@ -27,10 +27,10 @@ def objection(ours: Mapping[str, Parts], first: Mapping[str, Parts], *, has_star
     now, then = (bounded({name: found[name] for name in names if name in found}) for found in (now, then))
     total, total_then = added(now.values()), added(then.values()) if then else None
 
-    def judged(sums: Sums, before: Sums | None) -> str | None:
+    def judged(sums: Sums, before: Sums | None) -> Fault | None:
         return _fault(sums, before, has_start)
 
-    def without(name: str) -> str | None:
+    def without(name: str) -> Fault | None:
         return judged(added([total, now[name]], [1, -1]), total_then and added([total_then, then[name]], [1, -1]))
 
     faults = [without(name) for name in names] if len(names) > 1 else [judged(total, total_then)]
@@ -42,8 +42,8 @@ def objection(ours: Mapping[str, Parts], first: Mapping[str, Parts], *, has_star
     fault = max(found, key=found.count)
     if fault != judged(total, total_then):
         return f"it is {fault} on the held-out rows of at least half of the {len(names):,} devices"
-    other = total_then if total_then and "guessing" not in fault else None
-    return f"it is {fault} on the devices' {total.rows:,.0f} held-out rows ({_compared(total, other)})"
+    other = _score(total_then) if total_then and fault != Fault.GUESSING else _guess(total)
+    return f"it is {fault} on the devices' {total.rows:,.0f} held-out rows ({_score(total).against(other)})"
 
 
 def _deciding(devices: Mapping[str, Parts], both: bool) -> dict[str, Sums]:
@@ -54,58 +54,37 @@ def _deciding(devices: Mapping[str, Parts], both: bool) -> dict[str, Sums]:
     return {name: added(parts) for name, parts in found.items() if parts}
 
 
-def _fault(ours: Sums, first: Sums | None, has_start: bool) -> str | None:
+def _fault(ours: Sums, first: Sums | None, has_start: bool) -> Fault | None:
     if first and has_start and _worse(ours, first):
-        return "clearly worse than model.start"
+        return Fault.WORSE
     if can_tell_guessing(ours) or not math.isfinite(ours.mean(LOSS)):
-        return None if _beats_guessing(ours) else "no better than guessing"
+        return None if _beats_guessing(ours) else Fault.GUESSING
     if first and not has_start and not ours.mean(LOSS) < first.mean(LOSS):
-        return "no better than before training"
+        return Fault.UNTRAINED
     return None
 
 
-def _chance(sums: Sums) -> float:
-    return 1 / max(2, len(sums.recalls))
+def _score(sums: Sums) -> Score:
+    return Score(sums.mean(LOSS), 1 - sums.balanced_accuracy if sums.recalls else None)
 
 
-def _guessing_loss(sums: Sums) -> float:
+def _guess(sums: Sums) -> Score:
     if not sums.recalls:
-        return sums.variance if LABEL in sums.totals else sums.mean(LOSS) + abs(sums.mean(LOSS))
+        return Score(sums.variance if LABEL in sums.totals else sums.mean(LOSS) + abs(sums.mean(LOSS)))
     counts = [sums.counts[ACTUAL][number] for number in sums.recalls]
-    return -sum(count * math.log(count / sum(counts)) for count in counts) / sum(counts)
+    entropy = -sum(count * math.log(count / sum(counts)) for count in counts) / sum(counts)
+    return Score(entropy, 1 - 1 / max(2, len(counts)))
 
 
-def _beats_guessing(ours: Sums) -> bool:
-    lower_loss = ours.mean(LOSS) < _guessing_loss(ours)
-    if not ours.recalls:
-        return lower_loss
-    accuracy, chance = ours.balanced_accuracy, _chance(ours)
-    # A classifier that is too sure of itself can be mostly right and still have the higher loss.
-    variance = max(share * (1 - share) for share in (accuracy, chance))
-    beyond_luck = accuracy - chance > 2 * math.sqrt(variance / ours.balanced_rows)
-    return accuracy > (1 + MARGIN) * chance and math.isfinite(ours.mean(LOSS)) and (lower_loss or beyond_luck)
+def _beats_guessing(sums: Sums) -> bool:
+    ours, guess = _score(sums), _guess(sums)
+    variances = [score.error * (1 - score.error) for score in (ours, guess) if score.error is not None]
+    return beats_guessing(ours, guess, math.sqrt(max(variances) / sums.balanced_rows) if variances else None)
 
 
-def _worse(ours: Sums, start: Sums) -> bool:
+def _worse(now: Sums, then: Sums) -> bool:
+    ours, start, noise = _score(now), _score(then), None
+    if ours.error is not None and start.error is not None:
+        noise = math.sqrt(max(0, ours.error + start.error) / now.balanced_rows)
     # Sums do not tell how a row's loss varies, so it is taken to vary by as much as its mean.
-    loss, was = ours.mean(LOSS), start.mean(LOSS)
-    higher_loss = _rises(loss, was, _guessing_loss(start), abs(was) / math.sqrt(ours.rows))
-    if not ours.recalls or not start.recalls:
-        return higher_loss
-    errors, erred = 1 - ours.balanced_accuracy, 1 - start.balanced_accuracy
-    noise = math.sqrt(max(0, errors + erred) / ours.balanced_rows)
-    return errors > erred and (higher_loss or _rises(errors, erred, 1 - _chance(ours), noise))
-
-
-def _rises(ours: float, start: float, guess: float, noise: float) -> bool:
-    """Whether `ours` exceeds `start` by MARGIN, and by two standard errors or half of the lead over guessing."""
-    return not ours - start <= max(min(2 * noise, (guess - start) / 2), MARGIN * abs(start))
-
-
-def _compared(ours: Sums, other: Sums | None) -> str:
-    """The figures of `ours` against those of `other`, or else against guessing."""
-    losses = f"loss {ours.mean(LOSS):.4g} against {other.mean(LOSS) if other else _guessing_loss(ours):.4g}"
-    if not ours.recalls:
-        return losses
-    theirs = other.balanced_accuracy if other and other.recalls else _chance(ours)
-    return f"balanced accuracy {ours.balanced_accuracy:.1%} against {theirs:.1%}, {losses}"
+    return is_worse(ours, start, _guess(then), Score(abs(start.loss) / math.sqrt(now.rows), noise))

@@ -130,14 +130,14 @@ class RunFolder:
         if copy and made != json.loads(copy):
             raise InputError(f"{file} is damaged, or is not of the same run as {CHECKPOINT}. {remedy}")
         differences = differences_from(settings, fingerprints, plan)
-        if len(differences) == 1 and differences[0].startswith("privacy.answers"):
+        if differences.keys() == {"privacy.answers"}:
             raise InputError(
                 f"{self.path} spreads its privacy budget over {settings['privacy.answers']} answers of each device, so "
                 "server.rounds cannot change. Train on in a new run with model.start: its ε adds to this one's."
             )
         if differences:
             raise InputError(
-                f"{self.path} holds another run: {'; '.join(differences)}. Undo that, or choose another --out."
+                f"{self.path} holds another run: {'; '.join(differences.values())}. Undo that, or choose another --out."
             )
         self.released: bool = made["format"] == 1
         if self.released:

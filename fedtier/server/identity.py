@@ -15,14 +15,14 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {"settings": settings, "fingerprints": plan.fingerprints}
 
 
-def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, object], plan: Plan) -> list[str]:
-    """How `plan` differs from the run that was made with these settings and fingerprints."""
+def differences_from(settings: Mapping[str, object], fingerprints: Mapping[str, object], plan: Plan) -> dict[str, str]:
+    """How `plan` differs from the run that was made with these settings and fingerprints, by the key that differs."""
     now = identity(plan)["settings"]
     # A setting that the stored run lacks counts as its default, except these four, for which the fingerprints decide.
     free = {key: now[key] for key in now.keys() & {"data.redact", "data.integers", "data.group", "data.time"}}
     then = Settings().flattened() | free | dict(settings)
-    changed = [f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value]
-    return changed or [f"the {key} differ" for key in plan.fingerprints if not plan.matches(key, fingerprints.get(key))]
+    changed = {key: f"{key} was {then[key]!r} and is {value!r}" for key, value in now.items() if then[key] != value}
+    return changed or {k: f"the {k} differ" for k in plan.fingerprints if not plan.matches(k, fingerprints.get(k))}
 
 
 def holds(run: Path, plan: Plan) -> bool:
