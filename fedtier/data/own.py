@@ -35,7 +35,7 @@ from fedtier.data.splits.partition import made_up
 from fedtier.data.splits.subjects import group_numbers, warn_of_guess, with_group
 from fedtier.data.stacking import groups, stack, take
 from fedtier.data.table import Table, key
-from fedtier.data.timing import as_known, check_span, fleet_pace, reach, timing_of, with_timing
+from fedtier.data.timing import Pace, as_known, check_span, fleet_pace, reach, timing_of, with_timing
 from fedtier.data.unlabelled import blinded, with_label, with_normal_class
 from fedtier.data.windows import times_of
 
@@ -81,123 +81,159 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: "Factory | None"
     return cut
 
 
+@dataclass(frozen=True)
+class _Source:
+    """The source's rows before they are cut. The arrays have an entry for every row of `whole`."""
+
+    whole: Table
+    settings: Settings  # with the group and the time that were found
+    owners: Owners
+    group: Indices | None
+    raw: np.ndarray  # the labels before any schema
+    labelled: npt.NDArray[np.bool_]
+
+    def groups_of(self, rows: Indices) -> Indices | None:
+        return None if self.group is None else self.group[rows]
+
+    def pace_of(self, rows: Indices) -> Pace:
+        by_device = groups(self.owners.of_rows[rows], 1) if self.settings.data.has_windows else []
+        return fleet_pace(self.whole, self.settings.data, [rows[own] for own in by_device])
+
+
 def _cut(tables: list[Table], settings: Settings, known: TaskSpec | None) -> Cut:
     data, whole = settings.data, stack(tables)
     with_labels = stack([with_label(table, label_name(data)) for table in tables]) if data.finds_anomalies else whole
     is_labelled = any(key(label_name(data)) in table.columns for table in tables)
     check_names(with_labels if is_labelled else whole, data, whole=True)
-    whole, data = blinded(whole, data), with_normal_class(data, with_labels)
+    source = _source_of(blinded(whole, data), tables, settings, with_normal_class(data, with_labels), known)
+    whole, data, owners = source.whole, source.settings.data, source.owners
+
+    test, rest = _test_rows(source, _in_time(source))
+    pace = Pace() if known else source.pace_of(rest)
+    timing = known.schema.timing if known else timing_of(data, pace)
+    check_span(whole, data)
+    span = reach(timing) if timing and timing.lags else None
+    taken = _public_rows(source, rest, span)
+    public, left = rest[taken], np.delete(rest, taken)
+
+    spec, fleet = known, None
+    if not spec and (len(public) or data.released or settings.privacy.is_on):
+        spec = _inferred(source, public, test, rest, pace)
+    elif not spec:
+        shares = _divided(source, left, span, np.ones(whole.rows, bool))[0]
+        fleet = added(describe(take(whole, own), data) for own in shares.values())
+        check_no_class_is_lost(take(whole, left), spec := spec_of_fleet(fleet, data))
+    admit(tables, spec := spec.kept_apart(bool(settings.privacy.epsilon)))
+
+    y, usable = labels(with_labels, spec, "data.source")
+    can_train = usable.copy()
+    if span is not None:
+        can_train[left] = np.isin(left, _window_ends(Encoded.of(whole, spec, y, usable, owners.of_rows), left))
+    devices, sites = _divided(source, left, span, can_train)
+    if not devices:
+        raise InputError("data.source: no device has a row with a label that the model knows. Check data.label.")
+    return Cut(tables, whole, spec, y, usable, test, public, devices, sites, owners, data, source.group, fleet)
+
+
+def _source_of(whole: Table, tables: list[Table], settings: Settings, data: Data, known: TaskSpec | None) -> _Source:
     owners = owners_of(whole, tables, data)
-    raw, rows = raw_labels(whole, data, known)
+    found, rows = raw_labels(whole, data, known)
+    raw, labelled = np.zeros(whole.rows, found.dtype), np.zeros(whole.rows, bool)
+    raw[rows], labelled[rows] = found, True
     data = with_time(with_group(as_known(data, known), whole, owners.of_rows), whole, owners.of_rows)
-    settings, group = settings.model_copy(update={"data": data}), group_numbers(whole, data)
-    time = times_of(whole, data.time) if data.time else None
-    labelled = np.zeros(whole.rows, bool)
-    labelled[rows] = True
-    if data.time or data.has_windows:
-        raw, rows = _in_time(raw, labelled, whole, data, owners.of_rows)
+    return _Source(whole, settings.model_copy(update={"data": data}), owners, group_numbers(whole, data), raw, labelled)
 
-    def groups_of(rows: Indices) -> Indices | None:
-        return None if group is None else group[rows]
 
-    tested = np.zeros(len(raw), bool)
+def _test_rows(source: _Source, rows: Indices) -> tuple[Indices, Indices]:
+    """Divide `rows` into the test rows and those that may be trained on."""
+    data, owners, group = source.settings.data, source.owners, source.groups_of(rows)
+    tested = np.zeros(len(rows), bool)
     if not isinstance(data.test, str) and data.has_test:
-        share, times = data.test or TEST_SHARE, None if time is None else time[rows]
-        tested = held_out(raw, owners.of_rows[rows], owners.sites, share, settings, groups_of(rows), times)
+        share, times = data.test or TEST_SHARE, times_of(source.whole, data.time)[rows] if data.time else None
+        tested = held_out(source.raw[rows], owners.of_rows[rows], owners.sites, share, source.settings, group, times)
         if group is not None and (tested.all() or not tested.any()):
-            raise _too_few(data, group[rows], "test")
+            raise _too_few(data, group, "test")
     if tested.all():
         raise InputError(f"data.test leaves none of the {len(rows)} labelled rows to train on. Lower the share.")
     kept = ~tested
     if group is not None and data.split == "time":  # a group that reaches past the cut-off is not trained on
-        kept &= ~np.isin(group[rows], group[rows[tested]])
+        kept &= ~np.isin(group, group[tested])
         if 2 * kept.sum() < (~tested).sum():
             raise InputError(
                 f'data.group: most values of {data.group!r} lie on both sides of the cut-off of data.split = "time". '
                 'Set data.group = "" to test on the same subjects later, or split by "devices" or "rows".'
             )
-    test, rest, raw = rows[tested], rows[kept], raw[kept]
-    by_device = [rest[own] for own in groups(owners.of_rows[rest], 1)] if data.has_windows and not known else []
-    pace = fleet_pace(whole, data, by_device)
-    timing = known.schema.timing if known else timing_of(data, pace)
-    check_span(whole, data)
-    span = reach(timing) if timing and timing.lags else None
+    return rows[tested], rows[kept]
+
+
+def _public_rows(source: _Source, rest: Indices, span: int | None) -> Indices:
+    """The public rows' places in `rest`. `span` is the reach of a window, if there are any."""
+    settings, data, raw = source.settings, source.settings.data, source.raw[rest]
     if isinstance(data.public, str):
-        taken = np.empty(0, np.int64)
-    elif span is None:
-        taken = public_rows(raw, settings, groups_of(rest))
-    else:
-        taken = public_blocks(raw, labelled[rest], owners.of_rows[rest], span, settings)
-        if len(taken) and not known:  # a server that has only these rows must find the same cycles
-            pace = replace(pace, days=fleet_pace(whole, data, [rest[taken]]).days)
-    none = isinstance(data.public, str) or data.public == 0 or span is not None
-    needed = 0 if none else 1 if are_amounts(raw) or data.finds_anomalies else 2  # labels
-    if group is not None and len(np.unique(raw[taken])) < min(needed, len(np.unique(raw))):
-        raise _too_few(data, group[rows], "public")
-    # With no public rows, release 0.1 let the devices' rows stand in for them.
-    basis = rest[taken][labelled[rest[taken]]] if len(taken) else rest[:: max(1, len(rest) // 100_000)]
-    if (private := settings.privacy.is_on) and not known:  # only the server's rows may shape the schema
-        if not len(seen := rest[taken] if len(taken) else test):
-            raise no_schema(settings)
-        basis = seen[labelled[seen]]
-        pace = fleet_pace(whole, data, [seen[own] for own in groups(owners.of_rows[seen], 1)] if by_device else [])
+        return np.empty(0, np.int64)
+    if span is not None:
+        return public_blocks(raw, source.labelled[rest], source.owners.of_rows[rest], span, settings)
+    taken = public_rows(raw, settings, source.groups_of(rest))
+    needed = 0 if data.public == 0 else 1 if are_amounts(raw) or data.finds_anomalies else 2  # labels
+    if source.group is not None and len(np.unique(raw[taken])) < min(needed, len(np.unique(raw))):
+        raise _too_few(data, source.group[source.labelled], "public")
+    return taken
+
+
+def _inferred(source: _Source, public: Indices, test: Indices, rest: Indices, pace: Pace) -> TaskSpec:
+    """The task that the server's rows show. `pace` is that of `rest`, which has all rows outside the test."""
+    whole, data, private = source.whole, source.settings.data, source.settings.privacy.is_on
 
     def usual(name: str) -> set[str]:
-        if private:
-            return set()
         column = replace(whole, columns={name: whole.columns[key(name)]}, tensor=None)
-        return widespread(take(column, rest).columns[name], owners.of_rows[rest])
+        return widespread(take(column, rest).columns[name], source.owners.of_rows[rest])
 
-    left = np.delete(rest, taken)
+    if private:  # only the server's rows may shape the schema
+        if not len(seen := public if len(public) else test):
+            raise no_schema(source.settings)
+        pace = source.pace_of(seen)
+    elif len(seen := public):  # a server that has only these rows must find the same cycles
+        pace = replace(pace, days=fleet_pace(whole, data, [public]).days) if data.has_windows else pace
+    else:  # release 0.1 let the devices' rows stand in for public ones
+        seen = rest[:: max(1, len(rest) // 100_000)]
+    basis = take(whole, seen[source.labelled[seen]])
+    return with_timing(infer_spec(basis, data, are_amounts(source.raw), None if private else usual), data, pace)
 
-    def divided(usable: npt.NDArray[np.bool_]) -> tuple[dict[str, Indices], list[str] | None]:
-        if owners.known:
-            return _own_devices(left, usable, owners, settings)
-        if span is None:
-            shares = made_up(np.delete(raw, taken), settings, groups_of(left))
-        else:
-            shares = periods(len(left), span, settings)
-        return {name: left[share] for name, share in shares.items() if usable[left[share]].any()}, None
 
-    fleet = None
-    if known or len(taken) or data.released or private:
-        spec = known or with_timing(infer_spec(take(whole, basis), data, are_amounts(raw), usual), data, pace)
+def _window_ends(encoded: Encoded, rows: Indices) -> Indices:
+    _, ends = encoded.part(rows, training=False)
+    if not len(ends):
+        raise InputError(
+            "no row has a label at data.horizon after it. Shorten that, or make it fit the time between rows."
+        )
+    return ends
+
+
+def _divided(
+    source: _Source, rows: Indices, span: int | None, usable: npt.NDArray[np.bool_]
+) -> tuple[dict[str, Indices], list[str] | None]:
+    """Each device's rows, and the devices' sites unless the partition is made up."""
+    if source.owners.known:
+        return _own_devices(rows, usable, source.owners, source.settings)
+    if span is None:
+        shares = made_up(source.raw[rows], source.settings, source.groups_of(rows))
     else:
-        fleet = added(describe(take(whole, own), data) for own in divided(np.ones(whole.rows, bool))[0].values())
-        spec = spec_of_fleet(fleet, data)
-        check_no_class_is_lost(take(whole, left), spec)
-    spec = spec.kept_apart(bool(settings.privacy.epsilon))
-    admit(tables, spec)
-
-    y, usable = labels(with_labels, spec, "data.source")
-    can_train = usable
-    if span is not None:
-        _, ends = Encoded.of(whole, spec, y, usable, owners.of_rows).part(left, training=False)
-        if not len(ends):
-            raise InputError(
-                "no row has a label at data.horizon after it. Shorten that, or make it fit the time between rows."
-            )
-        can_train = usable.copy()
-        can_train[left] = np.isin(left, ends)
-    devices, sites = divided(can_train)
-    if not devices:
-        raise InputError("data.source: no device has a row with a label that the model knows. Check data.label.")
-    return Cut(tables, whole, spec, y, usable, test, rest[taken], devices, sites, owners, data, group, fleet)
+        shares = periods(len(rows), span, source.settings)
+    return {name: rows[share] for name, share in shares.items() if usable[rows[share]].any()}, None
 
 
-def _in_time(
-    raw: np.ndarray, labelled: np.ndarray, whole: Table, data: Data, owners: np.ndarray
-) -> tuple[np.ndarray, Indices]:
-    """The labels and the rows, by device and time. Windows also need the rows that have no label."""
-    everywhere = np.zeros(whole.rows, raw.dtype)
-    everywhere[labelled] = raw
-    rows = ordered(whole, data, owners)
+def _in_time(source: _Source) -> Indices:
+    """The labelled rows, by device and time if they have an order. Windows also need the rows that have no label."""
+    whole, data, labelled = source.whole, source.settings.data, source.labelled
+    if not (data.time or data.has_windows):
+        return np.flatnonzero(labelled)
+    rows = ordered(whole, data, source.owners.of_rows)
     rows = rows if data.has_windows else rows[labelled[rows]]
     if data.time and (absent := np.isnan(times_of(whole, data.time)[rows])).any() and data.split != "rows":
         if not data.has_windows:  # under windows, the encoder warns of them
             log.warning("skipped %d rows without a time, such as %s", absent.sum(), whole.place(int(rows[absent][0])))
         rows = rows[~absent]
-    return everywhere[rows], rows
+    return rows
 
 
 def description_of(cut: Cut, settings: Data) -> Description:
