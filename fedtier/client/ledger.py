@@ -47,12 +47,9 @@ class Ledger:
         if self._admitted:
             return
         _check_sound(setup)
-        self._admitted = not self.own
-        if not self.own:
-            return
-        if demands := _demands(self.own, setup):
+        if self.own and (demands := _demands(self.own, setup)):
             raise UnfitError(f"its own CONFIG keeps it out of this run, which would need {' and '.join(demands)}.")
-        if not self.own.privacy.is_on:
+        if self.own and not self.own.privacy.is_on:
             log.info("this device's CONFIG has no [privacy], so it trusts its parent's settings")
         self._admitted = True
 

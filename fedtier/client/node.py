@@ -13,7 +13,7 @@ from fedtier.client.large import LargeDevice, is_large
 from fedtier.client.ledger import KEPT_PRIVATE, Ledger
 from fedtier.client.local import Prepared, finish, prepare
 from fedtier.client.personal import personal_weights, with_local
-from fedtier.client.private import private_vector, silenced
+from fedtier.client.private import PrivateRows, silenced
 from fedtier.client.rows import Loader
 from fedtier.client.scoring import parts_of, persistence_of, sums_of
 from fedtier.client.secure import SumParticipant
@@ -55,6 +55,7 @@ class DeviceNode:
         self._loaded: RowsOf[Array] | OnDisk | None = None
         self._rows: DeviceRows | None = None
         self._large: LargeDevice | None = None
+        self._private_rows: PrivateRows | None = None
         self.test: Rows | None = None  # a simulation may give test rows to report on in place of held-out ones
         self._personal: tuple[bytes, Weights] | None = None  # with the digest of the model that it was made of
         self._steering: Sums | None = None  # validation scores of the model that this request brought
@@ -111,10 +112,10 @@ class DeviceNode:
     def _private(self, instruction: TrainInstruction, draw: Draw | None) -> Reply:
         if isinstance(self._source, ForeignClient):
             raise UnfitError("its own client does not show each row's gradient, which privacy.epsilon clips.")
-        rows = self._all_rows(instruction.setup)
+        self._private_rows = self._private_rows or PrivateRows(instruction.setup, self._all_rows(instruction.setup))
         if reason := self.ledger.charge(instruction.setup, draw):
             return Reply(instruction.round_id, "abstained", reason=reason)
-        return self._reply_with(instruction, private_vector(instruction, rows, self.participant.group_size))
+        return self._reply_with(instruction, self._private_rows.vector(instruction, self.participant.group_size))
 
     def _reply_with(self, instruction: TrainInstruction, vector: Integers) -> Reply:
         return self.participant.reply(vector)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedtier.client.large import groups_of
 from fedtier.client.rows import Loader
+from fedtier.client.secure import shared_summands
 from fedtier.common.errors import AbsentError, InputError, UnfitError
 from fedtier.common.privacy.basis import Floats
 from fedtier.common.privacy.clipping import clipped_sum
@@ -40,18 +41,23 @@ def silenced(load: Loader, name: str) -> Loader:
     return rows
 
 
-def private_vector(instruction: TrainInstruction, source: RowsOf[Array] | OnDisk, group: int) -> Integers:
+class PrivateRows:
     """Held-out rows are used too, as their choice depends on all other rows. A device with no rows sends noise."""
-    setup, weights = instruction.setup, instruction.weights
-    basis, clip = basis_for(setup, weights), setup.settings.privacy.clip
-    assert clip, "the ledger has admitted the set-up"
-    total, members = np.zeros(basis.length), _members(setup, source)
-    for start in range(0, len(source), ROWS_AT_ONCE):
-        numbers = np.arange(start, min(len(source), start + ROWS_AT_ONCE))
-        rows = source.take(numbers)
-        shares = _class_weights(setup, to_numpy(rows.y)) / (1 if members is None else members[numbers])
-        total += clipped_sum(setup.model, weights, rows, basis, clip, shares.astype(np.float32))
-    return PrivateSums(setup).vector(total, group)
+
+    def __init__(self, setup: RunSetup, source: RowsOf[Array] | OnDisk) -> None:
+        self._source, self._members = source, _members(setup, source)
+
+    def vector(self, instruction: TrainInstruction, group: int) -> Integers:
+        setup, weights, source, members = instruction.setup, instruction.weights, self._source, self._members
+        basis, clip, sums = basis_for(setup, weights), setup.settings.privacy.clip, shared_summands(setup)
+        assert clip and isinstance(sums, PrivateSums), "the ledger has admitted the set-up"
+        total = np.zeros(basis.length)
+        for start in range(0, len(source), ROWS_AT_ONCE):
+            numbers = np.arange(start, min(len(source), start + ROWS_AT_ONCE))
+            rows = source.take(numbers)
+            shares = _class_weights(setup, to_numpy(rows.y)) / (1 if members is None else members[numbers])
+            total += clipped_sum(setup.model, weights, rows, basis, clip, shares.astype(np.float32))
+        return sums.vector(total, group)
 
 
 def _members(setup: RunSetup, source: RowsOf[Array] | OnDisk) -> np.ndarray | None:

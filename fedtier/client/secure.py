@@ -26,7 +26,7 @@ from fedtier.common.storage.store import ChildKey, Store
 log = logging.getLogger(__name__)
 # The simulated devices of a process share their set-up and their models, and work out each digest once.
 _digests = weakref.WeakKeyDictionary[RunSetup | Weights, bytes]()
-_summands = functools.lru_cache(maxsize=1)(summands_for)
+shared_summands = functools.lru_cache(maxsize=1)(summands_for)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class SumParticipant:
         assert self._begun, "`begin` comes first"
         begun, self._begun = self._begun, None
         round_id, group = begun.instruction.round_id, begun.terms.group
-        bits = _summands(begun.instruction.setup).bits(max(1, len(group)))
+        bits = shared_summands(begun.instruction.setup).bits(max(1, len(group)))
         if not group:  # the size of a reply is seen by more than the parent, so only noised values may set it
             has_noise = begun.instruction.setup.settings.privacy.trust == "nobody"
             return Reply(round_id, "update", memoryview(encode_vector(vector, 1 if has_noise else bits)))
@@ -103,7 +103,7 @@ class SumParticipant:
         if begun.instruction.setup.settings.privacy.epsilon is not None:
             assert reply.update is None, "with differential privacy, only a vector with its noise may leave"
             return reply
-        shortened = _summands(begun.instruction.setup)
+        shortened = shared_summands(begun.instruction.setup)
         assert isinstance(shortened, Shortened)
         instruction, loss = begun.instruction, reply.all_metrics().get(TRAIN_LOSS, 0.0)
         update = received(reply, instruction.setup.model.layout) if reply.kind == "update" else None

@@ -2,10 +2,10 @@
 
 import json
 
+from fedtier.common.config.loading import PATH_KEYS
 from fedtier.report.html.markup import Content, card, tag
 from fedtier.report.record import RunFiles
 
-PATHS = ("data.source", "data.public", "data.test", "data.schema", "model.start")  # which run.json has as ""
 LONGEST = 300  # characters of a value
 
 
@@ -29,6 +29,6 @@ def settings_card(record: RunFiles) -> Content:
 
 def _shown(key: str, value: object) -> str:
     if value == "":
-        return "your files" if key in PATHS else "none"
+        return "your files" if key in PATH_KEYS else "none"  # run.json keeps no path
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= LONGEST else f"{text[:LONGEST]}…"

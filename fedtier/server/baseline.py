@@ -2,6 +2,7 @@
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import DEFAULT_STEPS
+from fedtier.common.model.alarms import alarm_share
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
 from fedtier.server.plan import Plan
@@ -11,6 +12,8 @@ BASELINE_SHARE = 0.2  # of the rows that the fleet trains on
 
 
 def public_only(plan: Plan) -> Weights | None:
+    if plan.start and not alarm_share(plan.settings) and plan.settings.server.baseline is not False:
+        return plan.start  # a private run's first model is this very one
     rows = joined(plan.pools.parts)
     if len(rows) and not plan.model.spec.unlabelled_public and _baseline_wanted(plan, rows):
         return trained_alone(plan.model, rows, plan.settings, "public-only")

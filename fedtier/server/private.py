@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import Settings
+from fedtier.common.config.settings import LEAST_CLIP, MOST_CLIP, Settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.alarms import alarm_share
 from fedtier.common.model.model import Model
@@ -39,7 +39,7 @@ def for_privacy(settings: Settings, model: Model, pools: Pools, *, warm: bool) -
             basis = whitened_basis(settings, model, model.initial, pools.shared)
             usual = np.mean(gradient_lengths(model, model.initial, public, basis))
             clip = float(f"{CLIP_SHARE * usual:.1g}")
-    clip = clip if clip and 1e-9 <= clip <= 1e9 else PLAIN_CLIP
+    clip = clip if clip and LEAST_CLIP <= clip <= MOST_CLIP else PLAIN_CLIP
     return settings.with_values({"privacy.clip": clip, "privacy.answers": privacy.answers or _asks(settings)}), start
 
 

@@ -179,3 +179,8 @@ def test_an_edge_that_draws_noise_anew_asks_for_new_answers(tmp_path, monkeypatc
 def test_attackers_that_would_send_nan_abstain(tmp_path):
     result = private(tmp_path, {"attack.kind": "nan", "attack.fraction": 0.25})
     assert result.summary["verdicts"] == {"kept": 18, "abstained": 6}
+
+
+def test_the_public_rows_are_trained_on_once_for_the_first_model_and_the_baseline(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedtier.server.baseline.trained_alone", lambda *_: pytest.fail("trained again"))
+    assert private(tmp_path, {"server.rounds": 1}, public=blobs(120, 3)).summary["public_only"]["accuracy"] > 0.8

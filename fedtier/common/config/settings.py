@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 BUILT_IN = ("digits", "fashion-mnist")
 DEFAULT_STEPS = 20
+LEAST_CLIP, MOST_CLIP = 1e-9, 1e9
 ADAMW_RATE = 0.001
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -314,7 +315,7 @@ class Privacy(Section):
     """Devices whose updates a parent sees only as one secure sum, up to 1,000. 1 is no secure sum."""
     answers: Positive | None = None
     """Answers of each device that the budget is spread over. Unset: as many as `server.rounds` will ask for."""
-    clip: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
+    clip: Annotated[float, Field(ge=LEAST_CLIP, le=MOST_CLIP)] | None = None
     """Length to which a row's whitened gradient is clipped. Unset: it follows from the public rows, or is 1."""
 
     @property

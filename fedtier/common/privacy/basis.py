@@ -8,7 +8,7 @@ and order may flip, these agree between machines up to rounding.
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -30,7 +30,6 @@ class Block:
     bias: int | None
     lines: int
     directions: Floats | None  # (columns, rank). None: the parameter is taken as it is
-    moment: Floats | None = None  # (rank, rank): of the inputs along the directions, with damping
 
     @property
     def size(self) -> int:
@@ -44,12 +43,12 @@ class Basis:
 
     @classmethod
     def of(cls, spans: Sequence[slice], layers: Iterable[tuple[int, int | None, Floats]], rank: int = RANK) -> Self:
-        """An orthonormal basis. Each of `layers` has the places of its weight and bias, and (samples, inputs)."""
+        """Each of `layers` has the places of its weight and bias, and its inputs as (samples, inputs)."""
         blocks: dict[int, Block] = {}
         for weight, bias, inputs in layers:
             lines = (spans[weight].stop - spans[weight].start) // inputs.shape[1]
             with_ones = inputs if bias is None else np.concatenate([inputs, np.ones_like(inputs[:, :1])], axis=1)
-            blocks[weight] = Block(weight, bias, lines, *_largest_directions(with_ones, rank))
+            blocks[weight] = Block(weight, bias, lines, _whitened_directions(with_ones, rank))
         biases = {block.bias for block in blocks.values()}
         each = (blocks.get(i) or Block(i, None, s.stop - s.start, None) for i, s in enumerate(spans) if i not in biases)
         return cls(tuple(spans), tuple(each))
@@ -57,14 +56,6 @@ class Basis:
     @property
     def length(self) -> int:
         return sum(block.size for block in self.blocks)
-
-    def whitened(self) -> Self:
-        """The basis with directions along which the inputs are uncorrelated, and have a variance of 1 at most."""
-        blocks = (
-            b if b.directions is None or b.moment is None else replace(b, directions=_over_root(b.directions, b.moment))
-            for b in self.blocks
-        )
-        return replace(self, blocks=tuple(blocks))
 
     def expand(self, coordinates: Floats) -> Floats:
         """The change of the parameters that these coordinates stand for."""
@@ -79,8 +70,11 @@ class Basis:
         return vector
 
 
-def _largest_directions(inputs: Floats, rank: int) -> tuple[Floats, Floats]:
-    """Find them by subspace iteration. Their moment is damped by the mean eigenvalue, as in whitening."""
+def _whitened_directions(inputs: Floats, rank: int) -> Floats:
+    """Find the largest directions by subspace iteration, and whiten them, damped by the mean eigenvalue.
+
+    Along the result, the inputs are uncorrelated and have a variance of 1 at most.
+    """
     a, width = np.nan_to_num(inputs, posinf=0, neginf=0) / np.float32(math.sqrt(len(inputs))), inputs.shape[1]
     mean = float(np.square(a, dtype=np.float64).sum()) / width
     mean = mean if mean > 1e-20 else 1.0  # such as behind a layer that starts from zero
@@ -90,7 +84,7 @@ def _largest_directions(inputs: Floats, rank: int) -> tuple[Floats, Floats]:
         spread = (a.T @ (a @ directions) + np.float32(RIDGE) * directions).astype(np.float64)
         directions = _over_root(spread, spread.T @ spread)
     along = a @ directions
-    return directions, np.float32(mean) * (along.T @ along + np.eye(along.shape[1], dtype=np.float32))
+    return _over_root(directions, np.float32(mean) * (along.T @ along + np.eye(along.shape[1], dtype=np.float32)))
 
 
 def _over_root(columns: NDArray[np.floating], gram: NDArray[np.floating]) -> Floats:

@@ -12,8 +12,8 @@ from fedtier.common.privacy.basis import Basis
 from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.arrays import Array, to_numpy
 from fedtier.common.task.examples import RowsOf
+from fedtier.common.training.whitening import SAMPLES
 
-SAMPLES = 512  # of each layer's inputs
 _known: WeakKeyDictionary[Weights, Basis] = WeakKeyDictionary()  # the nodes of one process share their models
 _lock = threading.Lock()
 
@@ -25,7 +25,7 @@ def whitened_basis(settings: Settings, model: AbstractModel, weights: Weights, s
         return Basis.of(spans, ())
     rows = shared.take(np.linspace(0, len(shared) - 1, min(len(shared), SAMPLES), dtype=np.int64))
     layers = model.passes.layer_inputs(weights, rows, SAMPLES)
-    return Basis.of(spans, [(layer.weight, layer.bias, to_numpy(layer.inputs)) for layer in layers]).whitened()
+    return Basis.of(spans, [(layer.weight, layer.bias, to_numpy(layer.inputs)) for layer in layers])
 
 
 def basis_for(setup: RunSetup, weights: Weights) -> Basis:
