@@ -80,7 +80,7 @@ def test_it_trains_on_a_table_and_uses_the_model_as_a_full_install_does(tmp_path
     assert run(small.python, "-c", program, cwd=tmp_path).stdout.split() == expected
 
 
-@pytest.mark.parametrize("command", ["simulate --out run", "server c.toml --out run --insecure --listen 127.0.0.1:1"])
+@pytest.mark.parametrize("command", ["simulate --out run", "server c.toml --out run", "edge"])
 def test_another_command_asks_for_the_full_install_and_makes_nothing(tmp_path, small, command):
     said = run(small.fedtier, *command.split(), cwd=tmp_path, status=2).stderr
     assert said.startswith(f"error: `fedtier {command.split()[0]}` {FULL_INSTALL}") and not list(tmp_path.iterdir())

@@ -1,11 +1,9 @@
 """The `fedtier` command: its subcommands, and how failures become messages and exit statuses."""
 
 import atexit
-import functools
 import gc
 import logging
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -22,19 +20,7 @@ from fedtier.cli.use import evaluate, export, predict
 from fedtier.common.errors import OUT_OF_MEMORY, InputError, RunError, out_of_memory
 from fedtier.common.install import SmallInstallError, lacks_heavy, need_full_install
 
-ON_A_SMALL_INSTALL = (client, predict, evaluate, enrol, revoke)
-
-
-def _on_a_full_install(command: Callable[..., None]) -> Callable[..., None]:
-    """On a small install, refuse the command before it has made any file."""
-
-    @functools.wraps(command)
-    def checked(**arguments: object) -> None:
-        need_full_install(f"`fedtier {command.__name__}`")
-        command(**arguments)
-
-    return checked
-
+ON_A_SMALL_INSTALL = ("client", "predict", "evaluate", "enrol", "revoke")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -54,7 +40,7 @@ for command in (
     client,
     status,
 ):
-    app.command()(command if command in ON_A_SMALL_INSTALL else _on_a_full_install(command))
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,11 +54,14 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def fedtier(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     """Three-tier federated learning: devices, edges and a central server."""
+    if context.invoked_subcommand not in ON_A_SMALL_INSTALL:  # before its arguments are asked for
+        need_full_install(f"`fedtier {context.invoked_subcommand}`")
 
 
 def main() -> None:

@@ -101,7 +101,7 @@ def _with_personal(
             file.unlink(missing_ok=True)
         return {other: note for other, note in noted.items() if other != digest}
     write_atomically(file, content)
-    log.info("this device's personal model is in %s", file)
+    log.info("this device predicts with %s", file)
     return noted | {digest: _Personal(child.run, content_digest(content))}
 
 

@@ -22,6 +22,7 @@ from fedtier.common.storage.store import Store
 from fedtier.common.task.description import Description
 from fedtier.common.task.examples import ArrayRows, Examples, Rows, RowsOf
 from fedtier.common.task.spec import TaskSpec
+from fedtier.common.unlogged import unlogged
 from fedtier.data.describing import describe, describe_files, describe_labels
 from fedtier.data.own import cut_source, description_of
 from fedtier.data.reading import file_examples, fitting, no_usable_rows
@@ -55,7 +56,8 @@ class PartitionRows:
             return describe_labels(self._share(settings, known)[1].y, class_keys(known))
         if not settings.data.source:
             raise UnfitError("--partition needs a CONFIG whose data.source names the files to cut up.")
-        cut = cut_source(settings, known)
+        with unlogged():  # the source is cut again to train on, with the same warnings
+            cut = cut_source(settings, known)
         name, rows = numbered(cut.devices, self.partition)
         if known:
             return description_of(replace(cut, devices={name: rows}), settings.data)

@@ -1,5 +1,7 @@
 """`fedtier client`: a device as a process of its own."""
 
+import logging
+
 from fedtier.client.description import described
 from fedtier.client.foreign import ForeignClient
 from fedtier.client.installed import Installed
@@ -17,6 +19,8 @@ from fedtier.link.membership.child import Place, as_child
 from fedtier.link.monitoring.vitals import Vitals
 from fedtier.link.pki.signing import enrolled_signer
 
+log = logging.getLogger(__name__)
+
 
 def serve_device(
     place: Place, settings: Settings, own: OwnCode, rows: Origin | ForeignClient, code: Code | None, vitals: Vitals
@@ -33,6 +37,10 @@ def serve_device(
                 own = device.personal(instruction) or instruction.weights
                 if (threshold := device.own_threshold(instruction, own)) is None and own is instruction.weights:
                     return None
+                log.info(
+                    "this device has %s",
+                    "its own alarm threshold" if own is instruction.weights else "a personal model",
+                )
                 threshold = instruction.threshold if threshold is None else threshold
                 return saved_model(setup.model, own, setup.settings.model, threshold=threshold)
 

@@ -14,7 +14,7 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.sums import FEWEST_ROWS
 from fedtier.data.excerpts import Excerpts, excerpts_of
 from fedtier.data.reading import check_names, fitting, no_usable_rows, reading_of
-from fedtier.data.schema.encoding import class_keys, column_misfits, label_values, labels
+from fedtier.data.schema.encoding import class_keys, column_misfits, label_values
 from fedtier.data.schema.fleet import ARRAY, LEVEL, channel_key
 from fedtier.data.schema.grid import CELLS, histogram, shared
 from fedtier.data.schema.inference import (
@@ -89,7 +89,7 @@ def _check_label(table: Table, settings: Data) -> None:
 def _describe_known(found: Excerpts, settings: Data, known: TaskSpec) -> Description:
     """Describe only the number of rows and their classes, as the schema is already known."""
     table = found.labelled
-    y, usable = labels(table, known, str(table.path)) if found.whole else label_values(table, known)
+    y, usable = label_values(table, known)  # rows without a usable label are warned of when they are read to train
     rows, subjects = np.flatnonzero(usable), group_numbers(table, settings)
     return describe_labels(
         y[rows], class_keys(known), None if subjects is None else subjects[rows], found.weights[rows]

@@ -13,6 +13,7 @@ from fedtier.report.html.axes import Axis
 
 Scores = dict[int, float]  # by seed
 MOST_IN_A_LINE = 8  # metrics
+ALARM_SHARES = ("alarms", "false_alarms", "detected")
 BESIDE_METRICS = ("rows", "site", "sites", "devices", "capped", "unscored")
 
 
@@ -46,7 +47,11 @@ class Measure:
     def difference(self, value: float) -> str:
         """A difference with its sign. Shares differ by percentage points, which the caller names."""
         size = abs(value) * 100**self.percent
-        return "+−"[value < 0] + (f"{size:,.1f}" if (self.percent or size >= 1) and size < 1e9 else f"{size:.2g}")
+        if self.percent and size < 0.05:  # which one decimal would show as 0.0
+            text = f"{size:.2f}"
+        else:
+            text = f"{size:,.1f}" if (self.percent or size >= 1) and size < 1e9 else f"{size:.2g}"
+        return "0" if text in ("0", "0.00") else "+−"[value < 0] + text
 
     def axis(self, label: str = "") -> Axis:
         """`label` is the column that is predicted, whose unit an error has."""
@@ -76,8 +81,8 @@ MEASURES = {measure.key: measure for measure in (LOSS, ACCURACY, BALANCED, ROC_A
 
 
 def as_named(metrics: Iterable[str]) -> list[Measure]:
-    """A user's own metrics. Their names tell nothing of their units, or of which way is better."""
-    return [Measure(name, name, percent=False) for name in metrics]
+    """Metrics under their keys. Those of a user's own tell nothing of their units, or of which way is better."""
+    return [Measure(name, name, percent=name in ALARM_SHARES) for name in metrics]
 
 
 def measures_in(metrics: Mapping[str, Any], main: Measure) -> list[Measure]:

@@ -18,6 +18,7 @@ def test_a_device_with_rows_enough_has_its_own_threshold(tmp_path, more):
     with Deployment(tmp_path, 1, 2, {"data.task": "anomaly", "data.alarms": 0.05, "server.rounds": 2} | more) as fleet:
         start(fleet, files)
         fleet.finish(*fleet.names)
+    assert "has its own alarm threshold" in fleet.log("device-0") and "personal model" not in fleet.log("device-0")
     summary = fleet.summary()
     assert fleet.model() == fleet.model("device-0") == fleet.model("device-1")
     assert load_saved(fleet.out).threshold == summary["threshold"] == load_for_use(tmp_path / "device-1").threshold

@@ -86,10 +86,11 @@ def test_a_json_log_quotes_no_cell_and_the_device_keeps_the_whole_message(tmp_pa
             place = ["--state", tmp_path / name, "--edge", fleet.address["server"]]
             fleet.launch(name, ["client", *place, "--data", tmp_path / f"{name}.csv", *JSON])
         assert [fleet.wait(name) for name in fleet.devices] == [0, 2]
-    for name, level in zip(fleet.devices, ("warning", "error"), strict=True):
+    # One skips a row, and says so once. The other can neither describe its rows nor train on them.
+    for name, expected in zip(fleet.devices, (["warning"], ["warning", "error"]), strict=True):
         assert "Secret" not in fleet.log(name) and "Secret" in (tmp_path / name / "rows.log").read_text()
         levels = [line["level"] for line in objects(fleet.log(name)) if "rows.log" in line.get("withheld", "")]
-        assert levels == ["warning", level]  # as it describes its rows, and as it reads them to train
+        assert levels == expected
 
 
 @pytest.mark.parametrize("address", ["70000", "no port", "taken"])
