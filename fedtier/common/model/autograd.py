@@ -181,10 +181,10 @@ def _samples(layer: nn.Module, x: Tensor, most: int) -> Tensor:
 def suits_channels_last(model: "Model") -> bool:
     """Whether convolutions may keep their channels last, which spares a CPU their reordering in every layer.
 
-    Dropout would then draw in another order, and `view` may fail in the module or in a task's own optimiser.
+    `view` may then fail in the module or in a task's own optimiser.
     """
     convolves = any(type(layer) is nn.Conv2d and layer.weight.requires_grad for layer in model.module.modules())
-    if not (convolves and model.supervised and is_cpu(model.device)) or model.traits.random or model.manual_backprop:
+    if not (convolves and model.supervised and is_cpu(model.device)) or model.manual_backprop:
         return False
     replica = Replica(model.module, model.layout, channels_last=True)
     try:

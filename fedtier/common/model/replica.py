@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout, Slot, split
-from fedtier.common.runtime import onednn
+from fedtier.common.runtime import dropout, onednn
 from fedtier.common.runtime.arrays import empty
 
 
@@ -27,6 +27,15 @@ def frozen_statistics(module: nn.Module, layout: Layout) -> Iterator[str]:
             own = {f"{name}.{key}" for key, _ in layer.named_parameters(recurse=False)}
             if (own and not own & trained) or module.get_submodule(name.rpartition(".")[0]).training:
                 yield name
+
+
+def _gradient_in_same_order(layer: nn.Module, _: object, output: object) -> None:
+    """A gradient that comes back through `flatten` has its channels first. Pooling would then reorder all it makes."""
+    form = torch.channels_last
+    if not isinstance(output, Tensor) or torch._C._are_functorch_transforms_active():
+        return
+    if output.requires_grad and output.is_contiguous(memory_format=form):
+        output.register_hook(lambda error: None if error is None else error.contiguous(memory_format=form))  # type: ignore[no-untyped-call]
 
 
 class Replica:
@@ -50,7 +59,10 @@ class Replica:
                 layer.flatten_parameters()  # cuDNN wants them in one block, which copying has undone
             elif channels_last and type(layer) is nn.Conv2d and layer.weight.requires_grad:
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+            elif channels_last and type(layer) is nn.MaxPool2d:
+                layer.register_forward_hook(_gradient_in_same_order)
         onednn.speed_up(self.module)
+        dropout.speed_up(self.module)
 
     def _place(self, slot: Slot) -> tuple[nn.Module, str]:
         owner, _, name = slot.names[0].rpartition(".")

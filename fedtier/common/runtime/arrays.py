@@ -11,7 +11,7 @@ import numpy as np
 Array: TypeAlias = Any  # an ndarray or a Tensor, which have no static type in common
 P = ParamSpec("P")
 R = TypeVar("R")
-LONG = 1 << 23  # entries, from which a vector is given fresh pages every time
+LONG = 1 << 20  # entries, from which NumPy asks for huge pages
 _OF_NUMPY = (np.ndarray, np.generic)
 
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 LEAST_WORK = 1 << 21  # multiplications that repay the cost of a call
-LEAST_WORK_WITH_AUTOGRAD = 1 << 24
+LEAST_WORK_WITH_AUTOGRAD = 1 << 23
 LEAST_SIDE = 24  # a thinner product waits for memory, whoever computes it
+LEAST_BATCH = 8  # the same, where both other sides are `WIDE` or more
+WIDE = 128  # columns that also repay a transposed copy of the left matrix
 
 
 @functools.cache
@@ -26,7 +28,8 @@ def is_faster() -> bool:
 
 def suits(x: Tensor, lines: int, inner: int, columns: int, least: int = LEAST_WORK) -> bool:
     """Whether a product of these sizes gains, for arrays like `x`."""
-    large = lines * inner * columns >= least and min(lines, inner, columns) >= LEAST_SIDE
+    thinnest, middle, _ = sorted((lines, inner, columns))
+    large = lines * inner * columns >= least and thinnest >= (LEAST_BATCH if middle >= WIDE else LEAST_SIDE)
     return large and x.is_cpu and x.dtype == torch.float32 and is_faster()
 
 
@@ -48,9 +51,10 @@ class _Linear(torch.autograd.Function):
         (x, weight), (to_inputs, to_weight, to_bias) = context.saved_tensors, context.needs_input_grad
         lines = error.reshape(-1, error.shape[-1])
         plain = torch.is_grad_enabled() or torch._C._functorch.is_functorch_wrapped_tensor(error)  # a second derivative
+        times = torch.matmul if plain or weight.shape[1] <= WIDE else product
         return (
             (error @ weight if plain else product(error, weight)) if to_inputs else None,
-            lines.T @ x.reshape(len(lines), -1) if to_weight else None,
+            times(lines.T, x.reshape(len(lines), -1)) if to_weight else None,
             lines.sum(0) if to_bias else None,
         )
 

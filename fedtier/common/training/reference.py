@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.model.layout import split
 from fedtier.common.model.networks.network import Gradient
 from fedtier.common.model.replica import Replica
 from fedtier.common.model.trial_step import needs_closure
+from fedtier.common.runtime import dropout
 from fedtier.common.runtime.hardware import moved_to
-from fedtier.common.runtime.seeds import Stream
+from fedtier.common.runtime.seeds import Stream, global_states
 from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
-from fedtier.common.training.adam import LightAdam
 from fedtier.common.training.batched.rules import shrink_towards
 from fedtier.common.training.job import Job, Trained
+from fedtier.common.training.optimizers import LightOptimizer
 from fedtier.common.training.step_bound import allowed_share, is_bounded
 from fedtier.common.training.whitening import Whitening
 
@@ -32,18 +32,20 @@ MOST_LOSSES = 4096  # that are kept apart
 
 def train_one(job: Job) -> Trained:
     model = cast("Model", job.model)
-    with model.replica(job.start, training=True) as replica, torch.enable_grad():
-        loop, traits = Loop(job, model, replica), model.traits
+    traits = model.traits
+    # Gradient checkpointing rewinds PyTorch's generator to draw a mask again, so there dropout must keep to it.
+    masks = nullcontext() if traits.random_later else dropout.seeded(job.seed)
+    with model.replica(job.start, training=True) as replica, torch.enable_grad(), masks:
+        loop = Loop(job, model, replica)
         batches = loop.inputs()
         for step in range(job.steps):
-            with loop.drawing:
+            with loop.drawing if loop.reads_rows else nullcontext():  # threads take turns only at what draws
                 inputs = next(batches)
             if loop.needs_closure:
                 with loop.drawing if traits.random else nullcontext():
                     loop.step_by_closure(step, inputs)
                 continue
-            with loop.drawing if traits.random else nullcontext():  # threads take turns only at what draws
-                loss = loop.loss(inputs)
+            loss = loop.seeded_loss(inputs, first=not step)
             with loop.drawing if traits.random_later else nullcontext():
                 loss.backward()  # type: ignore[no-untyped-call]
                 loop.step(step, loss.detach())
@@ -65,14 +67,15 @@ class Loop:
 
     def __post_init__(self) -> None:
         job, model = self.job, self.model
-        own_batches = isinstance(job.rows, LazyRows) or (not model.supervised and overrides(model.task, "collate"))
+        self.reads_rows = isinstance(job.rows, LazyRows) or (not model.supervised and overrides(model.task, "collate"))
         self.drawing: AbstractContextManager[object] = (
-            Stream(job.seed) if model.traits.random or own_batches else nullcontext()
+            Stream(job.seed) if model.traits.random or self.reads_rows else nullcontext()
         )
+        self._loss_draws = model.traits.random
         self._received = split(model.layout.parameters, job.start.parameters)
         offsets = moved_to(job.offsets, model.device)
         self._task = replace(model.supervised, offsets=offsets) if model.supervised else model.task
-        self._optimizer = _optimizer(job, self.replica.parameters)
+        self._optimizer = model.task.optimizer(self.replica.parameters) or LightOptimizer(self.replica.parameters, job)
         self.needs_closure = needs_closure(self._optimizer)
         self._rates = [float(group["lr"]) * job.lr_factor for group in self._optimizer.param_groups]
         self._losses: list[Tensor] = []  # sums over steps
@@ -84,6 +87,17 @@ class Loop:
             for batch in part.batches:
                 numbers = batch.repeat(2) if len(batch) == 1 else batch  # BatchNorm refuses a single row
                 yield Inputs(model.batch(rows, numbers), moved_to(row_weights[numbers], model.device))
+
+    def seeded_loss(self, inputs: Inputs, first: bool) -> Tensor:
+        """The first step shows whether anything draws beside the dropout layers, which have their own generator."""
+        if not self._loss_draws:
+            return self.loss(inputs)
+        with self.drawing:
+            if not first or self.model.traits.random_later:
+                return self.loss(inputs)
+            before, loss = global_states(), self.loss(inputs)
+            self._loss_draws = global_states() != before or not dropout.has_drawn()
+            return loss
 
     def loss(self, inputs: Inputs) -> Tensor:
         model, rows = self.model, len(inputs.row_weights)
@@ -173,13 +187,3 @@ def _whiten(whitening: Whitening, parameters: list[nn.Parameter]) -> None:
             for gradient, whitened in zip((weight, bias), found, strict=True):
                 if gradient is not None and whitened:
                     gradient.copy_(whitened.left[0])
-
-
-def _optimizer(job: Job, parameters: list[nn.Parameter]) -> Optimizer:
-    if own := job.model.task.optimizer(parameters):
-        return own
-    if job.optimizer == "sgd":
-        return SGD(parameters, job.lr, job.momentum, weight_decay=job.decay, fused=True)
-    if job.optimizer == "adam":
-        return LightAdam(parameters, job.lr, job.decay)
-    return AdamW(parameters, job.lr, weight_decay=job.decay, fused=True)

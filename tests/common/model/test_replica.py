@@ -21,7 +21,7 @@ class Viewing(nn.Module):
 
 
 def convolutional(flatten):
-    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), flatten, nn.Linear(64, 3))
+    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.MaxPool2d(2), flatten, nn.Linear(16, 3))
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -43,7 +43,7 @@ def test_a_step_is_pytorchs_in_either_order_of_the_channels(flatten, channels_la
 
 
 def test_replicas_share_a_frozen_backbone():
-    model = Model(convolutional(nn.Flatten()), SPEC, ["4.*"])
+    model = Model(convolutional(nn.Flatten()), SPEC, ["5.*"])
     with model.replica(model.initial, training=True) as one, model.replica(model.initial, training=False) as other:
         assert one.module[0].weight is other.module[0].weight is model.module[0].weight
-        assert one.module[4].weight is not other.module[4].weight
+        assert one.module[5].weight is not other.module[5].weight

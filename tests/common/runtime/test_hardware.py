@@ -66,7 +66,7 @@ def own(*middle):
         (lambda: mlp(SHAPE, 2, (6,)), {}),
         (lambda: cnn(SHAPE, 2, (6,)), {"client.momentum": 0.5}),
         (own, {"client.train": ["3.*"], "client.l1": 1e-5}),
-        (lambda: own(nn.BatchNorm1d(6), nn.Dropout(0.2)), {}),
+        (lambda: own(nn.BatchNorm1d(6), nn.AlphaDropout(0.2)), {}),
     ],
     ids=["mlp", "cnn", "mapped and partly frozen", "one at a time"],
 )

@@ -58,6 +58,14 @@ def test_linear_layers_keep_their_outputs_and_both_derivatives(bias, frozen, sha
     assert calls
 
 
+def test_a_small_batch_through_a_very_wide_layer_keeps_its_gradients(calls):
+    onednn.speed_up(quick := copy.deepcopy(plain := nn.Linear(8192, 128)))
+    x = torch.randn(10, 8192, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(layer(x).square().sum(), [x, *layer.parameters()]) for layer in (quick, plain))
+    assert_close(ours, theirs, **CLOSE)
+    assert len(calls) == 3
+
+
 def test_autocast_and_vmap_are_left_to_pytorch(calls):
     onednn.speed_up(layer := nn.Linear(192, 200))
     x = torch.randn(2, 512, 192)

@@ -1,13 +1,16 @@
 import copy
 import dataclasses
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fedtier.common.model.architectures import cnn, mlp
 from fedtier.common.model.model import Model
+from fedtier.common.runtime import dropout
 from fedtier.common.runtime.seeds import Stream
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.task.examples import Examples
@@ -110,8 +113,27 @@ def test_training_leaves_the_weights_that_it_started_from(middle):
     torch.testing.assert_close(model.state_dict(model.initial), before, rtol=0, atol=0)
 
 
-def test_dropout_follows_the_seed_of_its_job_alone():
-    model = Model(network(nn.Dropout(0.5)), TASK)
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("middle", "own_masks"),
+    [
+        pytest.param([nn.Dropout()], True, id="dropout"),
+        pytest.param([Noise()], False, id="noise"),
+        pytest.param([nn.Dropout(), Noise()], True, id="both"),
+        pytest.param([Checkpointed(nn.Dropout(), nn.Tanh())], False, id="gradient checkpointing"),
+    ],
+)
+def test_draws_follow_the_seed_of_their_job_alone(middle, own_masks):
+    model = Model(network(*middle), TASK)
     jobs = jobs_for(model, seed=7)
     callers = torch.get_rng_state()
     with one_thread_per_operation():  # side by side
@@ -120,9 +142,17 @@ def test_dropout_follows_the_seed_of_its_job_alone():
     assert torch.equal(train(jobs[2:])[0].parameters, among_others.parameters)
     assert not torch.equal(train([dataclasses.replace(jobs[2], seed=8)])[0].parameters, among_others.parameters)
 
-    module = network(nn.Dropout(0.5))
+    dropout.speed_up(module := network(*copy.deepcopy(middle)))
     torch.manual_seed(7)
-    torch.testing.assert_close(model.state_dict(among_others), plain_loop(module, jobs[2]))
+    with dropout.seeded(7) if own_masks else nullcontext():
+        torch.testing.assert_close(model.state_dict(among_others), plain_loop(module, jobs[2]))
+
+
+def test_a_job_that_draws_only_in_dropout_layers_takes_one_turn_at_the_shared_generators(monkeypatch):
+    job, turns, enter = jobs_for(Model(network(nn.Dropout()), TASK))[1], [], Stream.__enter__
+    monkeypatch.setattr(Stream, "__enter__", lambda self: turns.append(self) or enter(self))
+    train_one(job)
+    assert job.steps == 8 and len(turns) == 1
 
 
 def convolutional(side, padding):
