@@ -22,13 +22,13 @@ def peaks_with(gigabytes: float, arguments: argparse.Namespace) -> dict[str, flo
         "preset": "fedavg",
         "model.source": "ballast:Ballasted",
         "server.rounds": arguments.rounds,
-        "edge.rounds": 1,
+        "edge.rounds": arguments.edge_rounds,
     }
     # One step must beat guessing, or the server would withhold the model.
     settings |= {"client.steps": 1, "client.batch": 1024, "client.lr": 0.5}
     settings |= {"client.train": ["*" if arguments.trained else "head.*"]}
 
-    with sites(settings, edges=0 if arguments.flat else 1, devices=1) as fleet:
+    with sites(settings, edges=0 if arguments.flat else 1, devices=arguments.devices) as fleet:
         shutil.copy(Path(__file__).parent / "workloads" / "ballast.py", fleet.folder)
         peaks, together = dict.fromkeys(fleet.names, 0.0), 0.0
 
@@ -59,6 +59,8 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=2.2, help="the model's size (default: %(default)s)")
     parser.add_argument("--flat", action="store_true", help="leave out the edge")
     parser.add_argument("--trained", action="store_true", help="train all of it, so that it also travels up")
+    parser.add_argument("--devices", type=int, default=1, help="default: %(default)s")
+    parser.add_argument("--edge-rounds", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=2, help="default: %(default)s")
     arguments = parser.parse_args()
     idle, size = peaks_with(0.001, arguments), 1000 * arguments.gigabytes

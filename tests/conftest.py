@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 from fedtier.cli.main import main
+from fedtier.common.storage import content, spill
+from tests.large import SCALED_DOWN
 from tests.ward import train, ward, write
 
 # As the services do. Once a test has used gRPC, its fork handlers can crash any child that is started with a
@@ -36,6 +38,21 @@ def cli(monkeypatch, capsys, tmp_path):
         return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def scaled_down(monkeypatch):
+    for name, value in SCALED_DOWN.items():
+        for module in (spill, content):
+            monkeypatch.setattr(module, name, value)
+
+
+@pytest.fixture
+def spilling(scaled_down, tmp_path):
+    """As in a deployed node. Gives the folder."""
+    (folder := tmp_path / "spill").mkdir()
+    with spill.spilling_to(folder):
+        yield folder
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ from fedtier.common.model.saved import (
     personal_file,
 )
 from fedtier.common.protocol.messages import pack, unpack
-from fedtier.common.storage.files import write_atomically, writing
+from fedtier.common.storage.content import Content
+from fedtier.common.storage.files import copy_atomically, has_content, write_atomically, writing
 from fedtier.common.storage.names import NodeKey
 from fedtier.link.membership.child import Child
 
@@ -59,20 +60,20 @@ class Installed:
         child.link.model = digest
         child.hold(final)
 
-    def install(self, child: Child, content: bytes, personal: Callable[[], bytes | None]) -> None:
+    def install(self, child: Child, content: Content, personal: Callable[[], Content | None]) -> None:
         """`personal` makes the personal model's file, if any. The history is committed with the reply."""
         file, history = child.place.state / MODEL_FILE, _history(child)
         current, issued = file_digest(file), child.link.notice.issued if child.link.notice else 0.0
         digests, replaced = history.digests, history.replaced
         with writing(file):
-            old = file.read_bytes() if current else b""
-        if old != content and current and (current, issued) == (replaced, history.issued):
+            differs = not current or not has_content(file, content)
+        if differs and current and (current, issued) == (replaced, history.issued):
             raise UnfitError("its previous model has been put back, and stays until the server is started again")
         # The personal model goes first, so that no crash leaves the new shared model in use in its place.
         noted = _with_personal(child, history.personal, digest := content_digest(content), personal)
-        if old != content:
+        if differs:
             if _whole(child, current, digests):
-                write_atomically(file.with_name(PREVIOUS_FILE), old)
+                copy_atomically(file, file.with_name(PREVIOUS_FILE))
                 digests, replaced = [*digests, current], current
             write_atomically(file, content)
         child.link.model = digest
@@ -87,7 +88,7 @@ class Installed:
 
 
 def _with_personal(
-    child: Child, noted: dict[str, _Personal], digest: str, make: Callable[[], bytes | None]
+    child: Child, noted: dict[str, _Personal], digest: str, make: Callable[[], Content | None]
 ) -> dict[str, _Personal]:
     """Write the personal model that belongs to the shared one with this `digest`, and return the updated notes.
 

@@ -15,6 +15,7 @@ from fedtier.common.protocol.inbox import TrainInstruction
 from fedtier.common.protocol.messages import Query, Reply, Request
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.protocol.run_setup import RunSetups
+from fedtier.common.storage.content import Content
 from fedtier.link.membership.child import Place, as_child
 from fedtier.link.monitoring.vitals import Vitals
 from fedtier.link.pki.signing import enrolled_signer
@@ -33,7 +34,7 @@ def serve_device(
             setup = instruction.setup
             note_code(place.state, code)
 
-            def personal() -> bytes | None:
+            def personal() -> Content | None:
                 own = device.personal(instruction) or instruction.weights
                 if (threshold := device.own_threshold(instruction, own)) is None and own is instruction.weights:
                     return None

@@ -20,14 +20,17 @@ from fedtier.common.protocol.messages import (
     Reply,
     Request,
     RoundId,
+    as_field,
     mean_metrics,
     pack,
     pack_times,
     pack_verdicts,
+    packed_content,
     unpack,
 )
 from fedtier.common.protocol.run_setup import RunSetup, RunSetups
 from fedtier.common.protocol.scores import quality, read_scores
+from fedtier.common.storage.content import assembled
 from fedtier.common.storage.names import NodeKey
 from fedtier.common.storage.store import Store
 from fedtier.common.task.description import added
@@ -76,7 +79,9 @@ class Edge:
             return instruction
         self._check(instruction.setup.settings)
         if instruction.final:
-            self._store.put(NodeKey.FINAL, pack(msgspec.structs.replace(request, setup_message=None, frozen=None)))
+            model = as_field(assembled([request.model]))
+            kept = msgspec.structs.replace(request, model=model, setup_message=None, frozen=None)
+            self._store.put(NodeKey.FINAL, packed_content(kept))
             return Reply(instruction.round_id, "stored")
         if instruction.query:
             return (yield from self._scores(instruction, instruction.query))

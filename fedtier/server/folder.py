@@ -14,8 +14,9 @@ from fedtier.common.aggregation.verdicts import TRAIN_LOSS, Verdict, untimed
 from fedtier.common.config.settings import FREE_KEYS
 from fedtier.common.errors import InputError
 from fedtier.common.model.saved import MODEL_FILE, note_code
+from fedtier.common.storage.content import Content
 from fedtier.common.storage.details import DETAILS_FILE, Details, MeasureName
-from fedtier.common.storage.files import as_json, names_in, write_atomically, writing
+from fedtier.common.storage.files import as_json, copy_atomically, has_content, names_in, write_atomically, writing
 from fedtier.common.storage.names import RUN_FILE, SUMMARY_FILE, RunKey
 from fedtier.common.storage.store import Checkpoint
 from fedtier.common.task.anomaly import FAULT, NORMAL
@@ -208,7 +209,7 @@ class RunFolder:
         if kept_warnings() != self.details.warnings:
             self.note()
 
-    def finish(self, model: bytes, summary: Mapping[str, object]) -> None:
+    def finish(self, model: Content, summary: Mapping[str, object]) -> None:
         """Write the results, unless they are there already."""
         note_code(self.path, self._code)
         rounds, ending = str(self.totals.rounds).encode(), self._ending()
@@ -219,13 +220,12 @@ class RunFolder:
             (SUMMARY_FILE, as_json(summary), noted or ending is None),
         ):
             file = self.path / name
-            found = file.read_bytes() if file.exists() else None
-            if found == content:
+            if has_content(file, content):
                 continue
-            if again and found is not None:
+            if again and file.exists():
                 log.warning("%s is damaged or of another release, and is written again from the checkpoint", file)
                 if name == MODEL_FILE:
-                    write_atomically(self.path / REPLACED_MODEL, found)
+                    copy_atomically(file, self.path / REPLACED_MODEL)
                     log.warning("the file that was there is now %s", self.path / REPLACED_MODEL)
             write_atomically(file, content)
         if not noted:

@@ -62,6 +62,7 @@ def run_rounds(
     if tested and folder.totals.public_only is None and (alone := public_only(plan)):
         folder.totals.public_only = evaluate(plan.model, alone, plan.test)  # committed with the next round
         folder.note(public_only=folder.totals.public_only)
+        del alone
     if unchanged := persistence(spec, plan.test):
         folder.note(persistence=unchanged)
     _note_privacy(plan, folder)

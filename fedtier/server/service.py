@@ -10,6 +10,7 @@ from fedtier.common.config.settings import Settings
 from fedtier.common.model.saved import MODEL_FILE, file_digest
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.names import RunKey
+from fedtier.common.storage.spill import spilling_to
 from fedtier.common.task.sums import figures
 from fedtier.common.task.supervised import Metrics
 from fedtier.link.flower.poll import Poll
@@ -114,6 +115,13 @@ def serve_run(
 ) -> Summary:
     """`home` is the CONFIG's folder. `fleet` is None without TLS."""
     check_parent(settings, [fleet.path] if fleet else [], tls=fleet is not None)
+    with spilling_to(out):
+        return _serve_run(settings, home, out, listen, fleet, vitals, show)
+
+
+def _serve_run(
+    settings: Settings, home: Path, out: Path, listen: str, fleet: FleetFolder | None, vitals: Vitals, show: Show
+) -> Summary:
     plan, run = plan_at_hand(settings, home, out), None
     credentials, revoked = (fleet.server_credentials(), fleet.revoked()) if fleet else (None, frozenset())
     topology = (plan.settings if isinstance(plan, Plan) else settings).topology

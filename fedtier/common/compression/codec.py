@@ -19,6 +19,8 @@ from fedtier.common.compression.bits import (
 )
 from fedtier.common.errors import MalformedError
 from fedtier.common.runtime.arrays import all_finite
+from fedtier.common.storage.content import Pieces, assembled
+from fedtier.common.storage.spill import in_blocks, spilled
 
 # Little-endian: the layout's signature, the number of values, the number of levels that their magnitudes take (0: they
 # are float32), and in the last 16 bits the compressor (the top 4) and how many of the smallest tensors travel whole.
@@ -79,6 +81,15 @@ def _width(levels: int) -> int:
 
 
 def encode_packet(packet: Packet, layout: WireLayout) -> bytes:
+    return b"".join(_parts(packet, layout))
+
+
+def packet_content(packet: Packet, layout: WireLayout) -> bytes | Pieces:
+    """The same bytes, which refer to the packet's values if those are many."""
+    return assembled(_parts(packet, layout))
+
+
+def _parts(packet: Packet, layout: WireLayout) -> list[Any]:
     levels, start = 0 if packet.levels is None else len(packet.levels), 0
     compressor = Compressor.NONE if packet.positions is None and not levels else Compressor.TOP_K
     parts: list[Any] = [
@@ -90,7 +101,7 @@ def encode_packet(packet: Packet, layout: WireLayout) -> bytes:
             parts.append((buffer if dtype.kind == "f" else buffer.round()).astype(dtype))
     parts += [] if packet.exact is None else [packet.exact]
     parts += [packet.levels, pack_fixed(packet.values, _width(levels))] if levels else [packet.values]
-    return b"".join(parts if packet.positions is None else [*parts, encode_positions(packet.positions, layout.size)])
+    return parts if packet.positions is None else [*parts, encode_positions(packet.positions, layout.size)]
 
 
 def decode_packet(data: bytes | memoryview, layout: WireLayout) -> Packet:
@@ -119,7 +130,8 @@ def decode_packet(data: bytes | memoryview, layout: WireLayout) -> Packet:
             raise MalformedError("a position comes twice")
     if compressor == Compressor.NONE and (levels or positions is not None):
         raise MalformedError("it is compressed, but says that it is not")
-    if not (all_finite(exact) and all_finite(values if table is None else table)):
+    floats = values if table is None else table
+    if not (all_finite(exact) and all(all_finite(block) for (block,) in in_blocks(floats))):
         raise MalformedError("a value is not finite")
     with np.errstate(invalid="ignore"):
         return Packet(values, positions, checked_buffers(np.concatenate(buffers), layout), table, whole, exact)
@@ -146,8 +158,8 @@ def _read_values(view: memoryview, count: int, levels: int) -> tuple[np.ndarray,
 
 
 def _read(view: memoryview, count: int, dtype: np.dtype[Any]) -> tuple[np.ndarray, memoryview]:
-    """A copy of the array at the front of `view`, and the rest."""
+    """The array at the front of `view`, and the rest."""
     size = count * dtype.itemsize
     if size > len(view):
         raise MalformedError("the update is cut short")
-    return np.frombuffer(view[:size], np.uint8).copy().view(dtype), view[size:]
+    return spilled(view[:size]).view(dtype), view[size:]

@@ -8,7 +8,7 @@ import msgspec
 import safetensors.numpy
 
 from fedtier.common.compression.residuals import residual_bytes, residual_in
-from fedtier.common.compression.serialising import as_sent, decode, encode, well_formed
+from fedtier.common.compression.serialising import as_sent, content_of, decode, encode, well_formed
 from fedtier.common.compression.top_k import Rate, compress
 from fedtier.common.compression.update import Update, Weights, finite, sparse
 from fedtier.common.model.layout import Layout
@@ -19,6 +19,7 @@ from fedtier.common.protocol.run_setup import RunSetup
 from fedtier.common.runtime.arrays import Array, to_numpy
 from fedtier.common.runtime.hardware import crowded, is_cpu
 from fedtier.common.runtime.kernels import kernels
+from fedtier.common.storage.content import Pieces
 from fedtier.common.storage.store import ChildKey, Store
 from fedtier.common.task.examples import RowsOf
 
@@ -44,6 +45,9 @@ class Outgoing:
 
     def __bytes__(self) -> bytes:
         return encode(self.update, self._layout) if self._encoded is None else self._encoded
+
+    def content(self) -> bytes | Pieces:
+        return content_of(self.update, self._layout) if self._encoded is None else self._encoded
 
 
 @dataclass(frozen=True)

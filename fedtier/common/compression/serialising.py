@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from fedtier.common.compression.codec import Packet, checked_buffers, decode_packet, encode_packet
+from fedtier.common.compression.codec import Packet, checked_buffers, decode_packet, encode_packet, packet_content
 from fedtier.common.compression.update import Update, Weights, finite
 from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.messages import unsqueeze
 from fedtier.common.runtime.arrays import to_numpy, zeros
+from fedtier.common.storage.content import Pieces
 
 
 def update_of(packet: Packet, layout: Layout) -> Update:
@@ -26,10 +27,19 @@ def as_sent(update: Update, layout: Layout) -> Update:
 
 def encode(update: Update, layout: Layout) -> bytes:
     """Exactly. The positions of a sparse update must ascend."""
+    return encode_packet(_packet(update, layout), layout.wire)
+
+
+def content_of(update: Update, layout: Layout) -> bytes | Pieces:
+    """As `encode`, without a copy of a large update."""
+    return packet_content(_packet(update, layout), layout.wire)
+
+
+def _packet(update: Update, layout: Layout) -> Packet:
     update = as_sent(update, layout)
     places = None if update.positions is None else to_numpy(update.positions)
     values = np.ascontiguousarray(to_numpy(update.values))
-    return encode_packet(Packet(values, places, to_numpy(update.buffers)), layout.wire)
+    return Packet(values, places, to_numpy(update.buffers))
 
 
 def decode(data: bytes | memoryview, layout: Layout) -> Update:
@@ -45,8 +55,12 @@ def well_formed(update: Update, layout: Layout) -> Update:
 
 
 def encode_weights(weights: Weights, layout: Layout) -> bytes:
+    return bytes(content_of_weights(weights, layout))
+
+
+def content_of_weights(weights: Weights, layout: Layout) -> bytes | Pieces:
     """A whole model is a dense update to nothing."""
-    return encode(Update(weights.parameters, None, weights.buffers), layout)
+    return content_of(Update(weights.parameters, None, weights.buffers), layout)
 
 
 def shrink(encoded: bytes) -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fedtier.common.runtime.arrays import Array, all_finite, copied, empty, is_numpy, like, namespace, to_numpy
 from fedtier.common.runtime.hardware import CPU, Processor, crowded, is_cpu
 from fedtier.common.runtime.kernels import kernels
+from fedtier.common.storage.spill import in_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,8 @@ class Update:
     def add_to(self, parameters: Array, scale: float = 1.0) -> Array:
         """In place, without making a sparse update dense."""
         if self.positions is None:
-            kernels(parameters).add_scaled(parameters, like(self.values, parameters), scale)
+            for total, values in in_blocks(parameters, self.values):
+                kernels(total).add_scaled(total, like(values, total), scale)
         else:
             kernels(parameters).add_at(
                 parameters, like(self.positions, parameters), like(self.values, parameters), scale
@@ -48,7 +50,9 @@ class Update:
 
 def difference(new: Weights, old: Weights) -> Update:
     change = empty(len(new.parameters), new.parameters)
-    return Update(namespace(change).subtract(new.parameters, old.parameters, out=change), None, new.buffers)
+    for after, before, out in in_blocks(new.parameters, old.parameters, change):
+        namespace(out).subtract(after, before, out=out)
+    return Update(change, None, new.buffers)
 
 
 def sparse(update: Update) -> Update:

@@ -25,7 +25,9 @@ from fedtier.common.runtime.arrays import (
     type_name,
     zeros,
 )
-from fedtier.common.runtime.hardware import CPU, Processor
+from fedtier.common.runtime.hardware import CPU, Processor, is_cpu
+from fedtier.common.storage.spill import Spool, in_blocks, would_spill
+from fedtier.common.task.trees import octets
 
 if TYPE_CHECKING:
     from torch import nn
@@ -137,6 +139,22 @@ class Layout:
         xp = namespace(self.blank)
         parameters = join(self.parameters, tensors, xp.float32, self.device)
         return Weights(parameters, join(self.buffers, tensors, xp.float64))
+
+    @property
+    def spills(self) -> bool:
+        """Whether this is a deployed node, and the parameters are so many that it keeps idle ones on disk."""
+        return is_cpu(self.device) and would_spill(4 * self.size)
+
+    def idle_weights(self, tensors: Mapping[str, Array]) -> Weights:
+        """As `weights`, for those that are seldom read."""
+        if not self.spills:
+            return self.weights(tensors)
+        spool = Spool(4 * self.size)
+        for slot in self.parameters:
+            for (block,) in in_blocks(octets(as_type(tensors[slot.names[0]], "float32")).data):
+                spool.write(block)
+        buffers = join(self.buffers, tensors, namespace(self.blank).float64)
+        return Weights(self.array(spool.array().view(np.float32)), buffers)
 
     def rounded(self, buffers: Array) -> Array:
         """Averaged buffers as their own types hold them: counters are whole again."""

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,7 @@ from fedtier.common.training.statistics import with_statistics
 
 PROBED_ROWS = 3
 LARGE = 1 << 24  # trained parameters, from which memory counts for more than the time that a copy takes
+_SHARING = threading.Lock()
 
 
 def in_its_precision(module: nn.Module, *, own_task: bool) -> nn.Module:
@@ -83,6 +85,8 @@ class Model(AbstractModel):
         self.has_batch_norm = any(
             isinstance(layer, _BatchNorm) or "BatchNorm" in type(layer).__name__ for layer in self.module.modules()
         )
+        if self.layout.spills and not (network or traits):
+            self.assume(Traits())  # which takes the module's parameters out of memory before the trial step
         self.assume(FIXED if network else traits or self._observe(sample))
 
     def assume(self, traits: Traits) -> None:
@@ -95,13 +99,17 @@ class Model(AbstractModel):
                 f"{odd[0]} is complex, and only real numbers travel. Store it as torch.view_as_real gives it, and "
                 "call torch.view_as_complex in forward."
             )
-        self.initial = self.layout.weights(self.module.state_dict())
+        self.initial = self.layout.idle_weights(self.module.state_dict())
         self._idle: list[Replica] = []
-        if self.layout.size >= LARGE and is_cpu(self.device):
+        if self._is_large:
             slots = self.layout.parameters
             for slot, part in zip(slots, split(slots, self.initial.parameters), strict=True):
                 self.module.get_parameter(slot.names[0]).data = part  # only its replicas are ever trained
         self._channels_last = suits_channels_last(self)
+
+    @property
+    def _is_large(self) -> bool:
+        return self.layout.spills or (self.layout.size >= LARGE and is_cpu(self.device))
 
     def _observe(self, sample: Rows | None) -> Traits:
         if not sample:
@@ -115,12 +123,14 @@ class Model(AbstractModel):
             def losses() -> Tensor:
                 return self.row_losses(replica.module, self.batch(sample, rows), len(rows))
 
-            return observe(
+            traits = observe(
                 replica,
                 losses,
                 lambda: trial_step(type(self.task).__name__, replica.parameters, optimizer, losses),
                 lambda: self.row_metrics(replica.module, self.batch(sample, rows), len(rows)),
             )
+            replica.release()
+            return traits
         except InputError:
             raise
         except Exception as error:
@@ -156,13 +166,13 @@ class Model(AbstractModel):
     @contextmanager
     def replica(self, weights: Weights | None, *, training: bool) -> Iterator[Replica]:
         """A working copy with these weights, for this thread alone until the block ends."""
-        try:
-            replica = self._idle.pop()
-        except IndexError:
-            replica = Replica(self.module, self.layout, channels_last=self._channels_last, blank=bool(weights))
+        if weights and self._is_large and not training:
+            replica = self._for_scoring(weights)
+        else:
+            replica = self._replica(blank=bool(weights))
+            if weights:
+                replica.load(weights)
         replica.set_mode(training)
-        if weights:
-            replica.load(weights)
         try:
             yield replica
         except IndexError as error:
@@ -172,10 +182,26 @@ class Model(AbstractModel):
                 f"the model fails on the ids in these rows: {error}. Give only ids from 0 to below the size of its "
                 "embedding, or train a model with a larger one."
             ) from error
-        if self.layout.size < LARGE or not is_cpu(self.device):
-            self._idle.append(replica)
-        else:
+        if self._is_large:
             replica.release()
+        else:
+            self._idle.append(replica)
+
+    def _replica(self, *, blank: bool) -> Replica:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Replica(self.module, self.layout, channels_last=self._channels_last, blank=blank)
+
+    def _for_scoring(self, weights: Weights) -> Replica:
+        """The threads that score a large model share one copy of it, however many cores there are."""
+        with _SHARING:
+            replica = self._replica(blank=True)
+            if any(getattr(layer, "max_norm", None) for layer in self.module.modules()):  # it writes even in eval()
+                replica.load(weights)
+            else:
+                replica.share(weights)
+        return replica
 
     def check_constants(self, replica: Replica) -> None:
         """After training. What a constant buffer has learnt would otherwise be lost without a word."""

@@ -36,7 +36,7 @@ class NumPyModel(AbstractModel):
         self.supervised = None if spec.anomaly else built_in_task(spec)
         self.task = self.supervised or Anomaly()
         self.layout = Layout.of_arrays(arrays, train)
-        self.initial = self.layout.weights(arrays)
+        self.initial = self.layout.idle_weights(arrays)
         self._frozen = {slot.names[0]: arrays[slot.names[0]].copy() for slot in self.layout.frozen}
         self.passes = self.manual_backprop = ManualBackprop(self, network)
 

@@ -1,7 +1,9 @@
 """A working copy of a module, which one thread at a time loads weights into, and then trains or scores."""
 
 import copy
+import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout, Slot, split
 from fedtier.common.runtime import dropout, onednn
 from fedtier.common.runtime.arrays import empty
+from fedtier.common.storage.spill import evict, in_blocks
 
 
 def has_statistics(module: nn.Module) -> bool:
@@ -38,6 +41,15 @@ def _gradient_in_same_order(layer: nn.Module, _: object, output: object) -> None
         output.register_hook(lambda error: None if error is None else error.contiguous(memory_format=form))  # type: ignore[no-untyped-call]
 
 
+@dataclass(frozen=True)
+class _SharedCopy:
+    source: tuple[Weights, Layout]  # held so that no other objects get their ids
+    parameters: list[Tensor]
+
+
+_shared_copies = weakref.WeakValueDictionary[tuple[int, int], _SharedCopy]()  # by those ids
+
+
 class Replica:
     """It has its own trained parameters and buffers. The frozen parameters, often most of a model, are shared."""
 
@@ -50,6 +62,8 @@ class Replica:
             trained = (p for p in original.parameters() if p.requires_grad and type(p) is nn.Parameter)
             made |= {id(p): nn.Parameter(torch.empty_like(p)) for p in trained}
         self.module, self._layout = copy.deepcopy(original, made), layout
+        evict()
+        self._shared: _SharedCopy | None = None
         self.parameters = [self.module.get_parameter(slot.names[0]) for slot in layout.parameters]
         self._buffers = [self._place(slot) for slot in layout.buffers]
         self._in_eval = [self.module.get_submodule(name) for name in frozen_statistics(original, layout)]
@@ -77,6 +91,7 @@ class Replica:
         """Free its parameters now. A module that refers to itself would keep them until a garbage collection."""
         for parameter in self.parameters:
             parameter.data, parameter.grad = parameter.new_empty(0), None
+        self._shared = None
 
     def set_mode(self, training: bool) -> None:
         if training != self._training:
@@ -88,9 +103,31 @@ class Replica:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         layout, device = self._layout, self.parameters[0].device
-        torch._foreach_copy_(list[Tensor](self.parameters), split(layout.parameters, weights.parameters.to(device)))
-        if layout.buffers:
-            torch._foreach_copy_(self.buffers, split(layout.buffers, weights.buffers.to(device)))
+        parts = split(layout.parameters, weights.parameters.to(device))
+        if layout.spills:  # the weights may be on disk, and need not be in memory all at once
+            for parameter, part in zip(self.parameters, parts, strict=True):
+                for place, values in in_blocks(parameter, part):
+                    place.copy_(values)
+                evict()
+        else:
+            torch._foreach_copy_(list[Tensor](self.parameters), parts)
+        self._load_buffers(weights)
+
+    def _load_buffers(self, weights: Weights) -> None:
+        if slots := self._layout.buffers:
+            torch._foreach_copy_(self.buffers, split(slots, weights.buffers.to(self.parameters[0].device)))
+
+    @torch.no_grad()
+    def share(self, weights: Weights) -> None:
+        """As `load`, for scoring only: replicas with the same weights use one copy of the parameters."""
+        if shared := _shared_copies.get(key := (id(weights), id(self._layout))):
+            for parameter, data in zip(self.parameters, shared.parameters, strict=True):
+                parameter.data = data
+            self._load_buffers(weights)
+        else:
+            self.load(weights)
+            shared = _shared_copies[key] = _SharedCopy((weights, self._layout), [p.data for p in self.parameters])
+        self._shared = shared
 
     @torch.no_grad()
     def weights(self) -> Weights:

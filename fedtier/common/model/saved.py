@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-import safetensors.numpy
+import safetensors
 
 from fedtier.common.config.importing import names_code
 from fedtier.common.errors import InputError
 from fedtier.common.install import need_full_install
-from fedtier.common.runtime.arrays import Array, is_numpy, loaded_torch, type_name
+from fedtier.common.runtime.arrays import Array, loaded_torch, type_name
+from fedtier.common.storage.content import Content, Pieces, hashed
 from fedtier.common.storage.files import write_atomically
+from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.spec import TaskSpec
 
@@ -86,7 +88,7 @@ def saved_model(
     threshold: float | None = None,
     *,
     partial: bool = False,
-) -> bytes:
+) -> bytes | Pieces:
     """One file, so that replacing it can never pair new weights with an old description.
 
     Release 0.1 wrote no checksum. If `like` is the digest of its file of this very model, the result is that file.
@@ -97,18 +99,9 @@ def saved_model(
     hidden = None if architecture.hidden is None else list(architecture.hidden)
     card = Card(FORMAT if is_new or partial else 1, architecture.source, hidden, spec, threshold, partial)
     tensors, text = model.state_dict(weights, copy=False), msgspec.json.encode(card).decode()
-    if like and hashlib.sha256(_packed(tensors, text)).hexdigest().startswith(like):
-        return _packed(tensors, text)
-    return _packed(tensors, f'{text[:-1]},"checksum":"{_checksum(text, tensors)}"}}')
-
-
-def _packed(tensors: dict[str, Array], header: str) -> bytes:
-    """The same bytes from either library."""
-    if all(map(is_numpy, tensors.values())):
-        return safetensors.numpy.save(tensors, {"fedtier": header})
-    from safetensors.torch import save
-
-    return save(tensors, {"fedtier": header})
+    if like and content_digest(released := tensor_file(tensors, {"fedtier": text})).startswith(like):
+        return released
+    return tensor_file(tensors, {"fedtier": f'{text[:-1]},"checksum":"{_checksum(text, tensors)}"}}'})
 
 
 def _checksum(card: str, tensors: Mapping[str, Array]) -> str:
@@ -116,9 +109,9 @@ def _checksum(card: str, tensors: Mapping[str, Array]) -> str:
     return hashlib.sha256("".join([card, *types]).encode() + digest_of(tensors)).hexdigest()[:16]
 
 
-def content_digest(content: bytes) -> str:
+def content_digest(content: Content) -> str:
     """The first 16 digits of its SHA-256."""
-    return hashlib.sha256(content).hexdigest()[:16]
+    return hashed(content, hashlib.sha256()).hex()[:16]
 
 
 def file_digest(file: Path) -> str:

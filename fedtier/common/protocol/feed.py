@@ -12,16 +12,20 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from fedtier.common.compression.serialising import encode_weights, shrink
+from fedtier.common.compression.serialising import content_of_weights, shrink
 from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.messages import Route, pack, unpack
 from fedtier.common.runtime.arrays import to_numpy
+from fedtier.common.storage.content import Pieces
+from fedtier.common.storage.spill import in_blocks
 from fedtier.common.storage.store import ParentKey, Store
 
 
 def full_digest(weights: Weights) -> bytes:
-    digest = hashlib.sha256(np.ascontiguousarray(to_numpy(weights.parameters)).data)
+    digest = hashlib.sha256()
+    for (block,) in in_blocks(np.ascontiguousarray(to_numpy(weights.parameters))):
+        digest.update(block.data)
     digest.update(to_numpy(weights.buffers).tobytes())
     return digest.digest()
 
@@ -40,7 +44,7 @@ class _Path(msgspec.Struct):
 
 @dataclass(frozen=True)
 class ModelSync:
-    model: bytes  # the lasting model whole, or nothing
+    model: bytes | Pieces  # the lasting model whole, or nothing
     route: Route
 
 
@@ -92,7 +96,8 @@ class Feed:
         """For a child that holds these models: the changes since the latest of them, or the model if smaller."""
         digests, lasting = self._path.digests, self._path.lasting
         at = max((i for i, digest in enumerate(digests) if digest and digest in holds), default=None)
-        behind, model = sum(map(len, self._changes[at:lasting])), b""
+        behind = sum(map(len, self._changes[at:lasting]))
+        model: bytes | Pieces = b""
         # Trained weights do not shrink to a quarter, so a short path need not be compared.
         if at is None or (4 * behind > self._layout.wire.dense_size and behind > len(self._model())):
             at, model = lasting, self._model()
@@ -100,12 +105,12 @@ class Feed:
         base, anchor = digests[at] if changes else None, self.anchor if self.anchor != self.tip else None
         return ModelSync(model, Route(self.tip, base, changes, max(0, lasting - at), anchor))
 
-    def _model(self) -> bytes:
+    def _model(self) -> bytes | Pieces:
         if isinstance(self._whole, Weights):
-            encoded = encode_weights(self._whole, self._layout)
+            encoded = content_of_weights(self._whole, self._layout)
             if not self._shrunk:  # then it is a plain copy, which is not worth its room
                 return encoded
-            self._whole = shrink(encoded)
+            self._whole = shrink(bytes(encoded))
         return self._whole
 
     def copy(self) -> "Feed":
@@ -130,3 +135,7 @@ class Feed:
 
     def resume(self, lasting: Weights) -> None:
         self._whole = lasting
+
+    def release(self) -> None:
+        """Let go of the lasting model, which no child is sent before the next `follow` or `resume`."""
+        self._whole = b""

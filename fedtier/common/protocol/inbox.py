@@ -11,6 +11,7 @@ from fedtier.common.protocol.feed import digest_of_weights
 from fedtier.common.protocol.messages import Lack, Query, Reply, Request, RoundId, Route, Unused, pack, unpack
 from fedtier.common.protocol.run_setup import Known, RunSetup, RunSetups
 from fedtier.common.runtime.arrays import copied
+from fedtier.common.storage.spill import evict
 from fedtier.common.storage.store import ChildKey, Store
 
 Cached = Literal["lasting", "passing"]  # the models that a child keeps
@@ -81,6 +82,7 @@ class Inbox:
             if setup_message is None:
                 return Reply(request.round_id, "lacks", reason=Lack.SETUP)
             frozen = bytes(request.frozen) if request.frozen else None
+            evict()
             try:
                 self._setup = self._setups.open(setup_message, frozen or store.get(ChildKey.FROZEN))
                 self._run = request.run

@@ -2,15 +2,17 @@
 
 import functools
 import math
+import secrets
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS, Natural, Reason, Verdict, untimed
 from fedtier.common.compression.zstd import zstd
 from fedtier.common.errors import MalformedError
+from fedtier.common.storage.content import Content, Pieces, assembled
 from fedtier.common.storage.status import FileDigest
 
 VERSION = 2
@@ -128,6 +130,30 @@ def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str
 def pack(value: object) -> bytes:
     """An object that is not of MessagePack's own types goes as its `bytes`."""
     return msgspec.msgpack.encode(value, enc_hook=lambda other: other.__bytes__())
+
+
+def as_field(content: Content) -> memoryview:
+    """For a field of a message that is about to be packed, where pieces stand for their bytes."""
+    return cast(memoryview, content) if isinstance(content, Pieces) else memoryview(content)
+
+
+def packed_content(message: Request | Reply) -> bytes | Pieces:
+    """The bytes of `pack`, without a copy of the fields that are in pieces."""
+    large: dict[bytes, Pieces] = {}  # by the random bytes that hold their places, in order
+
+    def held_back(other: Any) -> bytes:
+        content: bytes | Pieces = other if isinstance(other, Pieces) else other.content()
+        if isinstance(content, bytes):
+            return content
+        large[marker := secrets.token_bytes(16)] = content
+        return marker
+
+    parts: list[Content] = []
+    rest = msgspec.msgpack.encode(message, enc_hook=held_back)
+    for marker, content in large.items():
+        before, _, rest = rest.partition(pack(marker))
+        parts += [before, b"\xc6" + len(content).to_bytes(4, "big"), content]  # MessagePack's bin 32
+    return assembled([*parts, rest]) if parts else rest
 
 
 def packed_size(reply: Reply) -> int:

@@ -28,6 +28,8 @@ from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsque
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.runtime.arrays import Array, is_numpy, to_numpy, type_name
 from fedtier.common.runtime.hardware import may_have_gpu
+from fedtier.common.storage.content import Pieces
+from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, RowsOf
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.parts import encoded_rows
@@ -157,9 +159,8 @@ def _safetensors(model: AbstractModel) -> Any:
     return importlib.import_module("safetensors.numpy" if is_numpy(model.layout.blank) else "safetensors.torch")
 
 
-def frozen_bytes(model: AbstractModel) -> bytes:
-    state = model.state_dict(model.initial)
-    return bytes(_safetensors(model).save({name: state[name] for name in model.frozen()}))
+def frozen_bytes(model: AbstractModel) -> bytes | Pieces:
+    return tensor_file(model.frozen())
 
 
 def frozen_digest(model: AbstractModel) -> bytes:

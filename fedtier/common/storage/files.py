@@ -1,6 +1,7 @@
 """Files that are whole or absent, whenever the process or the power stops."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import msgspec
 import xxhash
 
 from fedtier.common.errors import RunError
+from fedtier.common.storage.content import Content, blocks_of
 
 _REPLACE_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)  # seconds
 
@@ -24,10 +26,24 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write {path}: {error.strerror}. Put that right and start again to resume.") from error
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
+def write_atomically(path: Path, content: Content, mode: int = 0o666, *, durable: bool = True) -> None:
     """Unless `durable`, a power cut may lose the file."""
     with atomically(path, mode, durable=durable) as file:
-        file.write(content)
+        file.writelines(blocks_of(content))
+
+
+def copy_atomically(source: Path, path: Path) -> None:
+    with atomically(path) as file, source.open("rb") as original:
+        shutil.copyfileobj(original, file)
+
+
+def has_content(path: Path, content: Content) -> bool:
+    """False if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return all(file.read(len(block)) == bytes(block) for block in blocks_of(content)) and not file.read(1)
+    except FileNotFoundError:
+        return False
 
 
 def draft_of(path: Path) -> Path:

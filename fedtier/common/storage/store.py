@@ -13,6 +13,7 @@ from typing import Protocol
 import xxhash
 
 from fedtier.common.errors import InputError, RunError
+from fedtier.common.storage.content import Content, blocks_of, hashed
 from fedtier.common.storage.files import draft_of, writing
 from fedtier.common.text import printable
 
@@ -70,7 +71,7 @@ class ParentKey(StrEnum):
 class Store(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
-    def put(self, key: str, value: bytes | None) -> None:
+    def put(self, key: str, value: Content | None) -> None:
         """None removes the key."""
 
     def commit(self) -> None: ...
@@ -79,11 +80,11 @@ class Store(Protocol):
 class MemoryStore(dict[str, bytes]):
     """For a node that need not outlive its process."""
 
-    def put(self, key: str, value: bytes | None) -> None:
+    def put(self, key: str, value: Content | None) -> None:
         if value is None:
             self.pop(key, None)
         else:
-            self[key] = value
+            self[key] = bytes(value)
 
     def commit(self) -> None:
         """There is nothing more lasting to write to."""
@@ -98,7 +99,7 @@ class Scope:
     def get(self, key: str) -> bytes | None:
         return self._store.get(self._prefix + key)
 
-    def put(self, key: str, value: bytes | None) -> None:
+    def put(self, key: str, value: Content | None) -> None:
         self._store.put(self._prefix + key, value)
 
     def commit(self) -> None:
@@ -123,7 +124,7 @@ class Checkpoint:
         self._replaced: set[tuple[bytes]] = set()  # digests that a key has had since the last commit
         self._lock = threading.Lock()
         self._digests: dict[str, bytes | None] = {}  # put, and not yet written
-        self._values: dict[bytes, bytes] = {}
+        self._values: dict[bytes, Content] = {}
         self._pending, self._lost = 0, False  # their bytes; whether a write has failed
         with self._explained(), writing(path):
             if not path.exists():
@@ -196,7 +197,7 @@ class Checkpoint:
                 return self._cached[key]
             if key in self._digests:
                 digest = self._digests[key]
-                return None if digest is None else self._values[digest]
+                return None if digest is None else bytes(self._values[digest])
             entry = self._db.execute("SELECT digest FROM entries WHERE key = ?", (key,)).fetchone()
             return self._value(entry[0]) if entry else None
 
@@ -209,15 +210,15 @@ class Checkpoint:
             raise self._damaged("a value does not match its digest")
         return value
 
-    def put(self, key: str, value: bytes | None) -> None:
+    def put(self, key: str, value: Content | None) -> None:
         with self._explained():
             if key in self._cache:
-                self._cached[key] = value
+                self._cached[key] = None if value is None else bytes(value)
             else:
                 self._stage(key, value)
 
-    def _stage(self, key: str, value: bytes | None) -> None:
-        digest = self._digests[key] = None if value is None else xxhash.xxh3_128_digest(value)
+    def _stage(self, key: str, value: Content | None) -> None:
+        digest = self._digests[key] = None if value is None else _digest(value)
         if digest is not None and value is not None and digest not in self._values:
             self._values[digest] = value
             self._pending += len(value)
@@ -249,8 +250,9 @@ class Checkpoint:
         for digest in {digest for digest in self._digests.values() if digest is not None}:
             if db.execute("SELECT 1 FROM parts WHERE digest = ?", (digest,)).fetchall():
                 continue  # an earlier release may have cut it into other parts
-            value = memoryview(self._values[digest])
-            parts = ((digest, at, value[at : at + _PART]) for at in range(0, len(value) or 1, _PART))
+            value = self._values[digest]
+            blocks = blocks_of(value, _PART) if len(value) > _PART else [bytes(value)]
+            parts = ((digest, number * _PART, block) for number, block in enumerate(blocks))
             db.executemany("INSERT INTO parts VALUES (?, ?, ?)", parts)
         if commit:
             # Last, because a page that is freed and used again in one transaction must be copied to the journal.
@@ -276,6 +278,10 @@ class Checkpoint:
                 for key, value in cached.items():
                     self._stage(key, value)
                 self._write(commit=True)
+
+
+def _digest(value: Content) -> bytes:
+    return xxhash.xxh3_128_digest(value) if isinstance(value, bytes) else hashed(value, xxhash.xxh3_128())
 
 
 def _create(path: Path, page_size: int) -> None:

@@ -25,7 +25,9 @@ from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
 from fedtier.common.protocol.scores import round_scores
 from fedtier.common.runtime.seeds import generator
+from fedtier.common.storage.content import Content
 from fedtier.common.storage.store import ParentKey, Store
+from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import asked
 from fedtier.common.task.sums import Sums
@@ -212,5 +214,5 @@ def _sums_for(children: Children, parent: str) -> PlainSums | None:
     return SecureSums(children, parent) if children.setup.settings.privacy.group > 1 else PlainSums(children)
 
 
-def _saved(**tensors: Tensor | None) -> bytes:
-    return safetensors.torch.save({name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None})
+def _saved(**tensors: Tensor | None) -> Content:
+    return tensor_file({name: tensor for name, tensor in tensors.items() if tensor is not None})

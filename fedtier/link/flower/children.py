@@ -24,7 +24,9 @@ from fedtier.common.protocol.messages import (
     Request,
     RoundId,
     Unused,
+    as_field,
     pack,
+    packed_content,
     unpack,
     unpack_verdicts,
 )
@@ -152,9 +154,9 @@ class OurChildren:
         needs = (lacks_setup, lacks_frozen, holds, unused := beliefs.unused.get(name), question)
         if needs not in self._requests:
             setup_message = (setup.for_edges if self._edges else setup.for_devices) if lacks_setup else None
-            frozen = memoryview(frozen_bytes(setup.model)) if lacks_frozen else None
+            frozen = as_field(frozen_bytes(setup.model)) if lacks_frozen else None
             way = self.feed.delivery(holds)
-            model = memoryview(way.model)
+            model = as_field(way.model)
             request = Request(
                 self.run,
                 self._round_id,
@@ -171,7 +173,7 @@ class OurChildren:
                 self._threshold,
                 self._draw,
             )
-            self._requests[needs] = record(pack(request))
+            self._requests[needs] = record(packed_content(request))
         # Taken as delivered, or a child too slow for its first deadline would be sent it all in every round.
         beliefs.has_setup.add(name)
         self._lacks_frozen.discard(name)
@@ -222,6 +224,8 @@ class OurChildren:
             self.feed.extend(change, weights)
         elif change:
             self.feed.follow(self.feed.anchor, [change], digest_of_weights(weights), weights)
+        elif not self.way_down:
+            self.feed.release()
 
     def save(self, store: Store) -> None:
         store.put(ParentKey.CHILDREN, pack(self._beliefs))

@@ -2,6 +2,8 @@
 
 from flwr.app import ConfigRecord, RecordDict
 
+from fedtier.common.storage.content import Content
+
 
 class ContextStore:
     """A store in `context.state`, which Flower keeps for a node from one message to the next."""
@@ -14,12 +16,12 @@ class ContextStore:
         value = self._values.get(key)
         return value if isinstance(value, bytes) else None
 
-    def put(self, key: str, value: bytes | None) -> None:
-        self.changed[key] = value or b""
+    def put(self, key: str, value: Content | None) -> None:
+        self.changed[key] = bytes(value or b"")
         if value is None:
             self._values.pop(key, None)
         else:
-            self._values[key] = value
+            self._values[key] = self.changed[key]
 
     def commit(self) -> None:
         """Flower saves the context when the reply leaves."""

@@ -14,6 +14,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedtier.common.errors import MalformedError, RunError
 from fedtier.common.protocol.messages import Reply, pack, packed_size, unpack
 from fedtier.common.runtime.seeds import derive
+from fedtier.common.storage.content import Content, contiguous
+from fedtier.common.storage.spill import is_spilling
 
 KEY = "fedtier"
 
@@ -23,9 +25,28 @@ def node_id(name: str) -> int:
     return derive("node", name)
 
 
-def record(body: bytes) -> RecordDict:
+def record(body: Content) -> RecordDict:
     """Wrap the bytes as an array, because Flower's own transport cuts only arrays into chunks."""
-    return RecordDict({KEY: ArrayRecord({KEY: Array("uint8", (len(body),), KEY, body)})})
+    if is_spilling() and not isinstance(body, bytes):  # in a deployed node, where only our link carries it
+        return _holding(_Uncopied(body))
+    return _holding(Array("uint8", (len(body),), KEY, bytes(body)))
+
+
+def _holding(array: Array) -> RecordDict:
+    arrays = ArrayRecord()
+    arrays[KEY] = array  # the constructor would read its bytes
+    return RecordDict({KEY: arrays})
+
+
+class _Uncopied(Array):
+    """A large message that stays where it is: in views of the weights, or on disk."""
+
+    def __init__(self, body: Content) -> None:
+        self.dtype, self.shape, self.stype, self.body = "uint8", (len(body),), KEY, body
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        return bytes(self.body)
 
 
 def _array_in(message: Message) -> Array:
@@ -40,6 +61,12 @@ def body_of(message: Message) -> bytes:
     return _array_in(message).data
 
 
+def content_in(message: Message) -> Content:
+    """As `body_of`, but never a copy."""
+    array = _array_in(message)
+    return array.body if isinstance(array, _Uncopied) else array.data
+
+
 def instruction(content: RecordDict, node: int, kind: str = MessageType.TRAIN) -> Message:
     with suppress(RuntimeError):
         return Message(content, node, kind)
@@ -48,7 +75,7 @@ def instruction(content: RecordDict, node: int, kind: str = MessageType.TRAIN) -
     return Message(content, node, kind)
 
 
-def answer(message: Message, body: bytes) -> Message:
+def answer(message: Message, body: Content) -> Message:
     return Message(record(body), reply_to=message)
 
 
@@ -65,19 +92,17 @@ class _Unpacked(Array):
 
 def answer_in_process(message: Message, reply: Reply) -> Message:
     """As `answer`, but a parent in this process gets the very update, which then never leaves its processor."""
-    arrays = ArrayRecord()
-    arrays[KEY] = _Unpacked(reply)  # the constructor would read its bytes
-    return Message(RecordDict({KEY: arrays}), reply_to=message)
+    return Message(_holding(_Unpacked(reply)), reply_to=message)
 
 
 def reply_in(message: Message) -> Reply:
     array = _array_in(message)
-    return array.reply if isinstance(array, _Unpacked) else unpack(array.data, Reply)
+    return array.reply if isinstance(array, _Unpacked) else unpack(contiguous(content_in(message)), Reply)
 
 
 def size_of(content: RecordDict) -> int:
     arrays = (array for record in content.values() if isinstance(record, ArrayRecord) for array in record.values())
-    return sum(array.shape[0] if isinstance(array, _Unpacked) else len(array.data) for array in arrays)
+    return sum(array.shape[0] if isinstance(array, _Unpacked | _Uncopied) else len(array.data) for array in arrays)
 
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = 300) -> list[int]:

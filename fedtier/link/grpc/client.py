@@ -15,6 +15,7 @@ import grpc
 
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol.messages import pack
+from fedtier.common.storage.content import Content
 from fedtier.common.storage.status import Role
 from fedtier.link.grpc.connection import (
     GRACE,
@@ -97,7 +98,7 @@ class LinkClient:
         """Seconds since there was a connection."""
         return 0.0 if self._connection else time.monotonic() - self._left
 
-    def reply(self, request: Payload, body: bytes) -> None:
+    def reply(self, request: Payload, body: Content) -> None:
         on_network_loop(self._reply(request, Payload.of(body, request.digest)))
 
     def tell(self, frame: Holds | Report) -> None:

@@ -7,7 +7,6 @@ shows in seconds, and long otherwise, so that an idle one costs little.
 import asyncio
 import functools
 import hashlib
-import io
 import math
 import threading
 import time
@@ -21,6 +20,8 @@ import msgspec
 
 from fedtier.common.errors import MalformedError
 from fedtier.common.protocol.messages import pack
+from fedtier.common.storage.content import Content, Pieces, blocks_of, hashed
+from fedtier.common.storage.spill import ALIGNMENT, Spool
 from fedtier.link.grpc.frames import CHUNK, MAX_FRAME, SLOWEST_BEAT, Beat, Chunk, Frame, Part, Start
 
 QUICKEST_BEAT = 3.0  # seconds
@@ -55,26 +56,25 @@ class Payload:
     """A request or a reply."""
 
     digest: bytes
-    body: bytes
+    body: Content
     answers: bytes = b""
 
     @classmethod
-    def of(cls, body: bytes, answers: bytes = b"") -> Self:
-        return cls(hashlib.sha256(body).digest()[:8], body, answers)
+    def of(cls, body: Content, answers: bytes = b"") -> Self:
+        return cls(hashed(body, hashlib.sha256())[:8], body, answers)
 
     def frames(self, offset: int) -> Iterator[Frame]:
-        yield Start(self.digest, len(self.body), offset, self.answers)
-        for at in range(offset, len(self.body), CHUNK):
-            yield Chunk(memoryview(self.body)[at : at + CHUNK])
+        aligned = self.body.bulk_offset % ALIGNMENT if isinstance(self.body, Pieces) else 0
+        yield Start(self.digest, len(self.body), offset, self.answers, aligned)
+        yield from map(Chunk, blocks_of(self.body, CHUNK, offset))
 
 
 class Assembly:
-    """A message on its way in. It outlives the connection, and takes memory only as its chunks arrive."""
+    """A message on its way in. It outlives the connection, and takes room only as its chunks arrive."""
 
     def __init__(self) -> None:
         self._start, self._size = Start(b"", 0), 0
-        # None: the chunks are not wanted. A BytesIO grows in place and hands over its bytes without a copy.
-        self._body: io.BytesIO | None = None
+        self._body: Spool | None = None  # None: the chunks are not wanted
 
     @property
     def has(self) -> Part | None:
@@ -90,7 +90,7 @@ class Assembly:
         if not wanted:
             self._body = None
         elif not start.offset:
-            self._body = io.BytesIO()
+            self._body = Spool(start.size, start.aligned)
         elif self.has != Part(start.digest, start.offset):
             raise MalformedError("the rest of a message whose beginning never came")
         self._start, self._size = start, start.offset
@@ -106,7 +106,7 @@ class Assembly:
         if self.unfinished:
             return None
         body, self._body = self._body, None
-        return Payload(self._start.digest, body.getvalue(), self._start.answers)
+        return Payload(self._start.digest, body.content(), self._start.answers)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import msgspec
 
 from fedtier.common.aggregation.verdicts import Natural, Reason
 from fedtier.common.protocol.messages import VERSION, RunId, Wire
+from fedtier.common.storage.spill import ALIGNMENT
 from fedtier.common.storage.status import FileDigest, Moment, NodeName, Role
 
 SERVICE = "/fedtier.Link/"
@@ -62,6 +63,8 @@ class Start(Wire, frozen=True, tag=3):
     size: Natural
     offset: Natural = 0
     answers: Token = b""  # a reply names its request
+    # Where a large message's weights begin, modulo ALIGNMENT. If that is wrong, the receiver has to copy them.
+    aligned: Annotated[int, msgspec.Meta(ge=0, lt=ALIGNMENT)] = 0
 
 
 class Chunk(Wire, frozen=True, tag=4):

@@ -13,7 +13,7 @@ from flwr.app import Message
 from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol.messages import VERSION
 from fedtier.common.storage.status import Role
-from fedtier.link.flower.messages import ThinGrid, answer, body_of, node_id
+from fedtier.link.flower.messages import ThinGrid, answer, content_in, node_id
 from fedtier.link.grpc.capacity import MAX_CHILDREN, Capacity, raise_file_limit
 from fedtier.link.grpc.connection import (
     GRACE,
@@ -89,7 +89,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
         payloads: dict[int, Payload] = {}  # most children are sent the very same bytes
         requests: dict[str, Payload | None] = {}
         for message in messages:
-            name, body = self._names[message.metadata.dst_node_id], body_of(message)
+            name, body = self._names[message.metadata.dst_node_id], content_in(message)
             if id(body) not in payloads:
                 payloads[id(body)] = Payload.of(body)
             requests[name], self._asked[name] = payloads[id(body)], (message, payloads[id(body)].digest)

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedtier.common.errors import InputError, MalformedError, UnfitError
-from fedtier.common.protocol.messages import Reply, Request, RoundId, pack, unpack, unpack_verdicts
+from fedtier.common.protocol.messages import Reply, Request, RoundId, pack, packed_content, unpack, unpack_verdicts
+from fedtier.common.storage.content import Content, contiguous
 from fedtier.common.storage.names import NodeKey
+from fedtier.common.storage.spill import spilling_to
 from fedtier.common.storage.status import Role
 from fedtier.common.storage.store import Checkpoint, ChildKey
 from fedtier.link.grpc.client import PATIENCE, LinkClient
@@ -93,7 +95,7 @@ class Child:
         """Reply to a request. What it changes is committed with the reply, so that a repeat changes nothing more."""
         request = None
         try:
-            request = unpack(payload.body, Request)
+            request = unpack(contiguous(payload.body), Request)
             body = self._reply_once(request, respond)
         except MalformedError as error:
             log.warning("refused a request: %r", str(error))
@@ -114,7 +116,7 @@ class Child:
             return
         self.link.reply(payload, body)
 
-    def _reply_once(self, request: Request, respond: Callable[[Request], Reply]) -> bytes:
+    def _reply_once(self, request: Request, respond: Callable[[Request], Reply]) -> Content:
         asked = pack((request.run, request.round_id, request.final, request.route.digest))
         asked += pack((request.query, request.question)) if request.query else b""
         asked += pack(request.draw) if request.draw else b""
@@ -122,13 +124,13 @@ class Child:
         if (
             not request.final
             and self.store.get(NodeKey.LAST_REQUEST) == asked
-            and (body := self.store.get(NodeKey.LAST_REPLY))
+            and (stored := self.store.get(NodeKey.LAST_REPLY))
         ):
-            return body
+            return stored
         if request.final and self._outdated():
             return _failure(request, "it has had a later notice from the server than this parent has")
         began, reply = time.monotonic(), respond(request)
-        body, worked = pack(reply), reply.kind not in ("lacks", "failed")
+        body, worked = packed_content(reply), reply.kind not in ("lacks", "failed")
         self._note_parent()
         if worked:
             self.store.put(NodeKey.LAST_REQUEST, asked)
@@ -179,7 +181,7 @@ def as_child(place: Place, vitals: Vitals, check: Callable[[Child], None] = lamb
                 link.holds.run,
                 PATIENCE,
             )
-        with link:
+        with spilling_to(place.state), link:
             yield child
     finally:
         store.close()

@@ -1,10 +1,12 @@
 import copy
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from fedtier.common.compression.update import Weights
 from fedtier.common.model import model as models
 from fedtier.common.model.model import Model
 from fedtier.common.task.examples import Examples
@@ -47,3 +49,23 @@ def test_replicas_share_a_frozen_backbone():
     with model.replica(model.initial, training=True) as one, model.replica(model.initial, training=False) as other:
         assert one.module[0].weight is other.module[0].weight is model.module[0].weight
         assert one.module[5].weight is not other.module[5].weight
+
+
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_threads_that_score_a_large_model_share_one_copy_unless_scoring_writes_to_it(max_norm, monkeypatch):
+    monkeypatch.setattr(models, "LARGE", 1)
+    (module := convolutional(nn.Flatten()))[2].max_norm = max_norm
+    model, x = Model(module, SPEC), torch.randn(6, *SPEC.shape)
+    weights = Weights(model.initial.parameters * 2, model.initial.buffers + 1)
+    with (
+        model.replica(weights, training=False) as one,
+        model.replica(weights, training=False) as two,
+        model.replica(model.initial, training=False) as other,
+        model.replica(weights, training=True) as trained,
+    ):
+        places = [replica.parameters[0].data_ptr() for replica in (one, two, other, trained)]
+        assert len({*places, weights.parameters.data_ptr()}) == (5 if max_norm else 4)
+        assert (places[0] == places[1]) == (not max_norm)
+        assert one.module(x).equal(two.module(x)) and not one.module(x).equal(other.module(x))
+        copy_of_it = weakref.ref(one.parameters[0].untyped_storage())
+    assert copy_of_it() is None

@@ -14,6 +14,7 @@ from fedtier.common.model.networks.density import Density
 from fedtier.common.model.networks.network import Network
 from fedtier.common.model.networks.plain import Plain
 from fedtier.common.runtime.seeds import derive, generator
+from fedtier.common.storage.spill import in_blocks
 from fedtier.common.task.spec import TaskSpec
 
 HIDDEN = {"mlp": (64, 64), "cnn": (120, 84)}
@@ -55,9 +56,11 @@ def hidden_of(architecture: Named) -> Sequence[int]:
 
 def he_uniform(name: str, shape: Sequence[int], seed: int) -> np.ndarray:
     """From raw PCG64 bits: the same on every machine and library version."""
-    bits = np.random.PCG64(derive(seed, "initial weights", name)).random_raw(math.prod(shape))
-    uniform = (bits >> 40).astype(np.float32) / np.float32(2**23) - np.float32(1)
-    return np.reshape(uniform * np.float32(math.sqrt(6 / math.prod(shape[1:]))), shape)
+    bits, weights = np.random.PCG64(derive(seed, "initial weights", name)), np.empty(math.prod(shape), np.float32)
+    for (block,) in in_blocks(weights):  # the raw bits take several times the room
+        uniform = (bits.random_raw(len(block)) >> 40).astype(np.float32) / np.float32(2**23) - np.float32(1)
+        block[:] = uniform * np.float32(math.sqrt(6 / math.prod(shape[1:])))
+    return weights.reshape(shape)
 
 
 def built_in(architecture: Named, spec: TaskSpec, seed: int) -> tuple[Network, dict[str, np.ndarray]]:
