@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import re
 import secrets
 import threading
 import time
@@ -17,6 +16,7 @@ from fedtier.common.errors import InputError, MalformedError
 from fedtier.common.protocol.messages import pack
 from fedtier.common.storage.content import Content
 from fedtier.common.storage.status import Role
+from fedtier.link.grpc.causes import CLOSED, cause_of
 from fedtier.link.grpc.connection import (
     GRACE,
     OPTIONS,
@@ -51,8 +51,6 @@ PATIENCE = 30.0  # seconds that a node may be down before it is given up, unless
 STOPPING = 3.0  # seconds for the goodbye after a signal; Docker kills after 10
 _OPTIONS = [*OPTIONS, ("grpc.use_local_subchannel_pool", 1)]  # each attempt dials; the pauses between are ours
 _PERMANENT = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
-# A parent's TLS layer closes the connection with no alert. The error's text depends on what the child was doing.
-_CLOSED = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream|Handshake (read|write) failed")
 
 
 class LinkClient:
@@ -159,12 +157,10 @@ class LinkClient:
         clock = self._credentials and clock_problem(self._credentials.identity, time.time())
         if clock:
             kind, problem = "clock", clock
-        elif "not yet valid" in problem or "expired" in problem.lower():
-            kind = "time"
-            problem = f"a certificate is outside its time, so it needs renewing or a clock is wrong: {problem}"
-        elif self._credentials and not welcomed and _CLOSED.search(problem):
+        elif self._credentials and not welcomed and CLOSED.search(problem):
             kind, problem = "closed", silent_refusal(self._credentials.identity, time.time())
         else:
+            problem = cause_of(problem, welcomed=welcomed)
             kind = problem[:160]
         if kind != self._last_logged and not self._leaving and not (self.notice and self.notice.ended):
             self._last_logged, problem = kind, problem + ("" if welcomed else proxy_hint(self.parent))
