@@ -14,10 +14,10 @@ import safetensors
 from fedtier.common.config.importing import names_code
 from fedtier.common.errors import InputError
 from fedtier.common.install import need_full_install
+from fedtier.common.model.tensor_file import tensor_file
 from fedtier.common.runtime.arrays import Array, loaded_torch, type_name
 from fedtier.common.storage.content import Content, Pieces, hashed
 from fedtier.common.storage.files import write_atomically
-from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.spec import TaskSpec
 

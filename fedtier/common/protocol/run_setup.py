@@ -22,6 +22,7 @@ from fedtier.common.install import need_full_install
 from fedtier.common.model.abstract import AbstractModel
 from fedtier.common.model.layout import Layout
 from fedtier.common.model.numpy_model import NumPyModel
+from fedtier.common.model.tensor_file import tensor_file
 from fedtier.common.model.traits import Traits
 from fedtier.common.protocol.feed import digest_of_weights
 from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsqueeze
@@ -29,7 +30,6 @@ from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.runtime.arrays import Array, is_numpy, to_numpy, type_name
 from fedtier.common.runtime.hardware import may_have_gpu
 from fedtier.common.storage.content import Pieces
-from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.examples import EncodedRows, Examples, LazyRows, RowsOf
 from fedtier.common.task.fingerprints import digest_of
 from fedtier.common.task.parts import encoded_rows

@@ -21,6 +21,7 @@ FORMAT = 1
 _PART = 1 << 22  # bytes of a value in one row, of which SQLite makes copies
 _PENDING = 1 << 26  # bytes of values held in memory, beyond which they are written ahead of the commit
 _LOG = 1 << 22  # bytes of the write-ahead log, beyond which it is folded into the file
+_BULK_PAGE = 1 << 16  # bytes
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE entries (key TEXT PRIMARY KEY, digest BLOB NOT NULL) WITHOUT ROWID;
@@ -30,6 +31,7 @@ _SCHEMA = f"""
     COMMIT;
 """
 _TABLES = "SELECT type, name, tbl_name, sql FROM sqlite_master ORDER BY name"
+_SIZES = ("page_size", "page_count", "freelist_count")
 _HEADER = 100  # bytes at the start of every SQLite file
 _REJOIN = "Restore it, or delete it: the node keeps its key and its model, and joins the run anew."
 
@@ -120,6 +122,7 @@ class Checkpoint:
         date, so their reader must be able to tell that, and to get them again.
         """
         self._path, self._remedy, self._cache = path, remedy, frozenset(cache)
+        self._bulk = bulk
         self._cached: dict[str, bytes | None] = {}
         self._replaced: set[tuple[bytes]] = set()  # digests that a key has had since the last commit
         self._lock = threading.Lock()
@@ -128,7 +131,7 @@ class Checkpoint:
         self._pending, self._lost = 0, False  # their bytes; whether a write has failed
         with self._explained(), writing(path):
             if not path.exists():
-                _create(path, page_size=65536 if bulk else 1024)  # a commit rewrites several pages whole
+                _create(path, page_size=_BULK_PAGE if bulk else 1024)  # a commit rewrites several pages whole
             if path.stat().st_size < _HEADER:  # SQLite would take it for a new database
                 raise self._damaged("it is empty or cut short")
             self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
@@ -224,6 +227,18 @@ class Checkpoint:
             self._pending += len(value)
             if self._pending > _PENDING:
                 self._write()
+
+    def turn_to_bulk(self) -> None:
+        """Before commits of many megabytes begin. In small pages and through the log, they take ten times the work."""
+        with self._explained():
+            if self._bulk or (db := self._db).in_transaction:
+                return
+            self._bulk = True
+            db.execute("PRAGMA journal_mode=DELETE")
+            page, pages, free = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in _SIZES)
+            if page < _BULK_PAGE and page * (pages - free) <= _PENDING:  # the file is rebuilt in memory
+                db.executescript(f"PRAGMA temp_store=MEMORY; PRAGMA page_size={_BULK_PAGE}; VACUUM;")
+                db.execute("PRAGMA cache_size=-2000")  # KiB. SQLite would go on caching as many pages as before
 
     def commit(self) -> None:
         with self._explained():

@@ -22,12 +22,12 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import RunError
 from fedtier.common.model.model import Model
+from fedtier.common.model.tensor_file import tensor_file
 from fedtier.common.protocol.messages import RoundId, mean_metrics, pack, unpack
 from fedtier.common.protocol.scores import round_scores
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.storage.content import Content
 from fedtier.common.storage.store import ParentKey, Store
-from fedtier.common.storage.tensors import tensor_file
 from fedtier.common.task.examples import Rows
 from fedtier.common.task.sampling import asked
 from fedtier.common.task.sums import Sums

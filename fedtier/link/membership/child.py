@@ -23,6 +23,7 @@ from fedtier.link.pki.credentials import Credentials
 
 log = logging.getLogger(__name__)
 STATE_FILE = "state.sqlite"
+BULK_REPLY = 1 << 22  # bytes, from which the reply is most of what a commit writes
 # What a node keeps from one run to the next.
 _LASTING = (ChildKey.FROZEN, NodeKey.PARENT, NodeKey.REVOKED, NodeKey.LAST_HEARD, NodeKey.INSTALLED)
 # Most of what a device would write in a round. It checks these models by their digests, and after a crash asks its
@@ -132,6 +133,8 @@ class Child:
         began, reply = time.monotonic(), respond(request)
         body, worked = packed_content(reply), reply.kind not in ("lacks", "failed")
         self._note_parent()
+        if len(body) >= BULK_REPLY:
+            self.store.turn_to_bulk()
         if worked:
             self.store.put(NodeKey.LAST_REQUEST, asked)
             self.store.put(NodeKey.LAST_REPLY, body)

@@ -245,3 +245,27 @@ def test_a_value_that_was_stored_in_larger_parts_can_be_put_again(tmp_path, monk
         checkpoint.commit()
         assert checkpoint.get(key) == checkpoint.get("old") == value
         checkpoint.close()
+
+
+def test_a_store_that_turns_to_bulk_keeps_its_values_its_lock_and_its_atomic_commits(path):
+    commit(path, old=b"1")
+    with closing(Checkpoint(path)) as store:
+        store.put("staged", b"2")
+        store.turn_to_bulk()
+        with pytest.raises(InputError, match="in use"):
+            Checkpoint(path)
+        store.commit()
+        store.put("old", b"never committed")
+        store.turn_to_bulk()
+        assert not path.with_name(f"{path.name}-wal").exists()
+    assert read(path, "old", "staged") == [b"1", b"2"]
+    with closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA page_size").fetchone() == (65536,)
+
+
+def test_turning_to_bulk_commits_nothing_that_was_written_ahead(path, monkeypatch):
+    monkeypatch.setattr("fedtier.common.storage.store._PENDING", 10)
+    with closing(Checkpoint(path)) as store:
+        store.put("early", bytes(100))
+        store.turn_to_bulk()
+    assert read(path, "early") == [None]

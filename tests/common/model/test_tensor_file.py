@@ -3,7 +3,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from fedtier.common.storage.tensors import tensor_file
+from fedtier.common.model.tensor_file import tensor_file
 from tests.large import allocated
 
 METADATA = {"fedtier": '{"näme":"a\\b\n\x01\x7f/\u2028😀"}'}
