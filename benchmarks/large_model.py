@@ -5,6 +5,7 @@ A node's idle memory is taken to be its peak in the same run with a model of 1 M
 
 import argparse
 import filecmp
+import math
 import os
 import shutil
 import time
@@ -18,6 +19,7 @@ RESERVE = 2000  # megabytes left to the rest of the machine
 def peaks_with(gigabytes: float, arguments: argparse.Namespace) -> dict[str, float]:
     """In megabytes, by node."""
     os.environ["BALLAST_BYTES"] = str(round(gigabytes * 1e9))
+    os.environ["BALLAST_TENSORS"] = str(arguments.tensors)
     settings = {
         "preset": "fedavg",
         "model.source": "ballast:Ballasted",
@@ -27,6 +29,10 @@ def peaks_with(gigabytes: float, arguments: argparse.Namespace) -> dict[str, flo
     # One step must beat guessing, or the server would withhold the model.
     settings |= {"client.steps": 1, "client.batch": 1024, "client.lr": 0.5}
     settings |= {"client.train": ["*" if arguments.trained else "head.*"]}
+    if arguments.mlp:
+        width = math.isqrt(round(gigabytes * 1e9 / 4))
+        settings |= {"model.source": "mlp", "model.hidden": [width, width], "client.train": ["*"]}
+        settings |= {"client.steps": 4, "client.batch": 32, "client.lr": 0.2 / math.sqrt(width)}
 
     with sites(settings, edges=0 if arguments.flat else 1, devices=arguments.devices) as fleet:
         shutil.copy(Path(__file__).parent / "workloads" / "ballast.py", fleet.folder)
@@ -59,6 +65,8 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=2.2, help="the model's size (default: %(default)s)")
     parser.add_argument("--flat", action="store_true", help="leave out the edge")
     parser.add_argument("--trained", action="store_true", help="train all of it, so that it also travels up")
+    parser.add_argument("--tensors", type=int, default=1, help="that it is cut into (default: %(default)s)")
+    parser.add_argument("--mlp", action="store_true", help="train the built-in model, which a device does in NumPy")
     parser.add_argument("--devices", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--edge-rounds", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=2, help="default: %(default)s")

@@ -1,4 +1,4 @@
-"""A linear classifier made as large as BALLAST_BYTES says."""
+"""A linear classifier made as large as BALLAST_BYTES says, in as many tensors as BALLAST_TENSORS says."""
 
 import math
 import os
@@ -15,7 +15,8 @@ class Ballasted(nn.Module):
             nn.init.zeros_(parameter)
         # Other values in each process, so that no node has the server's unless they have travelled.
         own = torch.Generator().manual_seed(os.getpid())
-        self.ballast = nn.Parameter(torch.rand(int(os.environ["BALLAST_BYTES"]) // 4, generator=own))
+        size, tensors = int(os.environ["BALLAST_BYTES"]) // 4, int(os.environ["BALLAST_TENSORS"])
+        self.ballast = nn.ParameterList(torch.rand(size // tensors, generator=own) for _ in range(tensors))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.head(x.flatten(1)) + 1e-3 * self.ballast[-self.head.out_features :]
+        return self.head(x.flatten(1)) + 1e-3 * sum(part[-self.head.out_features :] for part in self.ballast)

@@ -18,11 +18,11 @@ class Padded(torch.nn.Module):
     def __init__(self, shape, outputs):
         super().__init__()
         self.norm, self.head = torch.nn.BatchNorm1d(64, momentum=1.0), torch.nn.Linear(64, outputs)
-        self.padding = torch.nn.Parameter(torch.ones({size} // 4))
+        self.padding = torch.nn.ParameterList(torch.ones({size} // 64) for _ in range(16))
         self.frozen = torch.nn.Parameter(torch.full((1 << 15,), float("server" in sys.argv)), requires_grad=False)
 
     def forward(self, x):
-        return self.head(self.norm(x.flatten(1))) * self.frozen[0] + self.padding[-10:]
+        return self.head(self.norm(x.flatten(1))) * self.frozen[0] + sum(part[-10:] for part in self.padding)
 """
 SETTINGS = {"preset": "fedavg", "model.source": "padded:Padded", "client.steps": 2, "client.lr": 0.5}
 
@@ -75,3 +75,14 @@ def test_no_node_holds_its_model_three_times(tmp_path):
     idle, busy = peaks(1 << 10), peaks(size)
     copies = {name: (busy[name] - idle[name]) / size for name in idle}
     assert len(copies) == 4 and max(copies.values()) < 2.8, copies
+
+
+@pytest.mark.parametrize("preset", ["fedavg", "default"])
+def test_a_built_in_model_on_disk_trains_as_in_memory(tmp_path, preset):
+    settings, files = {"preset": preset, "model.hidden": [160, 160], "server.rounds": 2}, set()
+    for name, constants in {"memory": {}, "disk": SCALED_DOWN}.items():
+        with Deployment(tmp_path / name, 1, 2, settings, constants=constants) as fleet:
+            fleet.start()
+            fleet.finish()
+        files |= {fleet.model(), fleet.model("device-0")}
+    assert len(files) == 1

@@ -25,6 +25,7 @@ from fedtier.common.model.traits import FIXED, Traits
 from fedtier.common.model.trial_step import observe, trial_failure, trial_step
 from fedtier.common.runtime.hardware import CPU, Processor, is_cpu, moved_to, processor
 from fedtier.common.runtime.seeds import Stream, derive
+from fedtier.common.storage.spill import trim_heap
 from fedtier.common.task.anomaly import Anomaly
 from fedtier.common.task.examples import Examples, Indices, Rows, Windows, in_batches
 from fedtier.common.task.spec import TaskSpec
@@ -105,6 +106,7 @@ class Model(AbstractModel):
             slots = self.layout.parameters
             for slot, part in zip(slots, split(slots, self.initial.parameters), strict=True):
                 self.module.get_parameter(slot.names[0]).data = part  # only its replicas are ever trained
+            trim_heap()
         self._channels_last = suits_channels_last(self)
 
     @property

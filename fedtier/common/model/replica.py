@@ -12,7 +12,7 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout, Slot, split
 from fedtier.common.runtime import dropout, onednn
 from fedtier.common.runtime.arrays import empty
-from fedtier.common.storage.spill import evict, in_blocks
+from fedtier.common.storage.spill import evict, in_blocks, trim_heap
 
 
 def has_statistics(module: nn.Module) -> bool:
@@ -92,6 +92,8 @@ class Replica:
         for parameter in self.parameters:
             parameter.data, parameter.grad = parameter.new_empty(0), None
         self._shared = None
+        if self._layout.spills:
+            trim_heap()
 
     def set_mode(self, training: bool) -> None:
         if training != self._training:
@@ -131,6 +133,8 @@ class Replica:
 
     @torch.no_grad()
     def weights(self) -> Weights:
+        if self._layout.spills:
+            trim_heap()  # of the gradients
         buffers = [buffer.reshape(-1).double() for buffer in self.buffers]
         parameters = empty(self._layout.size, self._layout.blank)
         places = [parameters[slot.span].view(slot.shape) for slot in self._layout.parameters]

@@ -4,10 +4,12 @@ Each item is a mapped file without a name, so nothing is left of it once it is u
 pages count towards the process from the moment that they are read until the next `evict`.
 """
 
+import ctypes
 import io
 import logging
 import mmap
 import shutil
+import sys
 import tempfile
 import threading
 import weakref
@@ -56,6 +58,12 @@ def evict() -> None:
         for mapping in mappings:
             with suppress(OSError):  # a process may have locked its pages
                 mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """glibc keeps what tensors below 32 MiB have freed, where a model's one long vector cannot use it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def in_blocks(*arrays: Any) -> Iterator[Sequence[Any]]:

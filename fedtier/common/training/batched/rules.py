@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fedtier.common.model.networks.network import Gradient
 from fedtier.common.runtime.arrays import Array, copied, namespace
 from fedtier.common.runtime.kernels import kernels
+from fedtier.common.storage.spill import evict
 
 if TYPE_CHECKING:
     from fedtier.common.training.job import Job
@@ -46,6 +47,7 @@ class Moving:
         job = self._job
         if not self._steps:
             self.all = self.weights = gradient.arranged(self._received)
+            evict()
             moments = bool(job.momentum) if job.optimizer == "sgd" else 2
             self._moments = [namespace(self.all).zeros_like(self.all) for _ in range(moments)]
             self._received = copied(self.all) if job.l1 else self._received

@@ -53,7 +53,8 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
     """The jobs have one model, a built-in task and one rule, and the longest comes first. `parts` come alone."""
     first, model, task = jobs[0], jobs[0].model, cast(Supervised | Anomaly, jobs[0].model.task)
     xp, numbers = namespace(first.start.parameters), itertools.count()
-    received = model.layout.array(xp.stack([job.start.parameters for job in jobs]))
+    starts = [job.start.parameters for job in jobs]  # only read, so a large one need not be copied
+    received = model.layout.array(starts[0][None] if len(jobs) == 1 and model.layout.spills else xp.stack(starts))
     states = [Moving(part, first) for part in split(model.layout.parameters, received)]
     whitening, bounded = stacked([job.whitening for job in jobs]), is_bounded(first)
     active, losses = len(jobs), zeros(len(jobs), received)  # jobs that are done drop off the end
