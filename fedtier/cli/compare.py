@@ -30,25 +30,18 @@ def compare(
     config: Config = None,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None,
-        typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="The comparison's folder.", show_default="under runs/"),
+        Path | None, typer.Option(metavar="DIR", help="The comparison's folder.", show_default="under runs/")
     ] = None,
-    seeds: Annotated[
-        int, typer.Option(envvar="FEDTIER_SEEDS", metavar="N", help="How many seeds, counted from the CONFIG's.")
-    ] = 3,
+    seeds: Annotated[int, typer.Option(metavar="N", help="How many seeds, counted from the CONFIG's.")] = 3,
     only: Annotated[
         list[str] | None,
         typer.Option(
-            envvar="FEDTIER_ONLY",
-            metavar="NAME,...",
-            help="The entries to run, such as default,fedavgm,public-only.",
-            show_default="all",
+            metavar="NAME,...", help="The entries to run, such as default,fedavgm,public-only.", show_default="all"
         ),
     ] = None,
     epsilons: Annotated[
         list[str] | None,
         typer.Option(
-            envvar="FEDTIER_EPSILONS",
             metavar="EPSILON,...",
             help="Also run the CONFIG with differential privacy, at each of these values, such as 1,3,8.",
         ),

@@ -19,41 +19,29 @@ class NodeRole(StrEnum):
 def enrol(
     fleet: FleetPath,
     names: Annotated[list[str] | None, typer.Argument(metavar="NAME...", show_default=False)] = None,
-    role: Annotated[NodeRole | None, typer.Option(envvar="FEDTIER_ROLE", help="What the named nodes are.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="DIR/NAME becomes that node's --state.")
-    ] = None,
+    role: Annotated[NodeRole | None, typer.Option(help="What the named nodes are.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="DIR/NAME becomes that node's --state.")] = None,
     host: Annotated[
-        list[str] | None,
-        typer.Option(envvar="FEDTIER_HOST", metavar="ADDRESS", help="A name or IP that reaches the edge. Repeatable."),
+        list[str] | None, typer.Option(metavar="ADDRESS", help="A name or IP that reaches the edge. Repeatable.")
     ] = None,
     server_host: Annotated[
         list[str] | None,
         typer.Option(
-            envvar="FEDTIER_SERVER_HOST",
             metavar="ADDRESS",
             help="A name or IP that reaches the server; a new one renews its certificate. Repeatable. Needs no NAME.",
         ),
     ] = None,
     renew: Annotated[
-        bool,
-        typer.Option(
-            "--renew", envvar="FEDTIER_RENEW", help="Give enrolled nodes new keys. They keep their hosts and state."
-        ),
+        bool, typer.Option("--renew", help="Give enrolled nodes new keys. They keep their hosts and state.")
     ] = False,
     renew_server: Annotated[
-        bool,
-        typer.Option("--renew-server", envvar="FEDTIER_RENEW_SERVER", help="Give the server a new key. Needs no NAME."),
+        bool, typer.Option("--renew-server", help="Give the server a new key. Needs no NAME.")
     ] = False,
-    days: Annotated[
-        int | None, typer.Option(envvar="FEDTIER_DAYS", help="How long new certificates last.", show_default="5 years")
-    ] = None,
+    days: Annotated[int | None, typer.Option(help="How long new certificates last.", show_default="5 years")] = None,
     signing_key: Annotated[
         Path | None,
         typer.Option(
-            envvar="FEDTIER_SIGNING_KEY",
-            metavar="FILE",
-            help="Keep the signing key there, and not in FLEET, as secure sums require. Needs no NAME.",
+            metavar="FILE", help="Keep the signing key there, and not in FLEET, as secure sums require. Needs no NAME."
         ),
     ] = None,
 ) -> None:

@@ -4,9 +4,10 @@ import atexit
 import gc
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from fedtier.cli.compare import compare
 from fedtier.cli.fleet import enrol, revoke
@@ -21,6 +22,17 @@ from fedtier.common.errors import OUT_OF_MEMORY, InputError, RunError, out_of_me
 from fedtier.common.install import SmallInstallError, lacks_heavy, need_full_install
 
 ON_A_SMALL_INSTALL = ("client", "predict", "evaluate", "enrol", "revoke")
+
+
+class _Command(TyperCommand):
+    """Every option has an environment variable, such as FEDTIER_LOG_FORMAT for --log-format."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for option in self.params:
+            if isinstance(option, TyperOption):
+                option.envvar = "FEDTIER_" + option.opts[0].removeprefix("--").replace("-", "_").upper()
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -40,7 +52,7 @@ for command in (
     client,
     status,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _print_version(wanted: bool) -> None:

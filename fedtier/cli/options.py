@@ -25,19 +25,12 @@ Config = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set",
-        envvar="FEDTIER_SET",
-        metavar="KEY=VALUE",
-        help="A setting that beats the file's. Repeatable.",
-        show_default=False,
-    ),
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting that beats the file's. Repeatable.", show_default=False),
 ]
 Run = Annotated[Path, typer.Argument(help="The --out folder of a server or a simulation.", show_default=False)]
 Live = Annotated[
     str,
     typer.Option(
-        envvar="FEDTIER_LIVE",
         metavar="[HOST:]PORT|off",
         help="Where the run's page is served while it trains.",
         show_default="a free port on loopback",
@@ -45,8 +38,5 @@ Live = Annotated[
 ]
 # Acts before the other arguments are checked, so that their problems are logged in its format.
 Logs = Annotated[
-    LogFormat,
-    typer.Option(
-        envvar="FEDTIER_LOG_FORMAT", is_eager=True, callback=_switch_log, help="Sentences, or a JSON object a line."
-    ),
+    LogFormat, typer.Option(is_eager=True, callback=_switch_log, help="Sentences, or a JSON object a line.")
 ]

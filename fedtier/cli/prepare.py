@@ -10,9 +10,7 @@ from fedtier.cli.options import Overrides
 
 def sample(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")] = Path(),
-    logs: Annotated[
-        bool, typer.Option("--logs", envvar="FEDTIER_LOGS", help="Write sensor logs in time, with no label, instead.")
-    ] = False,
+    logs: Annotated[bool, typer.Option("--logs", help="Write sensor logs in time, with no label, instead.")] = False,
 ) -> None:
     """Write a made-up table to try the other commands on, and some rows to predict."""
     from fedtier.onboarding.sample import write_sample
@@ -23,26 +21,12 @@ def sample(
 
 def init(
     data: Annotated[str, typer.Argument(help="A file, a folder or a glob.", show_default=False)],
-    label: Annotated[
-        str, typer.Option(envvar="FEDTIER_LABEL", metavar="COLUMN", help="The column to predict.")
-    ] = "label",
-    device: Annotated[
-        str | None, typer.Option(envvar="FEDTIER_DEVICE", metavar="COLUMN", help="The column naming a row's device.")
-    ] = None,
-    site: Annotated[
-        str | None, typer.Option(envvar="FEDTIER_SITE", metavar="COLUMN", help="The column naming a device's edge.")
-    ] = None,
-    time: Annotated[
-        str | None,
-        typer.Option(envvar="FEDTIER_TIME", metavar="COLUMN", help="The column that orders the rows."),
-    ] = None,
-    window: Annotated[
-        str | None,
-        typer.Option(envvar="FEDTIER_WINDOW", metavar="W", help="How far to look back, as 12 or 24h."),
-    ] = None,
-    horizon: Annotated[
-        str | None, typer.Option(envvar="FEDTIER_HORIZON", metavar="H", help="How far to forecast, as 1 or 6h.")
-    ] = None,
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")] = "label",
+    device: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column naming a row's device.")] = None,
+    site: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column naming a device's edge.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that orders the rows.")] = None,
+    window: Annotated[str | None, typer.Option(metavar="W", help="How far to look back, as 12 or 24h.")] = None,
+    horizon: Annotated[str | None, typer.Option(metavar="H", help="How far to forecast, as 1 or 6h.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Look at DATA, and print a commented CONFIG for it."""
@@ -61,13 +45,12 @@ def init(
 
 def split(
     config: Annotated[Path, typer.Argument(envvar="FEDTIER_CONFIG", help="The trial's CONFIG.", show_default=False)],
-    out: Annotated[Path, typer.Option(envvar="FEDTIER_OUT", metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
     share_rows: Annotated[
         bool,
         typer.Option(
             "--share-rows",
-            envvar="FEDTIER_SHARE_ROWS",
             help="Let rows of the devices' data become the server's public and test rows. Without it, none leaves.",
         ),
     ] = False,

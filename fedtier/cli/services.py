@@ -27,28 +27,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 STOP_AGAIN = 2.0  # seconds
 
-Listen = Annotated[str, typer.Option(envvar="FEDTIER_LISTEN", metavar="HOST:PORT", help="Where children dial in.")]
-State = Annotated[Path, typer.Option(envvar="FEDTIER_STATE", metavar="DIR", help="This node's folder, from `enrol`.")]
-Stay = Annotated[bool, typer.Option("--stay", envvar="FEDTIER_STAY", help="When the run is over, wait for the next.")]
-Insecure = Annotated[
-    bool, typer.Option("--insecure", envvar="FEDTIER_INSECURE", help="No TLS: anyone can read, and pose as anyone.")
-]
-Name = Annotated[str | None, typer.Option(envvar="FEDTIER_NAME", help="This node's name, with --insecure.")]
+Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where children dial in.")]
+State = Annotated[Path, typer.Option(metavar="DIR", help="This node's folder, from `enrol`.")]
+Stay = Annotated[bool, typer.Option("--stay", help="When the run is over, wait for the next.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS: anyone can read, and pose as anyone.")]
+Name = Annotated[str | None, typer.Option(help="This node's name, with --insecure.")]
 Metrics = Annotated[
-    str | None,
-    typer.Option(
-        envvar="FEDTIER_METRICS", metavar="[HOST:]PORT", help="Serve Prometheus metrics; with no HOST, on loopback."
-    ),
+    str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; with no HOST, on loopback.")
 ]
 
 
 def server(
     config: Annotated[Path, typer.Argument(envvar="FEDTIER_CONFIG", help="A TOML file of settings.")],
-    out: Annotated[Path, typer.Option(envvar="FEDTIER_OUT", metavar="RUN", help="The run's folder.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
     listen: Listen,
-    fleet: Annotated[
-        Path | None, typer.Option(envvar="FEDTIER_FLEET", metavar="FLEET", help="The folder that `enrol` made.")
-    ] = None,
+    fleet: Annotated[Path | None, typer.Option(metavar="FLEET", help="The folder that `enrol` made.")] = None,
     overrides: Overrides = None,
     insecure: Insecure = False,
     live: Live = "",
@@ -86,7 +79,7 @@ def server(
 def edge(
     state: State,
     listen: Listen,
-    server: Annotated[str, typer.Option(envvar="FEDTIER_SERVER", metavar="HOST:PORT", help="The server's address.")],
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's address.")],
     config: Config = None,
     stay: Stay = False,
     insecure: Insecure = False,
@@ -117,18 +110,13 @@ def client(
     edge: Annotated[
         list[str],
         typer.Option(
-            envvar="FEDTIER_EDGE",
-            metavar="HOST:PORT",
-            help="Its edge, or a flat topology's server. Repeat it for others to move to.",
+            metavar="HOST:PORT", help="Its edge, or a flat topology's server. Repeat it for others to move to."
         ),
     ],
     config: Config = None,
-    data: Annotated[
-        str | None, typer.Option(envvar="FEDTIER_DATA", metavar="PATH", help="This device's own file, folder or glob.")
-    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="This device's own file, folder or glob.")] = None,
     partition: Annotated[
-        int | None,
-        typer.Option(envvar="FEDTIER_PARTITION", min=0, metavar="N", help="Train on device N's share of [data]."),
+        int | None, typer.Option(min=0, metavar="N", help="Train on device N's share of [data].")
     ] = None,
     stay: Stay = False,
     insecure: Insecure = False,

@@ -18,12 +18,9 @@ def simulate(
     config: Config = None,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None,
-        typer.Option(envvar="FEDTIER_OUT", metavar="RUN", help="The run's folder.", show_default="under runs/"),
+        Path | None, typer.Option(metavar="RUN", help="The run's folder.", show_default="under runs/")
     ] = None,
-    engine: Annotated[
-        Engine, typer.Option(envvar="FEDTIER_ENGINE", help="In this process, or on Flower's Simulation Engine.")
-    ] = Engine.LOCAL,
+    engine: Annotated[Engine, typer.Option(help="In this process, or on Flower's Simulation Engine.")] = Engine.LOCAL,
     live: Live = "",
     log_format: Logs = LogFormat.TEXT,
 ) -> None:

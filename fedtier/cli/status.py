@@ -9,10 +9,7 @@ import typer
 from fedtier.cli.options import Run
 
 
-def status(
-    run: Run,
-    as_json: Annotated[bool, typer.Option("--json", envvar="FEDTIER_JSON", help="Print one JSON object.")] = False,
-) -> None:
+def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
     """Show a run's state and each node's last contact. Exits with status 1 when the run is stalled."""
     import msgspec
 

@@ -20,31 +20,23 @@ Code = Annotated[
     str | None,
     typer.Option(
         "--model",
-        envvar="FEDTIER_MODEL",
         metavar="MODULE:FUNCTION",
         help="The code of a model of your own, if it is no longer where the run found it.",
     ),
 ]
 Loader = Annotated[
-    str | None,
-    typer.Option(
-        envvar="FEDTIER_LOADER", metavar="MODULE:FUNCTION", help="What reads FILE, in place of the run's data.loader."
-    ),
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="What reads FILE, in place of the run's data.loader.")
 ]
 Threshold = Annotated[
     float | None,
     typer.Option(
-        envvar="FEDTIER_THRESHOLD",
         metavar="T",
         help="Raise an alarm from this anomaly score, or predict the positive class from this probability.",
         show_default="the model's own",
     ),
 ]
 OwnTask = Annotated[
-    str | None,
-    typer.Option(
-        envvar="FEDTIER_TASK", metavar="MODULE:CLASS", help="The code of a task of your own, if the run cannot find it."
-    ),
+    str | None, typer.Option(metavar="MODULE:CLASS", help="The code of a task of your own, if the run cannot find it.")
 ]
 
 
@@ -64,9 +56,7 @@ def _saved(run: Path, **code: str | None) -> "Saved":
 def predict(
     run: Run,
     file: File,
-    probabilities: Annotated[
-        bool, typer.Option("--probabilities", envvar="FEDTIER_PROBABILITIES", help="Add a column for each class.")
-    ] = False,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each class.")] = False,
     threshold: Threshold = None,
     code: Code = None,
     loader: Loader = None,

@@ -1,7 +1,6 @@
 """The user's own `data.source`, cut up for a trial."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from fedtier.common.task.description import Description, added
 from fedtier.common.task.examples import ArrayRows, Indices
 from fedtier.common.task.sampling import are_amounts
 from fedtier.common.task.spec import TaskSpec
+from fedtier.common.text import first_few
 from fedtier.data.admission import admit, with_fitting_files
 from fedtier.data.describing import describe, describe_labels
 from fedtier.data.encoded import Encoded
@@ -273,7 +273,9 @@ def _own_devices(
     if not usable.all():
         labelled = np.bincount(owners.of_rows[usable], minlength=len(owners.names))
         if unlabelled := [name for name, count in zip(owners.names, labelled, strict=True) if not count]:
-            log.warning("no row has a label that the model knows, so these stay out: %s", _listed(unlabelled))
+            log.warning(
+                "no row has a label that the model knows, so these stay out: %s", first_few([*map(repr, unlabelled)])
+            )
     if kept and settings.topology.devices not in (None, len(kept)):
         raise InputError(
             f"topology.devices = {settings.topology.devices}, but the data has {len(kept)}. Remove the setting."
@@ -295,11 +297,6 @@ def warn_of_shared_groups(cut: Cut) -> None:
                 )  # fmt: skip
 
 
-def _listed(names: Iterable[str]) -> str:
-    shown = list(map(repr, names))
-    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
-
-
 def encode_cut(cut: Cut) -> tuple[ArrayRows, ArrayRows, dict[str, ArrayRows], Indices]:
     """Return the test rows, the public rows, each device's rows, and the test rows' positions in the table."""
     schema, odd = cut.spec.schema, dict[tuple[str, str], list[str]]()
@@ -308,7 +305,7 @@ def encode_cut(cut: Cut) -> tuple[ArrayRows, ArrayRows, dict[str, ArrayRows], In
         for column, what, _ in oddities(cells, schema, rows):
             odd.setdefault((column, what), []).append(name)
     for (column, what), names in odd.items():
-        log.warning("column %r %s on %s", column, what, _listed(names))
+        log.warning("column %r %s on %s", column, what, first_few([*map(repr, names)]))
     encoded = Encoded.of(cut.whole, cut.spec, cut.y, cut.usable, cut.owners.of_rows, cut.group)
     encoded.warn_of_times()
     with one_thread_per_operation():

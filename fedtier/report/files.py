@@ -12,13 +12,13 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.privacy.guarantee import Guarantee
+from fedtier.common.storage.details import Metrics
 from fedtier.common.storage.names import SUMMARY_FILE
 from fedtier.common.text import printable
 
 HISTORY_FILE = "history.jsonl"
 LOCK_FILE = ".lock"
 T = TypeVar("T")
-Metrics = dict[str, float | dict[str, float] | None]  # a dict is by class, and None stands for what is not finite
 
 
 class _Counted(msgspec.Struct):
@@ -38,6 +38,7 @@ class Ending(msgspec.Struct):
     """Part of summary.json."""
 
     rounds: int
+    seconds: float = 0.0
     missing: list[str] = []
     metrics: Metrics = {}
     device_metrics: dict[str, Any] = {}

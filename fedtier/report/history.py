@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from fedtier.common.aggregation.verdicts import OUTRANKED, worded
-from fedtier.report.files import HistoryLines, Metrics, Scored
+from fedtier.common.storage.details import Metrics
+from fedtier.report.files import HistoryLines, Scored
 
 # The verdicts, and apart from other rejections the one that finds no fault.
 OUTCOMES = ("kept", "outranked", "rejected", "malformed", "abstained", "failed", "missing")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtier.common.text import printable
+from fedtier.common.text import first_few, printable
 from fedtier.report import units
 from fedtier.report.html.axes import Axis
 
@@ -103,9 +103,7 @@ def has_classes(metrics: Mapping[str, Any]) -> bool:
 
 def listed(metrics: Mapping[str, Any]) -> str:
     """A user's own metrics, for a terminal."""
-    parts = [f"{printable(m.label):.40} {m.phrase(m.of(metrics))}" for m in as_named(metrics)]
-    more = [f"and {len(parts) - MOST_IN_A_LINE} more"] * (len(parts) > MOST_IN_A_LINE)
-    return ", ".join(parts[:MOST_IN_A_LINE] + more)
+    return first_few([f"{printable(m.label):.40} {m.phrase(m.of(metrics))}" for m in as_named(metrics)], MOST_IN_A_LINE)
 
 
 def headline(metrics: Mapping[str, Any], main: Measure) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedtier.common.text import first_few
 from fedtier.report.fleet import Entry
 from fedtier.report.html.markup import Content, bullets, notice
 from fedtier.report.record import RunFiles
 from fedtier.report.units import counted
 
-MOST_NAMED = 5  # nodes in one sentence
 MOST_WARNINGS = 20
 FLAGS = {
     "suspect": ("Suspects, found at fault more often than not", "bad"),
@@ -35,12 +35,7 @@ def node_notices(nodes: Sequence[Entry]) -> Iterator[Content]:
 
 def naming(meaning: str, names: Sequence[str], tone: str = "warn", key: str | None = None) -> Content:
     """A notice of the nodes that something is true of, if there are any."""
-    return notice(f"{meaning}: {_some(names)}.", tone=tone, key=key) if names else None
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
-    return ", ".join(names[:MOST_NAMED]) + more or "none"
+    return notice(f"{meaning}: {first_few(names)}.", tone=tone, key=key) if names else None
 
 
 def warnings_card(record: RunFiles) -> Content:
@@ -68,9 +63,9 @@ def attack_card(record: RunFiles, nodes: Sequence[Entry]) -> Content:
     wronged = [node.name for node in nodes if "suspect" in node.flags and "attacker" not in node.flags]
     kept, asked = (sum(sum(node.outcomes[:end]) for node in attackers) for end in (1, None))
     texts = [
-        f"Attackers that are suspects ({len(found):,} of {len(attackers):,}): {_some(found)}.",
-        f"Attackers that are not: {_some(missed)}.",
-        f"Honest nodes that are suspects: {_some(wronged)}.",
+        f"Attackers that are suspects ({len(found):,} of {len(attackers):,}): {first_few(found) or 'none'}.",
+        f"Attackers that are not: {first_few(missed) or 'none'}.",
+        f"Honest nodes that are suspects: {first_few(wronged) or 'none'}.",
         f"Of the attackers' {counted(asked, 'update')}, the fleet kept {kept:,}.",
     ]
     note = f"The simulation knows who ran the attack {record.settings.get('attack.kind')}. The server was not told."

@@ -58,9 +58,9 @@ def quality_tiles(record: RunFiles) -> Iterator[tuple[str, str, str]]:
         yield measure.title, measure.phrase(measure.of(last)), unit + remark
     if unchanged := record.details.persistence:
         yield PERSISTENCE.capitalize(), measure.phrase(measure.of(unchanged)), "predicting the last known value"
-    if record.public_only:
+    if record.details.public_only:
         rows = counted(record.details.public_rows, "row")
-        yield PUBLIC.capitalize(), measure.phrase(measure.of(record.public_only)), f"{rows}, no federation"
+        yield PUBLIC.capitalize(), measure.phrase(measure.of(record.details.public_only)), f"{rows}, no federation"
     if BACKDOOR in measures_in(last, measure):
         yield "Backdoor succeeds", percent(BACKDOOR.of(last)), "of test rows with the trigger"
 
@@ -71,7 +71,7 @@ def quality_notices(record: RunFiles) -> Iterator[Content]:
     fleet = measure.of(record.metrics)
     for who, name, metrics in (
         ("the forecast", PERSISTENCE, record.details.persistence),
-        ("federation", f"the {PUBLIC}", record.public_only),
+        ("federation", f"the {PUBLIC}", record.details.public_only),
     ):
         baseline = measure.of(metrics or {})
         if not (record.health or math.isnan(baseline) or measure.sign * (fleet - baseline) > 0):
@@ -89,7 +89,7 @@ def quality_notices(record: RunFiles) -> Iterator[Content]:
 
 def _alone(record: RunFiles, measure: Measure) -> list[Level]:
     unchanged = Level(PERSISTENCE, measure.of(record.details.persistence or {}), COLOURS[2])
-    return [Level(PUBLIC, measure.of(record.public_only or {}), COLOURS[1]), unchanged]
+    return [Level(PUBLIC, measure.of(record.details.public_only or {}), COLOURS[1]), unchanged]
 
 
 def curves(record: RunFiles) -> list[Content]:

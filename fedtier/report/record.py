@@ -9,9 +9,9 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.privacy.guarantee import Guarantee
-from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.details import DETAILS_FILE, Details, Metrics
 from fedtier.common.storage.names import RUN_FILE
-from fedtier.report.files import Ending, Metrics, final_summary, read, reading
+from fedtier.report.files import Ending, final_summary, read, reading
 from fedtier.report.history import History
 from fedtier.report.status import Health, examine
 
@@ -21,17 +21,12 @@ class _Made(msgspec.Struct):
     settings: dict[str, Any]
 
 
-class _Reference(msgspec.Struct):
-    public_only: Metrics | None = None
-
-
 @dataclass(frozen=True)
 class RunFiles:
     name: str
     run: str  # its id
     settings: dict[str, Any]
     details: Details
-    public_only: Metrics | None
     history: History
     health: Health | None  # None once the results are written: from then on the page stays as it is
     ending: Ending  # empty before the end
@@ -65,7 +60,6 @@ class Reader:
         run, history = self._run, self._history
         with reading():
             known = read(run / DETAILS_FILE, Details) or Details()
-            reference = read(run / DETAILS_FILE, _Reference) or _Reference()
             ended = final_summary(run, known.rounds or 0)
             history.catch_up()
         return RunFiles(
@@ -73,7 +67,6 @@ class Reader:
             self._made.id,
             known.settings | self._made.settings,
             known,
-            reference.public_only,
             history,
             None if ended else examine(run, time.time()),
             ended or Ending(0),

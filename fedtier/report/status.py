@@ -10,21 +10,11 @@ import msgspec
 
 from fedtier.common.errors import InputError
 from fedtier.common.privacy.guarantee import Guarantee
-from fedtier.common.storage.details import DETAILS_FILE, Details
+from fedtier.common.storage.details import DETAILS_FILE, Details, Metrics
 from fedtier.common.storage.names import RUN_FILE
 from fedtier.common.storage.status import FILE, FORMAT, Node, Status
 from fedtier.common.text import printable
-from fedtier.report.files import (
-    HistoryLines,
-    Metrics,
-    Numbered,
-    decode,
-    final_summary,
-    in_use,
-    last_scored,
-    read,
-    reading,
-)
+from fedtier.report.files import HistoryLines, Numbered, decode, final_summary, in_use, last_scored, read, reading
 from fedtier.report.measures import MEASURES, headline, listed, of_fleet
 from fedtier.report.units import number
 

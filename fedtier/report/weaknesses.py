@@ -1,7 +1,6 @@
 """The part of a run's page that says where the model errs."""
 
-from fedtier.common.storage.details import Curve, Errors
-from fedtier.report.files import Metrics
+from fedtier.common.storage.details import Curve, Errors, Metrics
 from fedtier.report.html.axes import Axis
 from fedtier.report.html.charts import COLOURS, GREY, Bar, Level, Ribbon, Series, Stack, bars, columns, legend, lines
 from fedtier.report.html.markup import Content, card, tag
@@ -17,7 +16,9 @@ FEW_CLASSES = 4  # which leave room for their precision
 def weaknesses(record: RunFiles) -> list[Content]:
     """Recall by class and the precision-recall curve, or a regression's errors."""
     last, details = record.metrics, record.details
-    cards = [_recall(last, record.public_only or {}, scored_rows(record))] if _by_class(last, {}, "recall") else []
+    cards = (
+        [_recall(last, record.details.public_only or {}, scored_rows(record))] if _by_class(last, {}, "recall") else []
+    )
     if details.curve:
         cards.append(_precision_and_recall(details.curve, last | record.ending.metrics, scored_rows(record)))
     return cards + (_errors(details.errors, details.label) if details.errors else [])

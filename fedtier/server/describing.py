@@ -6,8 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from fedtier.common.aggregation.verdicts import Verdict
 from fedtier.common.config.settings import BUILT_IN, Settings
 from fedtier.common.errors import InputError
@@ -22,7 +20,7 @@ from fedtier.common.unlogged import unlogged
 from fedtier.data.trial import described, settled_by_server
 from fedtier.link.flower.poll import drive
 from fedtier.link.flower.queries import AskedAlike, gather
-from fedtier.report.files import read
+from fedtier.report.files import Ending, read
 from fedtier.server.folder import CHECKPOINT, checkpoint_of
 from fedtier.server.hosting import Host, Venue
 from fedtier.server.origin import Origin, origin_of
@@ -109,10 +107,6 @@ def _reasons(verdicts: list[Verdict]) -> list[str]:
     return [printable(f"{', '.join(names):.200}: {reason}") for reason, names in by_reason.items()][:MOST_REASONS]
 
 
-class _Ending(msgspec.Struct):
-    withheld: str = ""
-
-
 def wants_descriptions(settings: Settings) -> bool:
     """Whether a deployed server asks the devices to describe their rows before it can make its plan."""
     data = settings.data
@@ -142,7 +136,7 @@ def _deployed_origin(settings: Settings, folder: Path) -> Origin:
     if settings.attack.kind:
         raise InputError("attack.kind is for simulations. Remove [attack] to deploy.")
     origin = origin_of(settings, folder, role="server")
-    if origin.start and (ending := read(origin.start.run / SUMMARY_FILE, _Ending)) and ending.withheld:
+    if origin.start and (ending := read(origin.start.run / SUMMARY_FILE, Ending)) and ending.withheld:
         # The new model would only have to match the withheld one, and so would carry its faults to the devices.
         raise InputError(
             f"model.start: the model of {origin.start.run} was withheld, as its summary.json says. "

@@ -21,7 +21,7 @@ from fedtier.common.storage.names import RUN_FILE, SUMMARY_FILE, RunKey
 from fedtier.common.storage.store import Checkpoint
 from fedtier.common.task.anomaly import FAULT, NORMAL
 from fedtier.common.task.supervised import Metrics
-from fedtier.report.files import HISTORY_FILE, marked_in_use, read, reading
+from fedtier.report.files import HISTORY_FILE, Ending, marked_in_use, read, reading
 from fedtier.report.logged import kept_warnings
 from fedtier.report.page import write_report
 from fedtier.server.history import HistoryWriter
@@ -33,13 +33,6 @@ log = logging.getLogger(__name__)
 FORMAT = 2  # in 1, constant buffers travel and are stored like any other
 CHECKPOINT = "checkpoint.sqlite"
 REPLACED_MODEL = "model.replaced.safetensors"
-
-
-class _Ending(msgspec.Struct):
-    """Part of summary.json."""
-
-    rounds: int
-    seconds: float
 
 
 def _measure(plan: Plan) -> MeasureName:
@@ -147,10 +140,10 @@ class RunFolder:
             self.store.put(RunKey.IDENTITY, content)
         return run
 
-    def _ending(self) -> _Ending | None:
+    def _ending(self) -> Ending | None:
         """None unless there is a summary that can be read."""
         with suppress(InputError):
-            return read(self.path / SUMMARY_FILE, _Ending)
+            return read(self.path / SUMMARY_FILE, Ending)
         return None
 
     def _refuse_newer_files(self, planned: int) -> None:

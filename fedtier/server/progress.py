@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedtier.common.aggregation.verdicts import suspicion
@@ -16,7 +15,7 @@ from fedtier.common.text import printable
 from fedtier.report.files import read
 from fedtier.report.measures import LOSS, MEASURES, alarms, headline, listed, of_fleet
 from fedtier.report.page import REPORT_FILE
-from fedtier.report.units import number, tallied
+from fedtier.report.units import number, size, tallied
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Plan
 from fedtier.server.results import Summary
@@ -46,7 +45,7 @@ def progress_bar(folder: RunFolder, plan: Plan, shown: bool = True) -> Iterator[
         task = bar.add_task("", total=rounds, completed=done)
 
         def watch(totals: Totals, metrics: Metrics) -> None:
-            text = f"{headline(metrics, MEASURES[folder.details.measure])}, {decimal(sum(totals.bytes.values()))} sent"
+            text = f"{headline(metrics, MEASURES[folder.details.measure])}, {size(sum(totals.bytes.values()))} sent"
             bar.update(task, completed=totals.rounds, description=text)
             if not console.is_terminal:
                 console.out(f"round {totals.rounds}/{rounds}: {text}")
@@ -65,7 +64,7 @@ def _suspects(nodes: dict[str, NodeSummary]) -> str:
 
 
 def describe(summary: Summary, out: Path) -> str:
-    metrics, sent = summary["metrics"], {link: decimal(size) for link, size in summary["bytes"].items()}
+    metrics, sent = summary["metrics"], {link: size(count) for link, count in summary["bytes"].items()}
     details = read(out / DETAILS_FILE, Details) or Details()
     measure, alone = MEASURES[details.measure], summary["public_only"]
     built_in, unchanged = measure is not LOSS, summary.get("persistence")

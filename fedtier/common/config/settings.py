@@ -75,7 +75,7 @@ class Data(Section):
     )
     """Columns whose categories are these and no others, as a table such as { diet = ["normal", "liquid"] }."""
     redact: bool = True
-    """Whether rare values, names, free text and exact extremes are kept out of the schema, which every device gets."""
+    """Whether rare values, names, free text and exact extremes stay out of the schema, and names off the nodes."""
     missing: Spellings | dict[str, Spellings] = Field(default_factory=list)
     """Further spellings of a missing value: a list, or a table by column such as { co = [-200], "*" = ["n.d."] }."""
     dates: Literal["dmy", "mdy"] | None = None

@@ -9,6 +9,7 @@ from fedtier.common.privacy.guarantee import Guarantee
 DETAILS_FILE = "details.json"
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
+Metrics = dict[str, float | dict[str, float] | None]  # a dict is by class, and None stands for what is not finite
 MeasureName = Literal["accuracy", "balanced_accuracy", "rmse", "roc_auc", "loss"]
 
 
@@ -50,8 +51,8 @@ class Details(msgspec.Struct, frozen=True):
     test_rows: int = 0
     by_devices: bool = False  # there are no test rows, so the metrics are of rows that the devices hold out
     from_python: bool = False  # the data was given as datasets, so `data.source` says nothing
-    public_only: dict[str, Any] | None = None  # the metrics of a model trained on the public rows alone
-    persistence: dict[str, Any] | None = None  # a forecast's metrics if the last known label were predicted
+    public_only: Metrics | None = None  # the metrics of a model trained on the public rows alone
+    persistence: Metrics | None = None  # a forecast's metrics if the last known label were predicted
     errors: Errors | None = None  # for regression
     curve: Curve | None = None  # of the final model
     privacy: Guarantee | None = None  # after the last round
