@@ -1,12 +1,14 @@
 """Every way in, timed as a whole command on a small and a large input, beside the plain alternative if there is one.
 
 Small is speed_table.toml and a table of 1,000 rows; large is speed.toml and a table of --rows rows. The features run
-on the digits and on Fashion-MNIST, through the command, Python and a deployment, beside the command under `fedavg`.
+on the digits and on Fashion-MNIST, or on tables of 2,000 and 200,000 rows. Each goes through the command, Python and a
+deployment, beside the command under `fedavg` on the same rows. CPU seconds are those of all of fedtier's processes.
 """
 
 import argparse
 import functools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -29,9 +31,19 @@ SOURCES = {
 FEATURES = {
     "default": {},
     "own code": {"model.source": "own:network", "model.hidden": None, "data.task": "own:Smoothed"},
+    "own optimiser and strategy": {
+        "client.optimizer": "adamw",
+        "client.schedule": "cosine",
+        "client.proximal": 0.01,
+        "server.strategy": "FedMedian",
+        "preset": "fedavg",
+    },
+    "lazy dataset": {"data.source": "images.npz", "data.loader": "own:Shifted"},
+    "table": {"data.source": "table.csv", "data.label": "label"},
     "no rows at the centre": {"data.public": 0, "data.test": 0},
     "personal models": {"client.personalise": True},
 }
+TABLE_ROWS = {"digits": 2_000, "Fashion-MNIST": 200_000}
 
 
 def timer(folder: Path, *command: object, status: int = 0) -> Timer:
@@ -40,6 +52,11 @@ def timer(folder: Path, *command: object, status: int = 0) -> Timer:
         return measure(list(command), folder, status=status).seconds
 
     return seconds
+
+
+def with_cpu(seconds: Timer) -> tuple[float, float]:
+    before, found, after = os.times(), seconds(), os.times()
+    return found, after.children_user - before.children_user + after.children_system - before.children_system
 
 
 def script(folder: Path, *arguments: object) -> Timer:
@@ -107,7 +124,7 @@ def deployed(folder: Path) -> Iterator[Row]:
         yield f"a deployed round, {size}", lambda s=both: over_grpc(s), "simulated", lambda s=both: in_process(s)
 
 
-def features(folder: Path) -> Iterator[Row]:
+def features(folder: Path, names: list[str]) -> Iterator[Row]:
     """Ten rounds of 20 steps on two devices, from start to exit."""
     from benchmarks.sites import sites
 
@@ -123,12 +140,22 @@ def features(folder: Path) -> Iterator[Row]:
         (folder / name).write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
         return name
 
+    def plainly(settings: dict) -> Timer:
+        return functools.cache(timer(folder, FEDTIER, "simulate", written("plain.toml", settings), "--out", "called"))
+
     shutil.copy(WORKLOADS / "own.py", folder)
     for size, source in SOURCES.items():
-        plain = DEPLOYED | source | {"server.rounds": 10, "client.steps": 20}
-        base = functools.cache(timer(folder, FEDTIER, "simulate", written("plain.toml", plain), "--out", "called"))
-        for name, feature in FEATURES.items():
-            settings = {k: value for k, value in (plain | {"preset": "default"} | feature).items() if value is not None}
+        write_table(folder / "table.csv", TABLE_ROWS[size], devices=10)
+        measure([sys.executable, "own.py", source["data.source"]], folder)
+        usual, bases = DEPLOYED | source | {"server.rounds": 10, "client.steps": 20}, {}
+        for name in names:
+            feature = FEATURES[name]
+            rows = {"data.source": str(folder / feature["data.source"])} if "data.source" in feature else {}
+            plain = usual | rows | {key: feature[key] for key in feature.keys() & {"data.label"}}
+            if plain["data.source"] not in bases:
+                bases[plain["data.source"]] = plainly(plain)
+            base, chosen = bases[plain["data.source"]], usual | {"preset": "default"} | feature | rows
+            settings = {key: value for key, value in chosen.items() if value is not None}
             config = written("feature.toml", settings)
             ways = {
                 "command": timer(folder, FEDTIER, "simulate", config, "--out", "called"),
@@ -141,13 +168,13 @@ def features(folder: Path) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--features", nargs="+", choices=FEATURES, default=list(FEATURES))
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both workloads")
     arguments = parser.parse_args()
-    print(
-        f"{conditions()}; median of {arguments.repeats}\n{'':48}{'seconds':>8}  {'beside':20}{'seconds':>8}{'ratio':>7}"
-    )
+    print(f"{conditions()}; median of {arguments.repeats}")
+    print(f"{'':52}{'seconds':>8}{'CPU':>6}  {'beside':20}{'seconds':>8}{'CPU':>6}{'ratio':>7}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         names = {"small": "table", "large": "mlp"} if {"simulate", "flower", "use"} & {*arguments.only} else {}
@@ -158,13 +185,14 @@ def main() -> None:
             flower(workloads),
             use(workloads, arguments.rows),
             deployed(folder),
-            features(folder),
+            features(folder, arguments.features),
         )
         for group, rows in zip(GROUPS, groups, strict=True):
             for name, ours, other, theirs in rows if group in arguments.only else ():
-                pairs = [(ours(), theirs()) for _ in range(arguments.repeats)]
-                one, two = map(median, zip(*pairs, strict=True))
-                print(f"{name:48}{one:8.3f}  {other:20}{two:8.3f}{one / two:7.2f}", flush=True)
+                runs = [(*with_cpu(ours), *with_cpu(theirs)) for _ in range(arguments.repeats)]
+                one, our_cpu, two, their_cpu = map(median, zip(*runs, strict=True))
+                spent = f"{their_cpu:6.1f}" if their_cpu else " " * 6  # a baseline that rows share runs once
+                print(f"{name:52}{one:8.3f}{our_cpu:6.1f}  {other:20}{two:8.3f}{spent}{one / two:7.2f}", flush=True)
 
 
 if __name__ == "__main__":
