@@ -1,5 +1,6 @@
 """How good a model is on some rows."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,11 @@ from fedtier.common.runtime.arrays import Array, as_type, concatenate, quietly, 
 from fedtier.common.runtime.hardware import is_cpu
 from fedtier.common.runtime.seeds import Stream, derive
 from fedtier.common.task.anomaly import FAULT, NORMAL
-from fedtier.common.task.examples import Indices, RowsOf, in_batches
+from fedtier.common.task.examples import Indices, LazyRows, RowsOf, in_batches
 from fedtier.common.task.parts import pairs_in_parts
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.supervised import Metrics
+from fedtier.common.task.task import overrides
 
 SCORED_ROWS = 32  # in one batch under a user's task, whose need for memory is unknown
 GPU_FACTOR = 8
@@ -28,9 +30,14 @@ def scoring_batches(model: AbstractModel, rows: RowsOf[Array]) -> list[Indices]:
     return in_batches(rows, SCORED_ROWS if is_cpu(model.device) else GPU_FACTOR * SCORED_ROWS)
 
 
+def reading_may_draw(model: AbstractModel, rows: RowsOf[Array]) -> bool:
+    """Whether the user's code has a part in making a batch of these rows."""
+    return isinstance(rows, LazyRows) or (not model.supervised and overrides(model.task, "collate"))
+
+
 def read_for_scoring(model: AbstractModel, rows: RowsOf[Array], numbers: Indices) -> Any:
     """A batch whose random transforms, if it has any, are the same every time."""
-    with Stream(derive("scoring", int(numbers[0]))):
+    with Stream(derive("scoring", int(numbers[0]))) if reading_may_draw(model, rows) else nullcontext():
         return model.batch(rows, numbers)
 
 

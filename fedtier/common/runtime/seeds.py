@@ -41,7 +41,8 @@ class Stream:
     _lock = threading.RLock()
 
     def __init__(self, seed: int) -> None:
-        self._python, self._numpy = random.Random(seed).getstate(), np.random.RandomState(seed % 2**32).get_state()
+        self._seed = seed
+        self._states: tuple[Any, Any] | None = None  # Python's and NumPy's
         self._torch = [type(shared)(shared.device).manual_seed(seed).get_state() for shared in _generators()]
 
     def __enter__(self) -> Self:
@@ -54,10 +55,13 @@ class Stream:
         self._lock.release()
 
     def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy
+        states, self._states = self._states, (random.getstate(), np.random.get_state())
+        if states:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+        else:  # far quicker than making generators for their states
+            random.seed(self._seed)
+            np.random.seed(self._seed % 2**32)
         for i, (shared, state) in enumerate(zip(_generators(), self._torch, strict=False)):
             self._torch[i] = shared.get_state()
             shared.set_state(state)

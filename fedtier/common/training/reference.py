@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from fedtier.common.aggregation.verdicts import TRAIN_LOSS
 from fedtier.common.model.layout import split
+from fedtier.common.model.metrics import reading_may_draw
 from fedtier.common.model.networks.network import Gradient
 from fedtier.common.model.replica import Replica
 from fedtier.common.model.trial_step import needs_closure
 from fedtier.common.runtime import dropout
 from fedtier.common.runtime.hardware import moved_to
 from fedtier.common.runtime.seeds import Stream, global_states
-from fedtier.common.task.examples import LazyRows
 from fedtier.common.task.task import overrides
 from fedtier.common.training.batched.rules import shrink_towards
 from fedtier.common.training.job import Job, Trained
@@ -67,7 +67,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         job, model = self.job, self.model
-        self.reads_rows = isinstance(job.rows, LazyRows) or (not model.supervised and overrides(model.task, "collate"))
+        self.reads_rows = reading_may_draw(model, job.rows)
         self.drawing: AbstractContextManager[object] = (
             Stream(job.seed) if model.traits.random or self.reads_rows else nullcontext()
         )
