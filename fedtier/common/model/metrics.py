@@ -77,5 +77,6 @@ def evaluate(
     if task := model.supervised:
         task = task if threshold is None else replace(task, threshold=float(threshold))
         outputs, y = outputs_and_labels(model, weights, rows)
-        return {"loss": float(task.losses(outputs, y).mean()), **task.summary(outputs, y)}
+        losses = task.losses(outputs.T[None], y[None])  # PyTorch is far quicker with the rows last, as they are stored
+        return {"loss": float(losses.mean()), **task.summary(outputs, y)}
     return {name: mean_of(values) for name, values in row_metrics(model, weights, rows).items()}

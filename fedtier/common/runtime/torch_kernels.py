@@ -31,11 +31,12 @@ class TorchKernels(Kernels):
         target.index_add_(0, positions, x, alpha=alpha)
 
     def add_product(self, target: Tensor, left: Tensor, right: Tensor, alpha: float, kept: float) -> None:
-        if kept != 1 or not _by_onednn(left, right):
+        if not _by_onednn(left, right):
             target.baddbmm_(left, right, beta=kept, alpha=alpha)
             return
+        left = left if alpha == 1 else left * alpha
         for one, found in zip(target.unbind(), map(onednn.product, left.unbind(), right.unbind()), strict=True):
-            one.add_(found, alpha=alpha)
+            torch.add(found, one, alpha=kept, out=one)
 
     def shrink(self, x: Tensor, threshold: float) -> None:
         torch.ops.aten.softshrink.out(x, threshold, out=x)

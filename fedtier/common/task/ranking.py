@@ -51,7 +51,7 @@ def sigmoid(x: Array) -> Array:
 def predicted_classes(outputs: Array, spec: TaskSpec, threshold: float | None) -> Array:
     """The class with the highest output or, with a threshold, the positive one where its probability reaches that."""
     if threshold is None:
-        return outputs.argmax(1)
+        return like(to_numpy(outputs).argmax(1), outputs)  # several times as fast as in PyTorch
     yes = positive_class(spec)
     return like(np.where(sigmoid(to_numpy(log_odds(outputs, spec))) >= threshold, yes, 1 - yes), outputs)
 

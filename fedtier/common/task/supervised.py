@@ -27,6 +27,8 @@ Metrics = dict[str, Any]
 
 def pair_of(row: Any) -> tuple[Any, Any]:
     """The input and the label of a pair, or of a dict that holds a label and one other value."""
+    if type(row) is tuple and len(row) == 2:
+        return row
     if isinstance(row, Mapping) and len(row) == 2 and (key := next((k for k in LABEL_KEYS if k in row), None)):
         return next(value for name, value in row.items() if name != key), row[key]
     if not isinstance(row, tuple | list) or len(row) != 2:
@@ -43,8 +45,12 @@ def standard_types(x: Array, y: Array) -> list[Array]:
 def collate_pairs(rows: list[Any]) -> list[Array]:
     """Stack (input, label) pairs into tensors. They come from a user's dataset, so PyTorch is loaded."""
     torch = loaded_torch()
-    pairs = [standard_types(*map(torch.as_tensor, pair_of(row))) for row in rows]
-    return [torch.stack([x for x, _ in pairs]), torch.stack([y.reshape(()) for _, y in pairs])]
+    inputs, labels = zip(*map(pair_of, rows), strict=True)
+    if all(isinstance(y, (int, float, np.integer, np.floating)) for y in labels):  # a tensor for each takes far longer
+        y = torch.as_tensor(np.array(labels))
+    else:
+        y = torch.stack([torch.as_tensor(label).reshape(()) for label in labels])
+    return standard_types(torch.stack([torch.as_tensor(x) for x in inputs]), y)
 
 
 @dataclass(frozen=True)

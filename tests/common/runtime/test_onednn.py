@@ -30,11 +30,12 @@ def calls(monkeypatch):
         lambda: torch.randn(1, 130, 140).expand(2, -1, -1),
     ],
 )
-def test_products_equal_pytorchs_in_any_memory_order(right, calls):
+@pytest.mark.parametrize("kept", [1.0, 0.9])
+def test_products_equal_pytorchs_in_any_memory_order(right, kept, calls):
     left, right, target = torch.randn(2, 120, 200)[..., :130], right(), torch.randn(2, 120, 140)
     assert_close(kernels(left).product(left, right), left @ right, **CLOSE)
-    expected = target - 0.5 * left @ right
-    kernels(left).add_product(target, left, right, -0.5, 1.0)
+    expected = kept * target - 0.5 * left @ right
+    kernels(left).add_product(target, left, right, -0.5, kept)
     assert_close(target, expected, **CLOSE)
     assert len(calls) == 4
 
