@@ -64,6 +64,6 @@ def server_steps(settings: Settings, shared: Rows, way_down: Rate | None, combin
         Publish(way_down) if way_down else None,
         RunningAverage() if server.averaging else None,
         KeepBest() if server.best else None,
-        Sharpen() if server.shrink else None,
+        Sharpen(shared) if server.shrink else None,
         Unlearn(shared) if server.unlearn else None,
     )
