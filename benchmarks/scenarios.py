@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 
 from fedtier.common.task.examples import Examples, Pools, joined
@@ -42,4 +43,21 @@ def faulty_labels(trial: Trial, settings) -> Trial:
     return dataclasses.replace(trial, devices=devices)
 
 
-SCENARIOS = {"faulty-labels": faulty_labels, "rare-class": rare_class, "unlike-public": unlike_public}
+def inverted_minority(trial: Trial, settings) -> Trial:
+    """Two honest devices in ten have images with inverted contrast, and so has a fifth of the test rows."""
+
+    def inverted(rows: Examples) -> Examples:
+        return Examples(trial.spec.pixel_max - rows.x, rows.y)
+
+    devices = {name: inverted(rows) if i % 10 < 2 else rows for i, (name, rows) in enumerate(trial.devices.items())}
+    fifth = np.arange(len(trial.test)) % 5 == 0
+    test = joined([inverted(trial.test.take(np.flatnonzero(fifth))), trial.test.take(np.flatnonzero(~fifth))])
+    return dataclasses.replace(trial, devices=devices, test=test)
+
+
+SCENARIOS = {
+    "faulty-labels": faulty_labels,
+    "inverted-minority": inverted_minority,
+    "rare-class": rare_class,
+    "unlike-public": unlike_public,
+}

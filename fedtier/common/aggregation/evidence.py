@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -30,8 +29,6 @@ class Evidence:
 
 class UpdateEvaluator(ABC):
     """Examines updates on the held rows, against the model that the round began with."""
-
-    trusts_majority: ClassVar[bool] = False  # whether most of a round's senders are taken to be honest
 
     def __init__(self, validation: ValidationSet, decay: float = 0.0) -> None:
         self.validation, self._decay = validation, decay

@@ -1,23 +1,78 @@
-"""Evidence for screening where no rows are held. It takes an honest majority, which stands in for the rows."""
+"""Screening where no rows are held. It takes an honest majority, whose updates stand in for the rows.
 
-import itertools
+While the model suffers from some senders' updates, the others all pull against them. That also happens to an honest
+minority with unusual rows, but only until the model has learnt those. So only opposition that lasts is a fault.
+"""
+
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator
-from fedtier.common.aggregation.reputation import Scale
-from fedtier.common.aggregation.scoring import ValidationSet
-from fedtier.common.aggregation.thresholds import LATITUDE
-from fedtier.common.aggregation.votes import sketch
-from fedtier.common.compression.update import Update
+from fedtier.common.aggregation.reputation import Reputations, in_good_standing
+from fedtier.common.aggregation.scoring import SupervisedValidationSet
+from fedtier.common.aggregation.screened import NO_EFFECT, NOT_FINITE, WRONG_WAY, Screened, with_bounded_buffers
+from fedtier.common.aggregation.thresholds import CHANCE, LATITUDE
+from fedtier.common.aggregation.votes import copies
+from fedtier.common.compression.update import Update, Weights
+from fedtier.common.model.abstract import AbstractModel
+from fedtier.common.runtime.seeds import generator
+from fedtier.common.task.examples import Examples
 
-SD_PER_MAD = 1.48
-LEAST_SPREAD = 0.005  # of cosines; more among a few peers, who may be alike by chance
-LEAST_LENGTH_SPREAD = 0.2  # of the logarithms
+BLAME = 0.5  # reputation that an update at fault costs, so that the sixth is rejected. An ordinary one regains less
+LEAST_BLAME = 1 / 3  # of that, for an opposed update that is longer than the peers'
+HALF_NORMAL = 0.6  # standard deviation of the upper half of a standard normal distribution
+FEW_PEERS = 5  # fewer may be alike by chance, so only a wide gap counts among them
+MOST_DRIFT, LEAST_DRIFT = 4.0, 0.05  # times the median update's drift, and its effect
+MOST_PEERS = 32  # that an update is compared with
+MOST_VALUES = 1 << 24  # of the peers' updates that are made dense at once
+PROBES = 16  # made-up rows
+
+
+def screen_by_majority(
+    model: AbstractModel, base: Weights, updates: Mapping[str, Update], reputations: Reputations
+) -> Screened:
+    """Updates `reputations`. The peers are the senders with next to no blame, or else the better half."""
+    updates = evened(updates)
+    lengths = {name: float(update.values.norm()) for name, update in updates.items()}
+    reasons = {name: NOT_FINITE if size else NO_EFFECT for name, size in lengths.items() if not 0 < size < math.inf}
+    if not (updates := {name: update for name, update in updates.items() if name not in reasons}):
+        return Screened({}, {}, reasons)
+    before = {name: reputations.reputation.get(name, 0.0) for name in updates}
+    least = min(-BLAME, statistics.median_high(before.values()))
+    peers = [name for name in updates if before[name] >= least]
+    usual = statistics.median_low(lengths[name] for name in peers)
+    reputations.length = max(reputations.length, usual)
+    moved = [
+        statistics.median_low(float((updates[n].buffers[s.span] - base.buffers[s.span]).norm()) for n in peers)
+        for s in model.layout.buffers
+    ]
+    opposed, drift = opposed_by(peers, updates, base), drifts(model, base, updates, peers, usual)
+    kept, shares = {}, {}
+    for (name, update), alike in zip(updates.items(), copies([*updates.values()], len(base.parameters)), strict=True):
+        length, crowd = lengths[name], alike if 2 * alike <= len(updates) else 1
+        if drift[name] > MOST_DRIFT:
+            change = -BLAME
+        elif name in opposed:
+            # In a real conflict the peers pull as hard as the sender. Beside rows that are yet to be learnt, their
+            # updates stay short. But one far longer than they have ever been, and squarely against them, is sabotage.
+            excess = max(0.0, length / (LATITUDE * reputations.length) - 1)
+            change = -BLAME * min(1.0, max(LEAST_BLAME, usual / length)) - excess * opposed[name] ** 2
+        else:  # A rejected sender is soon opposed no more. While it still asks for much, it may not have changed.
+            change = BLAME / 5 if length <= LATITUDE * usual else 0.0
+        reputation = before[name] + change
+        reputations.reputation[name] = min(0.0, max(-CHANCE - BLAME, reputation))
+        if in_good_standing(reputation):
+            longest = usual if name in opposed else LATITUDE * usual
+            kept[name] = with_bounded_buffers(update, model, base, moved).scaled(min(1.0, longest / length))
+            shares[name] = reputations.share_after(name, MOST_DRIFT / max(MOST_DRIFT, drift[name]) / crowd) / crowd
+        else:
+            reasons[name] = WRONG_WAY
+            reputations.note_rejection(name)
+    return Screened(kept, shares, reasons)
 
 
 def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
@@ -31,55 +86,59 @@ def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
     return kept
 
 
-def _centre_and_spread(values: Sequence[float], least: float) -> tuple[float, float]:
-    median = statistics.median(values)
-    return median, max(least, SD_PER_MAD * statistics.median(abs(value - median) for value in values))
+def opposed_by(peers: Sequence[str], updates: Mapping[str, Update], base: Weights) -> dict[str, float]:
+    """The senders whose updates point against most peers, while the peers agree with each other.
 
-
-class ByMajority(UpdateEvaluator):
-    """An update's agreement is its mean cosine with its peers, beside the median peer's, in their standard deviations.
-
-    Flipped signs and wrong labels pull against the others, which counts for more if the update is also unusually long.
-    Where honest devices differ much, their spread is wide, and excuses more.
+    Each has a number up to 1, at which the peers disagree with it as much as they agree with each other.
     """
+    cosines = median_cosines(peers[:: math.ceil(len(peers) / MOST_PEERS)], updates, base.parameters)
+    usual = statistics.median(cosines[name] for name in peers)
+    # Those who agree most show how much honest senders differ. All together would count the conflict as spread.
+    spread = statistics.pstdev(cosines[name] for name in peers if cosines[name] >= usual) / HALF_NORMAL
+    spread = spread if len(peers) >= FEW_PEERS else max(spread, 1 / len(peers))
+    bound = min(-spread, usual - 2 * spread)
+    return {name: min(1.0, -cosine / usual) for name, cosine in cosines.items() if cosine < bound and usual > 0}
 
-    trusts_majority = True
 
-    def __init__(self, validation: ValidationSet, updates: Sequence[Update], trusted: Sequence[bool]) -> None:
-        """`trusted` says for each update whether its sender is in good standing. Those updates are the peers."""
-        super().__init__(validation)
-        self._is_peer = trusted if any(trusted) else [True] * len(updates)
-        self._peers = peers = list(itertools.compress(updates, self._is_peer))
-        self._sum = torch.zeros_like(validation.base.parameters)
-        for update in peers:
-            Update(normalize(update.values, dim=0), update.positions, update.buffers).add_to(self._sum)
-        cosines = [self._cosine(update, is_peer=True) for update in peers]
-        self._median, self._spread = _centre_and_spread(cosines, max(LEAST_SPREAD, 10 / len(peers) ** 3))
-        lengths = [float(update.values.norm()) for update in updates]
-        self._length = statistics.median_low(itertools.compress(lengths, self._is_peer))
-        sizes = [math.log(min(max(length, 1e-30), 1e30)) for length in lengths]
-        usual, spread = _centre_and_spread([*itertools.compress(sizes, self._is_peer)], LEAST_LENGTH_SPREAD)
-        self._excesses = [max(0.0, size - usual) / spread if len(peers) > 4 else 0.0 for size in sizes]
+def median_cosines(peers: Sequence[str], updates: Mapping[str, Update], parameters: Tensor) -> dict[str, float]:
+    """Each update's median cosine with the peers, other than itself. A mean would favour a close-knit minority."""
+    size, blocks = max(1, MOST_VALUES // len(parameters)), []
+    for start in range(0, len(peers), size):
+        some = peers[start : start + size]
+        dense = parameters.new_zeros(len(some), len(parameters))
+        for line, name in zip(dense, some, strict=True):
+            updates[name].add_to(line, 1 / float(updates[name].values.norm()))
+        blocks.append(torch.stack([_cosines(update, dense) for update in updates.values()]))
+    cosines, numbers = torch.cat(blocks, 1), {name: number for number, name in enumerate(updates)}
+    cosines[[numbers[name] for name in peers], range(len(peers))] = math.nan
+    return dict(zip(updates, cosines.nanquantile(0.5, 1).nan_to_num().tolist(), strict=True))
 
-    def scale(self, server_round: int) -> Scale:
-        """The scale of the median update, which stands in for a reference update."""
-        base, slots = self.validation.base.buffers, self.validation.model.layout.buffers
-        moved = [[float((u.buffers[s.span] - base[s.span]).norm()) for u in self._peers] for s in slots]
-        return Scale(self._length, self._length, tuple(map(statistics.median_low, moved)), server_round)
 
-    def examine(self, updates: Sequence[Update]) -> list[Evidence]:
-        """`updates` are the round's, in their order, and may have been clipped."""
-        found = []
-        for update, is_peer, excess in zip(updates, self._is_peer, self._excesses, strict=True):
-            length, direction = float(update.values.norm()), normalize(sketch(update, len(self._sum)), dim=0)
-            cosine = self._cosine(update, is_peer)
-            agreement = (cosine - self._median) / self._spread
-            # A device with unusual rows neither agrees nor disagrees with the others, and is not blamed for that.
-            agreement = max(0.0, agreement) if cosine >= 0 else agreement - excess
-            found.append(Evidence(length, length, agreement, 0.0, direction))
-        return found
+def _cosines(update: Update, units: Tensor) -> Tensor:
+    part = units if update.positions is None else units.index_select(1, update.positions.to(units.device))
+    cosines: Tensor = part @ normalize(update.values, dim=0).to(units.device)
+    return cosines.cpu()
 
-    def _cosine(self, update: Update, is_peer: bool) -> float:
-        unit = normalize(update.values, dim=0)
-        total = unit @ (self._sum if update.positions is None else self._sum[update.positions])
-        return float(total - is_peer * (unit @ unit)) / max(1, len(self._peers) - is_peer)
+
+def drifts(
+    model: AbstractModel, base: Weights, updates: Mapping[str, Update], peers: Sequence[str], length: float
+) -> dict[str, float]:
+    """How far each update, at this `length`, moves all of a classifier's outputs together, relative to the median peer.
+
+    The loss does not see that, so no honest device asks for it or pulls against it, and it can grow until training
+    diverges. It shows on any inputs, so they are made up.
+    """
+    spec, task = model.spec, model.supervised
+    if not task or not spec.classes:
+        return dict.fromkeys(updates, 1.0)
+    x = torch.from_numpy(generator("probes").random((PROBES, *spec.stored_shape))) * (spec.pixel_max or 1)
+    rows = Examples((x if spec.dtype.is_floating_point else x.round()).to(spec.dtype), torch.zeros(PROBES).long())
+    probes = SupervisedValidationSet(model, task, base, rows)
+    scaled = [Update(u.values * (length / float(u.values.norm())), u.positions, base.buffers) for u in updates.values()]
+    outputs = probes.outputs([probes.unchanged(), *scaled]).double()
+    change = (outputs[1:] - outputs[:1]).nan_to_num(0, 0, 0)
+    found = dict(zip(updates, change.mean(1).norm(dim=1).tolist(), strict=True))
+    effects = dict(zip(updates, change.square().mean(1).sum(1).sqrt().tolist(), strict=True))
+    # A linear model's honest updates have no drift but that of rounding.
+    usual = statistics.median_low(max(found[name], LEAST_DRIFT * effects[name]) for name in peers)
+    return {name: drift / usual if usual else 1.0 for name, drift in found.items()}

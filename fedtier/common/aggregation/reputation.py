@@ -25,7 +25,7 @@ class Reputations(msgspec.Struct):
     """A sender's reputation decides whether its updates are rejected, and its trust how much they count if not."""
 
     reputation: dict[str, float] = msgspec.field(default_factory=dict, name="standing")  # by sender
-    length: float = 0.0  # of recent reference updates
+    length: float = 0.0  # of recent reference updates or, with no held rows, of the longest median update
     scale: Scale = Scale()  # of the last
     trust: dict[str, float] = msgspec.field(default_factory=dict)  # by sender, up to 1
 

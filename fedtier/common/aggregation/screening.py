@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
-from fedtier.common.aggregation.majority import ByMajority, evened
+from fedtier.common.aggregation.majority import screen_by_majority
 from fedtier.common.aggregation.reputation import Reputations, Scale, has_helped, in_good_standing
-from fedtier.common.aggregation.scoring import ValidationSet
+from fedtier.common.aggregation.screened import NO_EFFECT, NOT_FINITE, WRONG_WAY, Screened, with_bounded_buffers
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
 from fedtier.common.aggregation.thresholds import CHANCE, LATITUDE
 from fedtier.common.aggregation.votes import crowds, sketch
@@ -37,8 +37,10 @@ class Screen(Step):
         for name in round.faulty:
             reputations.note_failure(name)
         if each := {name: one.update for name, one in updates.items()}:
-            each = each if len(round.held) else evened(each)
-            passed = screen(_evaluator(round, each, reputations), each, reputations, self.weighed)
+            if len(round.held):
+                passed = screen(_evaluator(round, reputations), each, reputations, self.weighed)
+            else:
+                passed = screen_by_majority(round.model, round.start.weights, each, reputations)
         kept = {
             name: replace(updates[name], update=update, share=updates[name].share * passed.shares[name])
             for name, update in passed.updates.items()
@@ -46,14 +48,8 @@ class Screen(Step):
         return StepResult(replace(state, reputations=reputations), kept, Measurements(passed.reasons))
 
 
-def _evaluator(round: Round, updates: Mapping[str, Update], reputations: Reputations) -> UpdateEvaluator:
+def _evaluator(round: Round, reputations: Reputations) -> UpdateEvaluator:
     """Make the round's evaluator, and bring the scale in `reputations` up to date."""
-    if not len(round.held):
-        trusted = [in_good_standing(reputations.reputation.get(name, 0.0)) for name in updates]
-        majority = ByMajority(ValidationSet(round.model, round.start.weights, round.held), [*updates.values()], trusted)
-        reputations.scale = majority.scale(round.id.server)
-        reputations.length = reputations.scale.length if math.isfinite(reputations.scale.length) else 0.0
-        return majority
     client = round.settings.client
     evaluator = evaluator_for(round.validation, (client.decay or 0.0) if client.optimizer == "sgd" else 0.0)
     if due(reputations.scale, round.id.server):
@@ -69,13 +65,6 @@ def reference_update(round: Round, rows: Rows) -> Update:
     return difference(train([job])[0].weights, base)
 
 
-@dataclass(frozen=True)
-class Screened:
-    updates: dict[str, Update]  # those that pass, clipped
-    shares: dict[str, float]  # of the mean
-    reasons: dict[str, str]  # for the others
-
-
 def yield_of(found: Evidence, reference: Scale) -> float:
     """An update's effect per unit of length, relative to the reference update's. Noise has a low yield."""
     usual = reference.effect * found.length
@@ -85,14 +74,14 @@ def yield_of(found: Evidence, reference: Scale) -> float:
 def fault(found: Evidence, reference: Scale, reputation: float) -> str:
     """Why this update is rejected, if it is."""
     if not math.isfinite(found.length + found.effect + found.agreement + found.harm):
-        return "its loss is not finite"
+        return NOT_FINITE
     if found.harm > 1:
         return "it harms the model"
     if not found.effect and reputation <= 0:  # a sender that has done useful work may have converged
-        return "it changes nothing"
+        return NO_EFFECT
     if yield_of(found, reference) < NEGLIGIBLE and reputation < 0:
         return "it is noise"
-    return "" if in_good_standing(reputation) else "its updates point the wrong way"
+    return "" if in_good_standing(reputation) else WRONG_WAY
 
 
 def evidence_of(found: Evidence, reference: Scale, reputation: float) -> float:
@@ -126,19 +115,6 @@ def scale_of(evaluator: UpdateEvaluator, reference: Update, server_round: int) -
     return Scale(found.length, found.effect, tuple(buffers), server_round)
 
 
-def with_bounded_buffers(update: Update, validation: ValidationSet, scale: Scale) -> Update:
-    """Statistics may move a few times their own size in a round. A huge variance would silence the whole model."""
-    if not scale.buffers:
-        return update
-    buffers, base = update.buffers.clone(), validation.base.buffers
-    for slot, usual in zip(validation.model.layout.buffers, scale.buffers, strict=True):
-        span = slot.span
-        most = LATITUDE * (float(base[span].norm()) + usual)
-        if slot.dtype.is_floating_point and (moved := float((buffers[span] - base[span]).norm())) > most > 0:
-            buffers[span] = base[span].lerp(buffers[span], most / moved)
-    return Update(update.values, update.positions, buffers)
-
-
 def screen(
     evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations, weighed: bool = True
 ) -> Screened:
@@ -148,7 +124,8 @@ def screen(
     # With no reference to go by yet, the most modest update stands in for it.
     longest = LATITUDE * (reputations.length or min(filter(None, lengths.values()), default=0.0))
     clips = {name: longest / length if longest < length < math.inf else 1.0 for name, length in lengths.items()}
-    updates = {n: with_bounded_buffers(u, evaluator.validation, scale).scaled(clips[n]) for n, u in updates.items()}
+    model, base = evaluator.validation.model, evaluator.validation.base
+    updates = {n: with_bounded_buffers(u, model, base, scale.buffers).scaled(clips[n]) for n, u in updates.items()}
     passed, reasons = {}, {}
     for name, found in zip(updates, evaluator.examine(list(updates.values())), strict=True):
         reputation = reputations.add(name, evidence_of(found, scale, reputations.reputation.get(name, 0.0)))
@@ -164,10 +141,8 @@ def screen(
     full = min(NEGLIGIBLE * scale.effect, max(f.effect for f in passed.values()) / LATITUDE) if weighed else 0.0
     strongest = scale.effect * longest / scale.length if scale.length > 0 else math.inf
     kept, shares = {}, {}
-    sketches = [sketch(updates[name], len(evaluator.validation.base.parameters)) for name in passed]
+    sketches = [sketch(updates[name], len(base.parameters)) for name in passed]
     for (name, found), alike in zip(passed.items(), crowds(list(passed.values()), sketches), strict=True):
-        if evaluator.trusts_majority and 2 * alike > len(updates):
-            alike = 1
         presence = min(1.0, max(1e-3, found.effect / full)) if full > 0 else 1.0  # never 0, so that there is a mean
         clip = strongest / found.effect if found.effect > strongest > 0 else 1.0
         relative = yield_of(found, scale) or 1.0

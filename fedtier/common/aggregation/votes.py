@@ -37,10 +37,21 @@ def sketch(update: Update, size: int) -> torch.Tensor:
 def crowds(found: Sequence[Evidence], sketches: Sequence[torch.Tensor]) -> list[int]:
     """For each update, how many are like it, itself included. One is useful if its agreement is beyond chance."""
     directions, changes = torch.stack([evidence.direction for evidence in found]), normalize(torch.stack([*sketches]))
-    counts = torch.ones(len(found)).long()
-    useful = torch.tensor([evidence.agreement > CHANCE for evidence in found])[:, None]
+    useful = torch.tensor([evidence.agreement > CHANCE for evidence in found])
+    return _count_alike([directions, changes], torch.where(useful, ALIKE_IF_USEFUL, ALIKE))
+
+
+def copies(updates: Sequence[Update], size: int) -> list[int]:
+    """The same, where no rows show what an update does."""
+    sketches = normalize(torch.stack([sketch(update, size) for update in updates]))
+    return _count_alike([sketches], torch.full((len(updates),), ALIKE))
+
+
+def _count_alike(views: Sequence[torch.Tensor], thresholds: torch.Tensor) -> list[int]:
+    """Each view has a unit vector for each update. Two updates are alike if they are so in any view."""
+    counts = torch.ones(len(thresholds)).long()
     # Sorted along one axis, copies are neighbours, so the cost stays linear.
-    for block in torch.split((directions @ _axis(directions.shape[1])).argsort(stable=True), BLOCK):
-        cosines = torch.maximum(*(part[block] @ part[block].T for part in (directions, changes))).fill_diagonal_(1.0)
-        counts[block] = (cosines > torch.where(useful[block], ALIKE_IF_USEFUL, ALIKE)).sum(1)
+    for block in torch.split((views[0] @ _axis(views[0].shape[1])).argsort(stable=True), BLOCK):
+        cosines = torch.stack([view[block] @ view[block].T for view in views]).amax(0).fill_diagonal_(1.0)
+        counts[block] = (cosines > thresholds[block, None]).sum(1)
     return counts.tolist()
