@@ -20,7 +20,7 @@ from fedtier.common.config.released import resuming
 from fedtier.common.config.settings import Settings
 from fedtier.common.errors import InputError
 from fedtier.common.protocol.run_setup import RunSetups
-from fedtier.common.runtime.hardware import keep_freed_memory
+from fedtier.common.runtime.heap import keeping_freed_memory
 from fedtier.common.runtime.threads import one_thread_per_operation
 from fedtier.common.storage.names import device_scope, edge_scope
 from fedtier.common.storage.store import Scope
@@ -136,8 +136,7 @@ def run_over(devices: Grid, simulation: Simulation, folder: RunFolder, watch: Wa
         ]
         grid = EdgeGrid(edges, grid, in_turn=light(plan.model))
         grid = Tampering([grid], bad_edges, plan, simulation.claimed_rows) if bad_edges else grid
-    keep_freed_memory()
-    with one_thread_per_operation():
+    with keeping_freed_memory(), one_thread_per_operation():
         roster = _roster(trial.edges or trial.devices)
         labels = edge_labels(trial.edges, trial.devices)  # as the suspects are named
         strategy, bad = resume(plan, folder), bad_devices + [labels[name] for name in bad_edges]

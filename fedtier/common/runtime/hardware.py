@@ -9,8 +9,6 @@ from copy import copy as shallow_copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from fedtier.common.runtime.arrays import Array, is_numpy, is_tensor, loaded_torch
 
 if TYPE_CHECKING:
@@ -74,14 +72,6 @@ def memory_budget(device: Processor) -> int:
     if not str(device).startswith("cuda"):
         return CPU_MEMORY
     return int(loaded_torch().cuda.get_device_properties(device).total_memory) // GPU_SHARE
-
-
-def keep_freed_memory() -> None:
-    """Have glibc keep the room of one step's arrays for the next, and not fetch new pages in every step.
-
-    It keeps twice the largest block of up to 32 MiB that has been freed. This one is never touched, so it is free.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 def crowded(device: Processor) -> bool:
