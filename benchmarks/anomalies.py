@@ -3,8 +3,8 @@
 python -m benchmarks.anomalies [NAME | PATH]... [--seeds 1] [--window W] [--set KEY=VALUE]...
 
 A NAME is one of the made-up logs, which are the default, or `cancer` or `digits`. A PATH is a folder of NAB, such as
-NAB/data/realTraffic, or any DATA for `init` whose column `label` marks the faults. The rivals get the model's own
-inputs, without the clock.
+NAB/data/realTraffic, one of ADBench's .npz tables, or any DATA for `init` whose column `label` marks the faults. The
+rivals get the model's own inputs, without the clock.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 
 import fedtier
-from benchmarks.anomalies_logs import MADE_UP, nab, write_logs, write_tables
+from benchmarks.anomalies_logs import MADE_UP, nab, write_logs, write_sample, write_tables
 from fedtier.common.config.loading import load_settings
 from fedtier.common.task.anomaly import FAULT
 from fedtier.common.task.examples import Rows, joined
@@ -67,6 +67,8 @@ def measured(name: str, seed: int, window: int, overrides: list[str], folder: Pa
     elif name in ("cancer", "digits"):
         write_tables(folder)
         source = folder / f"{name}.csv"
+    elif name.endswith(".npz"):
+        write_sample(Path(name), source := folder / "table.csv")
     elif (Path(name).resolve().parents[1] / "labels/combined_windows.json").exists():
         write_logs(nab(Path(name).resolve()), source, minutes=5)
     else:

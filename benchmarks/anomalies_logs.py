@@ -106,14 +106,25 @@ def nab(folder):
         yield file.stem, np.array(values, float)[:, None], fault
 
 
+def _write_table(file, x, fault):
+    header = ",".join([*(f"x{number}" for number in range(x.shape[1])), "label"])
+    np.savetxt(file, np.c_[x, fault], "%.6g", ",", header=header, comments="")
+
+
+def write_sample(table, file, most=6000):
+    """Rows at random from a table of github.com/Minqi824/ADBench."""
+    with np.load(table) as arrays:
+        rows = np.random.default_rng(0).permutation(len(arrays["y"]))[:most]
+        _write_table(file, arrays["X"][rows], arrays["y"][rows])
+
+
 def write_tables(folder):
     """Two of scikit-learn's tables, in which a few rows of one class are the faults: malignant tumours, and fours."""
     rng = np.random.default_rng(0)
 
     def write(name, x, fault, share):
         kept = ~fault | (rng.random(len(x)) < share * (~fault).mean() / fault.mean())
-        header = ",".join([*(f"x{number}" for number in range(x.shape[1])), "label"])
-        np.savetxt(folder / f"{name}.csv", np.c_[x, fault][kept], "%.6g", ",", header=header, comments="")
+        _write_table(folder / f"{name}.csv", x[kept], fault[kept])
 
     x, y = datasets.load_breast_cancer(return_X_y=True)
     write("cancer", x, y == 0, 0.1)

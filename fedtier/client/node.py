@@ -20,7 +20,7 @@ from fedtier.client.secure import SumParticipant
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import UnfitError
-from fedtier.common.model.alarms import alarm_share, threshold_from
+from fedtier.common.model.alarms import alarm_share, normal_in, threshold_from
 from fedtier.common.privacy.summands import Integers
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Draw, Query, Reply, Request, pack, squeeze
@@ -144,7 +144,8 @@ class DeviceNode:
         if not share or is_shared or isinstance(self._source, ForeignClient):
             return None
         parts = parts_of(setup.model, weights, self.rows(setup))
-        return threshold_from([parts.steering, parts.reported], setup.model.spec, share, own=True)
+        spec = setup.model.spec
+        return threshold_from(normal_in([parts.steering, parts.reported], spec), spec, share, own=True)
 
     def _steering_sums(self, instruction: TrainInstruction) -> Sums | None:
         if isinstance(self._source, ForeignClient):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.model.alarms import alarm_share, histograms, scores_of, threshold_from
+from fedtier.common.model.alarms import alarm_share, histograms, normal_in, scores_of, threshold_from
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.scores import Parts, reported
 from fedtier.common.storage.details import Curve
 from fedtier.common.task.ranges import areas_of, ranking_of
 from fedtier.common.task.ranking import PR_AUC, positive_class
-from fedtier.common.task.sums import FEWEST_ROWS, Sums, added, pooled
+from fedtier.common.task.sums import FEWEST_ROWS, Sums, pooled
 from fedtier.common.task.supervised import Metrics
 from fedtier.server.device_scores import FleetScores
 from fedtier.server.folder import RunFolder
@@ -37,15 +37,16 @@ def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> 
         return [sums for sums in (parts.steering, None if plan.has_device_tests else parts.reported) if sums]
 
     spec, final = plan.model.spec, scores.final if scores else {}
-    devices = {name: added(parts) for name, one in final.items() if (parts := held_out(one.shared))}
-    fleet = threshold_from([pooled(devices)], spec, share)
+    devices = {name: normal_in(parts, spec) for name, one in final.items() if (parts := held_out(one.shared))}
+    fleet = threshold_from(pooled(devices), spec, share)
     if fleet is None and len(held := plan.pools.all_held()):
         scored = scores_of(plan.model, weights, held)
-        fleet = threshold_from([scored and Sums(len(held), {}, {}, histograms(scored, fewest=1))], spec, share)
+        public = scored and Sums(len(held), {}, {}, histograms(scored))
+        fleet = threshold_from(normal_in([public], spec), spec, share)
     if fleet is None:
         log.warning("no rows were held out, so the model has no threshold. Raise client.holdout, or give data.public")
         return None
-    own = {name: threshold_from([sums], spec, share, own=True) for name, sums in devices.items() if spec.anomaly}
+    own = {name: threshold_from(sums, spec, share, own=True) for name, sums in devices.items() if spec.anomaly}
     return Thresholds(fleet, {name: threshold for name, threshold in sorted(own.items()) if threshold is not None})
 
 

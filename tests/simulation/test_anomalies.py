@@ -150,3 +150,12 @@ def test_windows_go_from_split_to_a_simulation_with_no_shared_row_and_to_onnx(cl
     assert json.loads(succeed(cli, "evaluate", "run", "pumps.csv").stdout)["roc_auc"] > 0.9
     pytest.importorskip("onnxruntime")
     assert "checked against ONNX Runtime" in succeed(cli, "export", "run", "model.onnx").stdout
+
+
+def test_a_frequent_fault_that_keeps_the_sensors_correlations_still_stands_out(cli):
+    rng = np.random.default_rng(0)
+    fault = rng.random(3000) < 0.08
+    load = np.where(fault, rng.normal(5, 0.1, 3000), rng.normal(size=3000))
+    sensors = {f"s{n}": (load + rng.normal(size=3000) * np.where(fault, 0.05, 0.3)).round(3) for n in range(12)}
+    write("pumps.csv", sensors | {"pump": np.resize(["a", "b", "c"], 3000), "label": fault * 1})
+    assert train(cli, QUICK | {"server.rounds": 10})["roc_auc"] > 0.95

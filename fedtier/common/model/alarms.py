@@ -13,7 +13,7 @@ from fedtier.common.model.abstract import AbstractModel
 from fedtier.common.model.metrics import anomalies_in, outputs_and_labels
 from fedtier.common.runtime.arrays import Array
 from fedtier.common.task.examples import RowsOf
-from fedtier.common.task.ranges import Range, ranges_of, threshold_of
+from fedtier.common.task.ranges import Range, ranges_of, threshold_of, with_tail
 from fedtier.common.task.ranking import Scored, sigmoid
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.sums import FEWEST_ROWS, Kind, Sums, added
@@ -37,25 +37,34 @@ def scores_of(model: AbstractModel, weights: Weights, rows: RowsOf[Array]) -> Sc
     return None
 
 
-def histograms(scored: Scored, fewest: int = FEWEST_ROWS) -> dict[Kind, dict[Range, float]]:
-    """Each range holds `fewest` rows of all kinds together. Labels have no say in where the ranges lie."""
+def histograms(scored: Scored) -> dict[Kind, dict[Range, float]]:
+    """Each range holds FEWEST_ROWS of all kinds together. Labels have no say in where the ranges lie."""
     scores, positive, negative = scored
     kinds: dict[Kind, np.ndarray] = {"positive": positive, "negative": negative, "unlabelled": ~(positive | negative)}
-    ranges = ranges_of(scores, fewest)
+    ranges = ranges_of(scores, FEWEST_ROWS)
     # Sorted, or the order of the keys would tell the range of the first row.
     return {kind: dict(Counter(sorted(compress(ranges, rows)))) for kind, rows in kinds.items() if rows.any()}
 
 
-def threshold_from(parts: Iterable[Sums | None], spec: TaskSpec, share: float, *, own: bool = False) -> float | None:
-    """From the sums of rows that were not trained on. A device's `own` threshold takes enough of them.
+def normal_in(parts: Iterable[Sums | None], spec: TaskSpec) -> Sums:
+    """Add up the scores of the normal rows in one node's reports.
 
     For anomalies every row counts as normal, because a label must not change what the model does.
     """
-    total = added(filter(None, parts))
-    normal = total.in_ranges(total.scores if spec.anomaly else ["negative"])
+    normal = []
+    for part in filter(None, parts):
+        every = part.in_ranges(part.scores)
+        ranges = with_tail(every if spec.anomaly else part.in_ranges(["negative"]), every)
+        normal.append(Sums(part.rows, {}, {}, {"negative": dict(ranges)} if part.scores else {}))
+    return added(normal)
+
+
+def threshold_from(total: Sums | None, spec: TaskSpec, share: float, *, own: bool = False) -> float | None:
+    """`total` is from `normal_in`, of rows that were not trained on. A device's `own` threshold takes enough rows."""
+    normal = total.in_ranges(["negative"]) if total else {}
     # Windows overlap, so their alarms come in runs, and a few hundred of them tell little of the highest scores.
     fewest = max(FEWEST_ALARMS, math.sqrt(spec.shape[0])) if spec.schema.has_windows else FEWEST_ALARMS
-    if not normal or (own and share * sum(normal.values()) < fewest):
+    if not normal or (own and share * round(sum(normal.values())) < fewest):
         return None
     score = threshold_of(normal, share)
     return score if spec.anomaly else float(sigmoid(np.float64(score)))

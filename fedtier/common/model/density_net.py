@@ -15,7 +15,7 @@ class DensityNet(nn.Module, Likelihood):
 
     def __init__(self, network: Density, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
-        self.network, self.modes, self.overall = network, nn.Module(), nn.Module()
+        self.network, self.modes, self.overall, self.marginal = network, nn.Module(), nn.Module(), nn.Module()
         for name, array in weights.items():
             owner, _, key = name.rpartition(".")
             self.get_submodule(owner).register_parameter(key, nn.Parameter(torch.from_numpy(array)))

@@ -5,6 +5,8 @@ The ends are borders of fixed bins, so that ranges add up over devices. A reader
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from statistics import NormalDist
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from fedtier.common.task.ranking import Ranking
 
 BINS_PER_UNIT, BINS = 32, 1024  # of asinh(score), so a bin is 0.03 wide near 0, and 3% wide far from it
 STEPS = 8  # of a bin, over which rows are spread
+TAIL = (1, 0.5, 0.25, 0.1, 0.03, 0.01, 0.001)  # the shares of a tail that lie beyond each cut into ranges
 MOST_DOUBT = 0.05  # by how much the unknown order within the ranges may move an area that is shown
 
 Range = tuple[int, int]  # the first bin, and the one after the last
@@ -62,6 +65,27 @@ def _spread(spans: Iterable[tuple[float, float, float]]) -> np.ndarray:
         first, last = math.floor(start * STEPS), min(len(found), math.ceil(stop * STEPS))
         found[first:last] += np.diff(np.interp(np.arange(first, last + 1) / STEPS, (start, stop), (0, rows)))
     return found[::-1]
+
+
+def with_tail(histogram: Histogram, among: Histogram) -> Histogram:
+    """Spread the top range of one report as a bell's tail with the same mean. `among` has its rows of all kinds.
+
+    That range ends at twice its mean. Taken at its word, it would about double a small device's false alarms.
+    """
+    if not among or histogram.get(top := max(among)) != among[top]:
+        return histogram  # the mean is partly that of other rows
+    (start, stop), rows, spread = top, histogram[top], dict(histogram)
+    del spread[top]
+    if len(among) == 1:  # a lone range reaches to both sides of its mean
+        start, rows = (start + stop) // 2, rows * (stop - (start + stop) // 2) / (stop - start)
+        spread |= {(top[0], start): histogram[top] - rows} if start > top[0] else {}
+    share, bell = min(0.5, among[top] / sum(among.values())), NormalDist()
+    cut = -bell.inv_cdf(share)
+    unit = (stop - start) / 2 / (bell.pdf(cut) / share - cut)  # bins to a standard deviation
+    reaches = {1} | {round(unit * (-bell.inv_cdf(share * left) - cut)) for left in TAIL}
+    edges = sorted({min(BINS, start + reach) for reach in reaches})
+    beyond = [rows * bell.cdf((start - edge) / unit - cut) / share for edge in edges[:-1]] + [0.0]
+    return spread | {ends: more - fewer for ends, (more, fewer) in zip(pairwise(edges), pairwise(beyond), strict=True)}
 
 
 def threshold_of(normal: Histogram, share: float) -> float:

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from scipy.stats import lognorm
 
-from fedtier.common.model.alarms import histograms, threshold_from
+from fedtier.common.model.alarms import histograms, normal_in, threshold_from
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.schema import Schema, Timing
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import Sums
+from fedtier.common.task.sums import Sums, added
 
 
 @pytest.mark.parametrize(("steps", "needed"), [(0, 200), (3, 200), (25, 500)])
@@ -16,7 +17,20 @@ def test_longer_windows_need_more_rows_for_a_threshold_of_the_devices_own(steps,
     def threshold(rows, own):
         unknown = np.zeros(rows, bool)
         sums = Sums(rows, {}, {}, histograms(Scored(np.linspace(0, 1, rows), unknown, unknown)))
-        return threshold_from([sums], spec, 0.01, own=own)
+        return threshold_from(normal_in([sums], spec), spec, 0.01, own=own)
 
     assert threshold(needed - 1, own=True) is None
     assert [threshold(needed, own=True), threshold(needed - 1, own=False)] == pytest.approx([0.99] * 2, abs=0.04)
+
+
+@pytest.mark.parametrize(("devices", "rows"), [(20, 12), (20, 25), (6, 50), (1, 500)])
+def test_small_devices_reports_give_about_the_share_of_false_alarms_that_was_asked(devices, rows):
+    spec, rng, unknown = TaskSpec((1,), (), anomaly=True), np.random.default_rng(0), np.zeros(rows, bool)
+
+    def report():
+        return Sums(rows, {}, {}, histograms(Scored(rng.lognormal(size=rows), unknown, unknown)))
+
+    def threshold():
+        return threshold_from(added(normal_in([report(), report()], spec) for _ in range(devices)), spec, 0.01)
+
+    assert np.mean([lognorm.sf(threshold(), 1) for _ in range(12)]) == pytest.approx(0.01, abs=0.0035)

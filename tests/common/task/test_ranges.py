@@ -4,7 +4,7 @@ import pytest
 from fedtier.common.errors import MalformedError
 from fedtier.common.model.alarms import histograms
 from fedtier.common.protocol.messages import pack, unpack
-from fedtier.common.task.ranges import ranges_of, threshold_of
+from fedtier.common.task.ranges import ranges_of, threshold_of, with_tail
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.spec import TaskSpec
 from fedtier.common.task.sums import Sums, added, checked, metrics_of
@@ -83,3 +83,12 @@ def test_a_threshold_lets_about_that_share_pass(devices, share, error):
 def test_impossible_ranges_and_areas_are_refused(more):
     with pytest.raises(MalformedError):
         checked(Sums(5, {"loss": 1.0}, {}, *more), SPEC)
+
+
+@pytest.mark.parametrize("lower", [{}, {(500, 520): 95}])
+@pytest.mark.parametrize("top", [(520, 521), (520, 560), (1023, 1024), (600, 1024)])
+def test_a_tail_keeps_the_rows_and_stays_within_the_bins(lower, top):
+    spread = with_tail(lower | {top: 5}, lower | {top: 5})
+    assert sum(spread.values()) == pytest.approx(sum(lower.values()) + 5)
+    assert all(0 <= start < stop <= 1024 for start, stop in spread)
+    assert with_tail(lower, lower | {top: 5}) == lower  # the top range has rows of another kind only

@@ -1,4 +1,7 @@
-"""The built-in model for anomalies: a mixture of Gaussians for the modes of a row, and one Gaussian over all."""
+"""The built-in model for anomalies. It has three parts, each of which finds faults that the others miss.
+
+A mixture of Gaussians learns the modes of a row, one Gaussian the correlations over all, and another each input alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,8 +22,9 @@ LEAST_SPREAD, LEAST_FLAG_SPREAD = 0.05, 0.3  # in the units of the inputs. A fla
 LEAST_MODE_SPREAD = 0.1  # a mode sees fewer rows, so more inputs happen to be constant in it
 MOST_LOG_SPREAD = 10
 FREEDOM = 8  # of the Student's t that training assumes, under which a fault among the rows pulls less
-RARITY = 10  # how much more a rare mode costs than its likelihood says, as it may be a recurring fault
-OVERALL = 0.3  # the weight of the single Gaussian in the score of a row without a window
+RARITY = 8  # how much more a rare mode costs than its likelihood says, as it may be a recurring fault
+OVERALL = 0.6  # the weight of the overall Gaussian in the score of a row without a window
+MARGINAL, USUAL = 0.6, 3  # the weight of an input taken alone, and the spreads from its mean beyond which it counts
 PAST, MOST_STEP = 3.0, 0.4  # the most that a window's earlier steps weigh together and each, beside 1 for its last
 RECALL = 0.01  # the weight in the loss of a term that leads a mode that explains no row back to the rows
 
@@ -39,10 +43,10 @@ def _roles(spec: TaskSpec) -> tuple[list[int], list[float], list[int]]:
     return list(scored), list(scored.values()), [place for place, role in enumerate(roles) if role == "clock"]
 
 
-def _shapes(name: str, count: int, inputs: int, clock: int) -> dict[str, tuple[int, ...]]:
+def _shapes(name: str, count: int, inputs: int, clock: int, *, correlated: bool = True) -> dict[str, tuple[int, ...]]:
+    shapes = {"means": (count, 1), "log_spreads": (count, 1)} | ({"by_clock": (count, clock)} if clock else {})
     # Two Gaussians share a square of slopes: one takes the inputs in order, and the other in reverse.
-    shapes = {"means": (count, 1), "log_spreads": (count, 1), "slopes": (math.ceil(count / 2), inputs)}
-    shapes |= {"by_clock": (count, clock)} if clock else {}
+    shapes |= {"slopes": (math.ceil(count / 2), inputs)} if correlated else {}
     return {f"{name}.{key}": (*shape, inputs) for key, shape in shapes.items()}
 
 
@@ -56,23 +60,25 @@ def _slope_of_damped(squares: Array, inputs: int = 1) -> Array:
 
 
 class _Gaussians:
-    """One pass through Gaussians with full covariances. Its arrays are (jobs, Gaussians, rows, inputs).
+    """One pass through Gaussians. Its arrays are (jobs, Gaussians, rows, inputs).
 
-    Each input is a linear function of the earlier ones and of the clock, plus noise.
+    Each input is a linear function of the clock and, if there are slopes, of the earlier inputs, plus noise.
     """
 
     def __init__(self, weights: Sequence[Array], least: Array, x: Array, clock: Array | None) -> None:
-        means, self._log_spreads, slopes, *by_clock = weights
+        means, self._log_spreads, *rest = weights
         self._xp, self._kernels = namespace(x), kernels(x)
         self._clock = None if clock is None else clock[:, None]
-        self._centred = x[:, None] - (means + self._clock @ by_clock[0] / 4 if by_clock else means)
-        self._slopes = self._kernels.triangle(slopes, upper=True)
-        if means.shape[1] > 1:
-            self._slopes = concatenate([self._slopes, self._kernels.triangle(slopes, upper=False)], 1)
+        self._centred = left = x[:, None] - (means if clock is None else means + self._clock @ rest.pop(0) / 4)
         self._gain = 2 / math.sqrt(len(least))  # Adam moves every slope alike, so with more inputs each counts for less
+        self._slopes = self._kernels.triangle(rest[0], upper=True) if rest else None
+        if means.shape[1] > 1:
+            self._slopes = concatenate([self._slopes, self._kernels.triangle(rest[0], upper=False)], 1)
+        if rest:
+            left = left - left @ self._slopes * self._gain
         self._grown = self._xp.exp(self._log_spreads.clip(max=MOST_LOG_SPREAD))
         self._spreads = least + self._grown
-        self._errors = (self._centred - self._centred @ self._slopes * self._gain) / self._spreads
+        self._errors = left / self._spreads
         self.squares = self._errors * self._errors  # in units of the spreads
         self.logs = self._xp.log(self._spreads / least).sum(3)  # of the spreads, as (jobs, Gaussians, 1)
 
@@ -80,16 +86,24 @@ class _Gaussians:
         """From the derivatives of the loss by the `squares`, and for each row by the `logs`."""
         pull = 2 * by_square * self._errors
         by_spread = (by_logs.sum(2)[..., None] - (pull * self._errors).sum(2))[:, :, None] / self._spreads
-        by_error = pull / self._spreads
-        back = by_error * self._gain
-        by_mean, by_slope = back @ self._slopes.mT - by_error, self._centred.mT @ -back
-        half = math.ceil(by_slope.shape[1] / 2)
-        slopes = self._kernels.triangle(by_slope[:, :half], upper=True)
-        if by_slope.shape[1] > 1:
-            slopes += self._kernels.triangle(by_slope[:, half:], upper=False)
+        by_mean, slopes = -pull / self._spreads, []
+        if self._slopes is not None:
+            back = by_mean * self._gain
+            by_mean, by_slope = by_mean - back @ self._slopes.mT, self._centred.mT @ back
+            half = math.ceil(by_slope.shape[1] / 2)
+            slopes = [self._kernels.triangle(by_slope[:, :half], upper=True)]
+            if by_slope.shape[1] > 1:
+                slopes[0] += self._kernels.triangle(by_slope[:, half:], upper=False)
         by_log_spread = by_spread * self._grown * (self._log_spreads <= MOST_LOG_SPREAD)
         by_clock = [] if self._clock is None else [self._clock.mT @ by_mean / 4]
-        return [by_mean.sum(2)[:, :, None], by_log_spread, slopes, *by_clock]
+        return [by_mean.sum(2)[:, :, None], by_log_spread, *by_clock, *slopes]
+
+    def costs(self) -> Array:
+        """Return the negative log likelihood if each input's noise follows Student's t."""
+        return _damped(self.squares).sum(3) + self.logs
+
+    def gradients_of_costs(self, by_cost: Array) -> list[Array]:
+        return self.gradients(by_cost[..., None] * _slope_of_damped(self.squares), by_cost)
 
 
 class _Parts(NamedTuple):
@@ -97,37 +111,38 @@ class _Parts(NamedTuple):
     log_shares: Array  # (jobs, modes, 1)
     modes: _Gaussians
     overall: _Gaussians
+    marginal: _Gaussians
 
 
 class _Trace:
-    """Its one output is the loss: the negative log likelihood of both parts, for each input and up to a constant."""
+    """Its one output is the loss: the negative log likelihood of all parts, for each input and up to a constant."""
 
     def __init__(self, parts: _Parts, by_row: bool) -> None:
         self._parts, self._by_row = parts, by_row
-        (values, log_shares, modes, overall), (steps, inputs) = parts, parts.values.shape[2:]
-        costs = _damped(modes.squares).sum(3) + modes.logs
+        (values, log_shares, modes, overall, marginal), (steps, inputs) = parts, parts.values.shape[2:]
+        costs = modes.costs()
         self._joint = log_shares - costs
         mixed = RECALL * costs.mean(1)[:, None] - kernels(costs).log_sum_exp(self._joint, 1)[:, None]
         # One t for all inputs of a step: a fault that is a little off in many of them pulls less too.
         self._by_step = overall.squares.reshape(values.shape).sum(3)[:, None]
-        losses = (_damped(self._by_step, inputs).mean(3) + overall.logs / steps + mixed) / inputs
+        losses = (_damped(self._by_step, inputs).mean(3) + overall.logs / steps + mixed + marginal.costs()) / inputs
         self.outputs = losses.swapaxes(0, 2) if by_row else losses
 
     def gradients(self, error: Array) -> list[Gradient]:
-        (values, log_shares, modes, overall), xp = self._parts, namespace(error)
+        (values, log_shares, modes, overall, marginal), xp = self._parts, namespace(error)
         steps, inputs = values.shape[2:]
         each = (error.swapaxes(0, 2) if self._by_row else error) / inputs
         explained = kernels(error).softmax(self._joint, 1)
         shares = ((xp.exp(log_shares) - explained) * each).sum(2)
-        by_cost = (explained + RECALL / explained.shape[1]) * each
-        of_modes = modes.gradients(by_cost[..., None] * _slope_of_damped(modes.squares), by_cost)
+        of_modes = modes.gradients_of_costs((explained + RECALL / explained.shape[1]) * each)
         by_step = (each / steps)[..., None] * _slope_of_damped(self._by_step, inputs)
         by_square = xp.broadcast_to(by_step[:, 0, :, :, None], values.shape).reshape(overall.squares.shape)
-        return [Gradient(one) for one in (shares, *of_modes, *overall.gradients(by_square, each / steps))]
+        of_overall = overall.gradients(by_square, each / steps)
+        return [Gradient(one) for one in (shares, *of_modes, *of_overall, *marginal.gradients_of_costs(each))]
 
 
 class Density(Network):
-    """The single Gaussian is over whole windows, if the rows are windows."""
+    """The overall Gaussian is over whole windows, if the rows are windows."""
 
     def __init__(self, spec: TaskSpec) -> None:
         self.scored, least, self.clock = _roles(spec)
@@ -147,22 +162,25 @@ class Density(Network):
     def initial(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         inputs, clock = len(self._least_by_mode), len(self.clock)
         shapes = _shapes("modes", self.modes, inputs, clock) | _shapes("overall", 1, len(self._least), clock)
+        shapes |= _shapes("marginal", 1, inputs, clock, correlated=False)
         weights = {name: np.zeros(shape, np.float32) for name, shape in ({"shares": (self.modes,)} | shapes).items()}
         weights["modes.means"][...] = rng.random((self.modes, 1, inputs)) - 0.5
         return weights
 
     def _parts(self, weights: Sequence[Array], inputs: Array) -> _Parts:
-        (jobs, rows), half = inputs.shape[:2], 1 + len(weights) // 2
+        (jobs, rows), each = inputs.shape[:2], 3 + bool(self.clock)  # weights of a part that has slopes
         x = inputs.reshape(jobs, rows, self.window, -1)[:, :, -self.steps :]
         values = x if len(self.scored) == x.shape[3] else kernels(x).contiguous(x[..., self.scored])
         clock, last = x[:, :, -1][..., self.clock] if self.clock else None, values[:, :, -1]
         # The mean of the earlier steps tells which device or mode this is, and shows a shift that lasts.
         row = concatenate([values[:, :, :-1].mean(2), last], 2) if self.steps > 1 else last
+        least = like(self._least_by_mode, x)
         return _Parts(
             values,
             (weights[0] - kernels(x).log_sum_exp(weights[0], 1)[:, None])[..., None],
-            _Gaussians(weights[1:half], like(self._least_by_mode, x), row, clock),
-            _Gaussians(weights[half:], like(self._least, x), values.reshape(jobs, rows, -1), clock),
+            _Gaussians(weights[1 : 1 + each], least, row, clock),
+            _Gaussians(weights[1 + each : 1 + 2 * each], like(self._least, x), values.reshape(jobs, rows, -1), clock),
+            _Gaussians(weights[1 + 2 * each :], least, row, clock),
         )
 
     def trace(self, weights: Sequence[Array], inputs: Array, first: int = 0) -> _Trace:
@@ -174,15 +192,16 @@ class Density(Network):
 
     def outputs(self, weights: Sequence[Array], inputs: Array) -> Array:
         """The score. Of a window, the last row counts most, since that is the row which the alarm is about."""
-        values, log_shares, modes, overall = self._parts(weights, inputs)
+        values, log_shares, modes, overall, marginal = self._parts(weights, inputs)
         costs, squares = modes.logs - RARITY * log_shares, overall.squares.reshape(values.shape)
         usual = (namespace(inputs).exp(log_shares) * costs).sum(1)
         scores = -kernels(inputs).log_sum_exp(-costs - modes.squares.sum(3) / 2, 1) - usual
         scores = scores + (OVERALL if self.steps == 1 else 1) * squares[:, :, -1].sum(2) / 2
         if self.steps > 1:  # damped, so that a fault that lasts adds up but a single one does not go on raising alarms
             scores = scores + (_damped(squares[:, :, :-1]).sum(3) * like(self._earlier, inputs)).sum(2)
-        return scores[:, None] / len(self.scored)
+        # Frequent faults teach the other parts their correlations, but hardly move this one.
+        return scores[:, None] / len(self.scored) + MARGINAL * (marginal.squares - USUAL**2).clip(min=0).mean(3)
 
     def activations(self, weights: Sequence[Array], inputs: Array) -> int:
-        each = 6 * (self.modes * len(self._least_by_mode) + len(self._least))
+        each = 6 * ((self.modes + 1) * len(self._least_by_mode) + len(self._least))
         return int(math.prod(inputs.shape) + each * math.prod(inputs.shape[:2]))
