@@ -7,9 +7,7 @@ from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 LARGEST_KEPT = 32 << 20  # bytes of a block. It is glibc's most, and where its own thresholds go by themselves
-THREAD_HEAP = (
-    2 * LARGEST_KEPT
-)  # bytes of each heap of a thread. An empty one is unmapped unless the pad is as large
+THREAD_HEAP = 2 * LARGEST_KEPT  # bytes of each heap of a thread. An empty one is unmapped unless the pad is as large
 USUAL_PAD = 128 << 10
 
 
