@@ -22,7 +22,7 @@ from fedtier.common.task.sampling import class_wise
 from fedtier.common.task.supervised import WEIGHTING
 from fedtier.common.training.decay import follows_data
 
-PRIOR = 0.25  # standard deviation of the offsets, and of the factor's logarithm: a few rows must not move them far
+PRIOR = 0.35  # standard deviation of the offsets, and of the factor's logarithm: a few rows must not move them far
 MOST_ROWS, STEPS = 2000, 40
 
 

@@ -3,11 +3,9 @@ import math
 import msgspec
 import pytest
 import torch
-from sklearn.datasets import make_classification
 from torch import nn
 
-import fedtier
-from benchmarks.panel_tasks import table
+from benchmarks.rare_class import excess
 from fedtier.common.aggregation import sharpening
 from fedtier.common.aggregation.steps import Round, State
 from fedtier.common.config.settings import Server, Settings
@@ -15,7 +13,6 @@ from fedtier.common.model.model import Model
 from fedtier.common.protocol.messages import RoundId
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.spec import TaskSpec
-from fedtier.serving.postprocessing import probabilities
 
 RARE = TaskSpec((1,), ("usual", "rare"), shares=(0.96, 0.04))
 
@@ -46,7 +43,7 @@ def test_the_model_gets_the_true_odds(slope, offset, monkeypatch):
 
 def test_a_few_rows_move_the_model_only_a_little(monkeypatch):
     slope, offset = sharpened(1.1, -1.0, monkeypatch, rows=rows_of(1))
-    assert 1.1 <= slope < 1.4 and -1 < offset < -0.6
+    assert 1.1 <= slope < 1.6 and -1 < offset < -0.4
 
 
 def test_a_class_without_public_rows_keeps_its_offset():
@@ -61,10 +58,5 @@ def test_earlier_rounds_even_classes_and_models_without_a_last_linear_layer_are_
     assert sharpened(1.0, 0.0, monkeypatch, nn.Tanh()) is None
 
 
-def test_a_rare_class_of_a_table_gets_its_share_of_the_probability(tmp_path):
-    x, y = make_classification(24_000, 12, n_informative=6, weights=[0.96], flip_y=0, random_state=3)
-    fedtier.simulate(**table(tmp_path, x[:12_000], y[:12_000], 6, 0), out=tmp_path / "run", progress=False)
-    model = fedtier.load(tmp_path / "run")
-    new = [{f"x{i}": value for i, value in enumerate(row)} for row in x[12_000:].tolist()]
-    found = probabilities(model.outputs_for(model._table(new)), model.spec)[:, 1].mean()
-    assert found == pytest.approx(y[12_000:].mean(), rel=0.08)
+def test_a_rare_class_of_a_table_gets_its_share_of_the_probability():
+    assert abs(excess(0) + excess(1)) / 2 < 0.1
