@@ -8,7 +8,7 @@ import torch
 
 from fedtier.common.aggregation.evidence import Evidence, UpdateEvaluator, evaluator_for
 from fedtier.common.aggregation.majority import screen_by_majority
-from fedtier.common.aggregation.reputation import Reputations, Scale, has_helped, in_good_standing
+from fedtier.common.aggregation.reputation import STEEPNESS, Reputations, Scale, has_helped, in_good_standing
 from fedtier.common.aggregation.screened import NO_EFFECT, NOT_FINITE, WRONG_WAY, Screened, with_bounded_buffers
 from fedtier.common.aggregation.steps import Measurements, Round, State, Step, StepResult, Updates
 from fedtier.common.aggregation.thresholds import CHANCE, LATITUDE
@@ -147,7 +147,8 @@ def screen(
         clip = strongest / found.effect if found.effect > strongest > 0 else 1.0
         relative = yield_of(found, scale) or 1.0
         # A site with unusual rows has little effect on the held rows. Only its reputation tells it from noise.
-        clarity = 1.0 if has_helped(reputations.reputation[name]) else LATITUDE * relative
+        # Noise pushes in no one direction, so the share falls only in proportion, and the site can still be learnt.
+        clarity = 1.0 if has_helped(reputations.reputation[name]) else (LATITUDE * relative) ** (1 / STEEPNESS)
         colluding = 1 if found.agreement > CHANCE else alike
         ordinary = min(1.0, clarity, MOST_YIELD / relative) * clip / colluding
         kept[name] = updates[name].scaled(clip / presence)

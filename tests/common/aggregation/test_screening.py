@@ -131,7 +131,7 @@ def test_a_sender_that_has_converged_is_not_at_fault_and_waters_nothing_down():
 def test_useful_work_under_noise_is_kept_and_counts_for_less():
     result = screened({"clear": (1, 0, 0, 0), "noisy": (0, 0.2, 0, 1.9)})
     assert result.reasons == {}
-    assert result.shares["noisy"] < result.shares["clear"] / 10
+    assert result.shares["noisy"] == pytest.approx(2 * 0.2 / math.hypot(0.2, 1.9) * result.shares["clear"])
 
 
 def test_an_update_that_is_only_too_long_is_judged_as_clipped():
