@@ -1,8 +1,8 @@
 """Whether a run's model is fit to deliver, by the server's own rows."""
 
 import math
-from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fedtier.common.compression.update import Weights
@@ -13,26 +13,8 @@ from fedtier.common.task.supervised import Supervised
 from fedtier.server.fitness import Fault, Score, beats_guessing, is_worse
 
 FEW_ROWS = 30  # with fewer held rows than this, luck would decide
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Each row's loss and error, scaled so that their plain mean is the score. Lower is better."""
-
-    losses: Tensor
-    errors: Tensor | None  # of a classifier; the mean is 1 − balanced accuracy
-
-    @property
-    def mean(self) -> Score:
-        return Score(float(self.losses.mean()), None if self.errors is None else float(self.errors.mean()))
-
-    @property
-    def noise(self) -> Score:
-        return Score(_standard_error(self.losses), None if self.errors is None else _standard_error(self.errors))
-
-    def minus(self, other: "Scores") -> "Scores":
-        errors = None if self.errors is None or other.errors is None else self.errors - other.errors
-        return Scores(self.losses - other.losses, errors)
+# Each row's loss and, for a classifier, its error: (1 or 2, rows). They are scaled so that their means are a `Score`.
+ByRow = Tensor
 
 
 def objection(model: Model, weights: Weights, held: Rows, test: Rows, *, has_start: bool) -> str | None:
@@ -42,41 +24,47 @@ def objection(model: Model, weights: Weights, held: Rows, test: Rows, *, has_sta
         rows, where = (joined([held, test]), "held public and test rows") if len(held) else (test, "test rows")
     ours, start = _scored(model, weights, rows), _scored(model, model.initial, rows) if has_start else None
     guess = _guess(model, rows, start)
-    if start and is_worse(ours.mean, start.mean, guess.mean, ours.minus(start).noise):
+    if start is not None and is_worse(_mean(ours), _mean(start), _mean(guess), _noise(ours - start)):
         fault, other = Fault.WORSE, start
-    elif (model.supervised or not start) and not beats_guessing(ours.mean, guess.mean, ours.noise.error):
+    elif (model.supervised or start is None) and not beats_guessing(_mean(ours), _mean(guess), _noise(ours).error):
         fault, other = Fault.GUESSING if model.supervised else Fault.UNTRAINED, guess
     else:
         return None
-    return f"it is {fault} on the {len(rows):,} {where} ({ours.mean.against(other.mean)})"
+    return f"it is {fault} on the {len(rows):,} {where} ({_mean(ours).against(_mean(other))})"
 
 
-def _scored(model: Model, weights: Weights, rows: Rows) -> Scores:
+def _scored(model: Model, weights: Weights, rows: Rows) -> ByRow:
     if model.supervised:
         return _scores(model.supervised, *outputs_and_labels(model, weights, rows))
-    return Scores((row_metrics(model, weights, rows)["loss"] * model.spec.row_weights(rows.y)).double(), None)
+    losses: Tensor = row_metrics(model, weights, rows)["loss"] * model.spec.row_weights(rows.y)
+    return losses.double()[None]
 
 
-def _scores(task: Supervised, outputs: Tensor, y: Tensor) -> Scores:
-    losses = (task.losses(outputs, y) * task.spec.row_weights(y)).double()
+def _scores(task: Supervised, outputs: Tensor, y: Tensor) -> ByRow:
+    losses: Tensor = (task.losses(outputs, y) * task.spec.row_weights(y)).double()
     if not task.spec.classes:
-        return Scores(losses, None)
+        return losses[None]
     counts = y.bincount().double()
-    return Scores(losses, (outputs.argmax(1) != y) * len(y) / (counts[y] * counts.count_nonzero()))
+    return torch.stack([losses, (outputs.argmax(1) != y) * len(y) / (counts[y] * counts.count_nonzero())])
 
 
-def _guess(model: Model, rows: Rows, start: Scores | None) -> Scores:
+def _guess(model: Model, rows: Rows, start: ByRow | None) -> ByRow:
     """The scores of the best model that ignores its input.
 
     Under a user's task there is no telling what that is. The untrained model stands in, or twice the loss of `start`,
     which only sets the scale for `is_worse`.
     """
     if not model.supervised:
-        return Scores(start.losses + start.losses.abs(), None) if start else _scored(model, model.initial, rows)
+        return _scored(model, model.initial, rows) if start is None else start + start.abs()
     spec = model.spec
     best = rows.y.bincount(spec.row_weights(rows.y), spec.outputs).log() if spec.classes else rows.y.mean()
     return _scores(model.supervised, best.expand(len(rows), spec.outputs), rows.y)
 
 
-def _standard_error(values: Tensor) -> float:
-    return float(values.std(correction=0)) / math.sqrt(len(values))
+def _mean(values: ByRow) -> Score:
+    return Score(*values.mean(1).tolist())
+
+
+def _noise(values: ByRow) -> Score:
+    """The standard errors of the means."""
+    return Score(*(values.std(1, correction=0) / math.sqrt(values.shape[1])).tolist())
