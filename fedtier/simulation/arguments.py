@@ -54,7 +54,7 @@ class Arguments:
         values |= {"data.task": name_of(task)} if task else {}
         values |= {"client.source": name_of(next(iter(clients.values())))} if clients else {}
         with_data = any(given is not None for given in (self.train, self.test, self.public, self.clients))
-        settings = resuming(load(path, values, demo=not with_data), run)
+        settings = resuming(asked := load(path, values, demo=not with_data), run)
         given = OwnCode(
             None if model is None else lambda: copy.deepcopy(model),
             task,
@@ -67,7 +67,7 @@ class Arguments:
             code = origin.code and msgspec.structs.replace(origin.code, source="")
             origin = replace(origin, architecture=settings.model.model_copy(update={"source": FROM_PYTHON}), code=code)
         if with_data:
-            origin = replace(origin, datasets=self._trials(settings, origin.own.task, list(clients)))
+            origin = replace(origin, datasets=self._trials(asked, origin.own.task, list(clients)))
         return settings, origin, path.stem if path else "python" if with_data else str(settings.data.source)
 
     def _trials(self, checked: Settings, task: Task | None, clients: list[str]) -> Callable[[Settings], Trial]:

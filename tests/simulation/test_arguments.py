@@ -48,6 +48,7 @@ def test_a_float64_model_trains_on_float64_rows_and_predicts(tmp_path):
         x = blobs(count, seed).tensors[0].double()
         return TensorDataset(x, x[:, 0])
 
+    torch.manual_seed(0)
     model, settings = nn.Linear(4, 1).double(), FULL | {"preset": "default", "client.l1": 1e-5, "client.steps": 10}
     result = fedtier.simulate(
         model, rows(96, 1), rows(30, 2), rows(48, 3), task=Squared(), settings=settings, out=tmp_path

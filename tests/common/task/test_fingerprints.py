@@ -8,6 +8,7 @@ import fedtier
 from fedtier.common.task.datasets import rows_of
 from fedtier.common.task.fingerprints import fingerprint, full_fingerprint
 from fedtier.common.task.spec import TaskSpec
+from fedtier.server.identity import identity
 from tests.builders import PLAIN, blobs, network
 from tests.simulation.test_tasks import Labelled
 
@@ -46,3 +47,17 @@ def test_a_transform_with_its_own_generator_does_not_keep_a_run_from_resuming(tm
 def test_lazy_pairs_are_recognised_as_release_0_1_knew_them_in_memory():
     lazy, stored = (rows_of(rows, "train", None) for rows in (Lazy(), blobs(300)))
     assert full_fingerprint(TaskSpec((4,), ("0", "1", "2")), lazy) == fingerprint(stored)
+
+
+def test_a_run_that_release_0_1_began_on_datasets_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # it recorded no data.redact, and always a split
+        patch.setattr("fedtier.server.folder.identity", as_released)
+        patch.setattr("fedtier.server.folder.differences_from", lambda *_: {})
+        first = train(tmp_path, blobs(300), None)
+    assert train(tmp_path, Lazy(), None).metrics == first.metrics
+
+
+def as_released(plan):
+    found = identity(plan)
+    del found["settings"]["data.redact"]
+    return found | {"settings": found["settings"] | {"data.split": "rows"}}
