@@ -15,7 +15,7 @@ from fedtier.common.runtime.arrays import Array, copied, like, to_numpy
 from fedtier.common.runtime.kernels import kernels
 from fedtier.common.task.examples import RowsOf
 from fedtier.common.task.parts import in_memory
-from fedtier.common.training.baselines import trained_from
+from fedtier.common.training.baselines import schedule_to_adapt, trained_from
 
 KEPT = (0.6, 1.0)  # shares of fine-tuning's change: going only part of the way keeps more of what the fleet has taught
 
@@ -62,7 +62,7 @@ def candidates(
 ) -> Iterator[list[Weights]]:
     """Yield the candidate weights in groups, with the most strongly adapted group first."""
     buffers, shifted = model.layout.buffers, with_own_classes(model, own, rows)
-    tuned = trained_from(shifted, model, rows, settings, name)
+    tuned = trained_from(shifted, model, rows, settings, name, schedule_to_adapt(model, rows, settings))
     change = tuned.parameters - shifted.parameters
     between = (Weights(tuned.parameters - (1 - share) * change, tuned.buffers) for share in KEPT)
     yield [model.with_statistics(weights, rows, buffers) for weights in between]

@@ -23,6 +23,7 @@ LEAST_STEPS_WITH_DECAY = 600  # decay goes on simplifying a model long after it 
 MOST_STEPS = 20_000
 MOST_WORK = 4e9  # steps × parameters, unless that leaves fewer than `FEW_EPOCHS`
 FEW_EPOCHS = 5
+ADAPTING_STEPS, MOST_BATCHES = 1000, 4
 MOST_RATE = 0.02
 WARM_UP = 0.1  # share of the steps
 
@@ -30,10 +31,20 @@ WARM_UP = 0.1  # share of the steps
 class Schedule(NamedTuple):
     steps: int
     decay: float
+    batches: int = 1  # how many of the usual batches each step takes
 
 
 def schedule_alone(model: AbstractModel, rows: RowsOf[Array], settings: Settings) -> Schedule:
     return Schedule(steps_alone(model, rows, settings), decay_alone(model, rows, settings))
+
+
+def schedule_to_adapt(model: AbstractModel, rows: RowsOf[Array], settings: Settings) -> Schedule:
+    """A trained model needs fewer steps, so many rows get fewer passes, and larger batches where those surely fit."""
+    steps, decay, _ = schedule_alone(model, rows, settings)
+    spare = steps // ADAPTING_STEPS
+    if spare < 2 or not model.supervised or model.layout.total >= FEW_PARAMETERS:
+        return Schedule(steps, decay)
+    return Schedule(steps // min(spare, 2 * MOST_BATCHES), decay, min(spare, MOST_BATCHES))
 
 
 def trained_alone(
@@ -52,8 +63,8 @@ def trained_from(
     schedule: Schedule | None = None,
 ) -> Weights:
     """The optimiser is the task's own, or the devices' AdamW, or else Adam at a rate that suits the model's size."""
-    keys, (steps, decay) = (settings.seed, "alone", name), schedule or schedule_alone(model, rows, settings)
-    batches = batches_by_steps(len(rows), batch_alone(model, settings), steps, generator(*keys))
+    keys, (steps, decay, many) = (settings.seed, "alone", name), schedule or schedule_alone(model, rows, settings)
+    batches = batches_by_steps(len(rows), many * batch_alone(model, settings), steps, generator(*keys))
     peak = min(MOST_RATE, 1.4 / math.sqrt(model.layout.size))  # Adam moves every weight alike, so wide layers need less
     job = Job(
         model, start, rows, batches, peak, seed=derive(*keys), decay=decay,

@@ -12,7 +12,7 @@ from fedtier.common.runtime.seeds import Stream
 from fedtier.common.task.examples import Examples
 from fedtier.common.task.schema import Feature, Schema
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.training.baselines import decay_alone, steps_for, trained_alone
+from fedtier.common.training.baselines import decay_alone, schedule_to_adapt, steps_for, trained_alone
 
 CLASSES, AMOUNT = TaskSpec((2,), ("no", "yes")), TaskSpec((2,), ())
 
@@ -82,3 +82,9 @@ def test_few_rows_of_a_table_get_more_decay_than_the_fleet():
 )
 def test_the_work_is_bounded_for_many_rows_and_for_large_models(rows, parameters, steps):
     assert steps_for(rows / 64, parameters, 0.0) == steps
+
+
+@pytest.mark.parametrize(("rows", "steps", "batches"), [(3200, 1000, 1), (9600, 1000, 3), (64_000, 2500, 4)])
+def test_many_rows_adapt_a_model_in_fewer_and_larger_steps(rows, steps, batches):
+    schedule = schedule_to_adapt(Model(nn.Linear(2, 2), CLASSES), quadrants(rows), Settings())
+    assert (schedule.steps, schedule.batches) == (steps, batches)
