@@ -53,8 +53,11 @@ def normal_in(parts: Iterable[Sums | None], spec: TaskSpec) -> Sums:
     """
     normal = []
     for part in filter(None, parts):
-        every = part.in_ranges(part.scores)
-        ranges = with_tail(every if spec.anomaly else part.in_ranges(["negative"]), every)
+        every, negative = (
+            {ends: rows for ends, rows in histogram.items() if rows >= 1}  # no true range has less
+            for histogram in (part.in_ranges(part.scores), part.in_ranges(["negative"]))
+        )
+        ranges = with_tail(every if spec.anomaly else negative, every)
         normal.append(Sums(part.rows, {}, {}, {"negative": dict(ranges)} if part.scores else {}))
     return added(normal)
 

@@ -6,7 +6,7 @@ from fedtier.common.model.alarms import histograms, normal_in, threshold_from
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.schema import Schema, Timing
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import Sums, added
+from fedtier.common.task.sums import Sums, added, checked
 
 
 @pytest.mark.parametrize(("steps", "needed"), [(0, 200), (3, 200), (25, 500)])
@@ -34,3 +34,17 @@ def test_small_devices_reports_give_about_the_share_of_false_alarms_that_was_ask
         return threshold_from(added(normal_in([report(), report()], spec) for _ in range(devices)), spec, 0.01)
 
     assert np.mean([lognorm.sf(threshold(), 1) for _ in range(12)]) == pytest.approx(0.01, abs=0.0035)
+
+
+@pytest.mark.parametrize("anomaly", [True, False])
+@pytest.mark.parametrize("others", ["negative", "positive"])
+@pytest.mark.parametrize("sliver", [0, 5e-324, 1e-322, 1e-30])
+def test_a_range_with_a_sliver_of_a_row_counts_for_nothing(anomaly, others, sliver):
+    spec = TaskSpec((1,), () if anomaly else ("a", "b"), anomaly=anomaly)
+
+    def threshold(top):
+        scores = {"negative": top, "positive": {}}
+        scores[others] = scores[others] | {(500, 520): 100}
+        return threshold_from(normal_in([checked(Sums(100, {"loss": 1.0}, {}, scores), spec)], spec), spec, 0.01)
+
+    assert threshold({(600, 700): sliver}) == threshold({})
