@@ -40,9 +40,10 @@ def fingerprint(*parts: RowsOf[Array]) -> str:
 
 def full_fingerprint(spec: TaskSpec, *parts: RowsOf[Array]) -> str:
     """Cover every row, unless a user's task has too many. Lazy pairs give the same as they would in memory."""
-    lazy = {i: part for i, part in enumerate(parts) if type(part) is LazyRows and repeatable(part)}
+    lazy = {i: part for i, part in enumerate(parts) if type(part) is LazyRows}
     if spec.own_task and _too_large(list(lazy.values())):
         return fingerprint(*parts)
+    lazy = {i: part for i, part in lazy.items() if repeatable(part)}
     tensors = _tensors(parts, lazy)
     for i, part in lazy.items():
         tensors |= {f"{i}x": part, f"{i}y": part.y}
