@@ -69,7 +69,8 @@ def server(
     from fedtier.server.progress import describe
     from fedtier.server.service import serve_run
 
-    with live_page(live) as show, _monitored("server", "server", metrics) as vitals:
+    page = live_page(live, shared_log=log_format == LogFormat.JSON)
+    with page as show, _monitored("server", "server", metrics) as vitals:
         summary = serve_run(settings, config.parent, out, listen, members, vitals, show)
     print(describe(summary, out))
     if reason := summary.get("withheld"):

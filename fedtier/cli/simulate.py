@@ -30,7 +30,7 @@ def simulate(
     from fedtier.report.live import live_page
 
     settings = load_settings(config, overrides or [])
-    with live_page(live) as show:
+    with live_page(live, shared_log=log_format == LogFormat.JSON) as show:
         from fedtier.server.origin import origin_of
         from fedtier.server.progress import describe
         from fedtier.simulation.api import run

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import os
 import secrets
 import selectors
 import socket
+import stat
 import sys
 import threading
 import time
@@ -154,8 +156,17 @@ def _token_of(run: Path) -> str:
     return new
 
 
+def _others_read_stderr() -> bool:
+    """Whether it goes to a file that other users can read, or to systemd's journal."""
+    with suppress(OSError, ValueError, AttributeError):
+        found = os.fstat(sys.stderr.fileno())
+        shared = stat.S_ISREG(found.st_mode) and found.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+        return bool(shared) or os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"
+    return False
+
+
 @contextmanager
-def _serving(server: _Server, run: Path) -> Iterator[None]:
+def _serving(server: _Server, run: Path, shared_log: bool) -> Iterator[None]:
     closing, closed = socket.socketpair()
     server.pages, server.token = _Pages(run), _token_of(run)
     thread = threading.Thread(target=server.serve_until, args=(closed,), name="fedtier-live", daemon=True)
@@ -163,7 +174,8 @@ def _serving(server: _Server, run: Path) -> Iterator[None]:
         thread.start()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
         host = f"[{host}]" if ":" in host else host
-        print(f"live at http://{host}:{server.server_address[1]}/{server.token}", file=sys.stderr)
+        ending = f"TOKEN, where TOKEN is the text of {run / TOKEN_FILE}" if shared_log else server.token
+        print(f"live at http://{host}:{server.server_address[1]}/{ending}", file=sys.stderr)
         try:
             yield
         finally:
@@ -173,14 +185,17 @@ def _serving(server: _Server, run: Path) -> Iterator[None]:
 
 
 @contextmanager
-def live_page(address: str) -> Iterator[Show]:
-    """An empty `address` is a free port on loopback. Any other is taken at once, to refuse a bad one early."""
+def live_page(address: str, *, shared_log: bool = False) -> Iterator[Show]:
+    """An empty `address` is a free port on loopback. Any other is taken at once, to refuse a bad one early.
+
+    With `shared_log`, standard error is sent elsewhere, so the token is not printed.
+    """
     with ExitStack() as stack:
         given = stack.enter_context(_listen(address)) if address not in ("", OFF) else None
 
         def show(run: Path) -> None:
             usual = None if address else _listen_as_usual(run.resolve())
             if server := given or (usual and stack.enter_context(usual)):
-                stack.enter_context(_serving(server, run.absolute()))
+                stack.enter_context(_serving(server, run.absolute(), shared_log or _others_read_stderr()))
 
         yield show

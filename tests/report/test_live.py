@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import redirect_stderr
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -61,6 +62,27 @@ def test_a_damaged_token_is_replaced(tmp_path, capsys, content):
     with live_page("") as show:
         show(tmp_path)
         assert get(url := announced(capsys))[0] == 200 and len(urlsplit(url).path) == 33
+
+
+@pytest.mark.parametrize(
+    ("mode", "journal", "told"), [(0o600, False, True), (0o644, False, False), (0o600, True, False)]
+)
+def test_a_log_that_others_can_read_has_no_token(tmp_path, monkeypatch, mode, journal, told):
+    start(tmp_path, 2)
+    with (file := tmp_path / "log").open("w") as log, redirect_stderr(log), live_page("") as show:
+        file.chmod(mode)
+        monkeypatch.setenv("JOURNAL_STREAM", f"{file.stat().st_dev}:{file.stat().st_ino}" * journal)
+        show(tmp_path)
+    token = tmp_path / "live.token"
+    assert (token.read_text() in file.read_text(), str(token) in file.read_text()) == (told, not told)
+
+
+def test_a_json_log_has_no_token(tmp_path):
+    options = ["--set", "server.rounds=1", "--set", "topology.devices=2", "--out", tmp_path, "--log-format", "json"]
+    said = subprocess.run(
+        [sys.executable, "-m", "fedtier", "simulate", *options], capture_output=True, text=True
+    ).stderr
+    assert "live at http://127.0.0.1:" in said and (tmp_path / "live.token").read_text().strip() not in said
 
 
 def test_a_damaged_file_is_named_and_the_server_goes_on(url, tmp_path):

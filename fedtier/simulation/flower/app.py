@@ -71,7 +71,7 @@ def main(grid: Grid, context: Context) -> None:
     simulation = load(settings, home)
     out = (found or default_out(simulation.plan, name)).absolute()
     with (
-        live_page(str(context.run_config.get("live", ""))) as show,
+        live_page(str(context.run_config.get("live", "")), shared_log=True) as show,  # the SuperLink keeps the log
         RunFolder(out, simulation.plan) as folder,
         progress_bar(folder, simulation.plan) as watch,
     ):
