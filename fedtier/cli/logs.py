@@ -64,7 +64,8 @@ class _Json(logging.Handler):
         if record.exc_info and (error := record.exc_info[1]):
             line["traceback"] = f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}: "
             line["traceback"] += redacted_error(error)
-        return line | {key: value for key, value in vars(record).items() if key not in _USUAL and key not in line}
+        extra = {key: value for key, value in vars(record).items() if key not in _USUAL and not key.startswith("_")}
+        return line | {key: value for key, value in extra.items() if key not in line}
 
     def _keep(self, text: str) -> str:
         """Append the whole message to the node's own file, if it has one. Returns where it can be read."""

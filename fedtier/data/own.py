@@ -76,7 +76,9 @@ def cut_source(settings: Settings, known: TaskSpec | None, own: "Factory | None"
     if cut.owners.real:
         log.warning(
             "the data seems to name devices or sites after people, so those nodes are numbered in the order of their "
-            "names. `fedtier split` lists them in names.toml. To keep the names, set data.redact = false"
+            "names. `fedtier split` lists them in names.toml. To keep the names, set data.redact = false",
+            # Other warnings name their files, also those that stay out. The run's page must not.
+            extra={"_people": {*cut.owners.real.values(), *(p.name for p in find(str(data.source)))}},
         )
     return cut
 

@@ -115,14 +115,14 @@ def _spec_of_public(tables: Sequence[Table], whole: Table, settings: Data) -> Ta
     y, rows = raw_labels(whole, settings, None)
     data, pace = with_group(settings, whole), Pace()
     if not data.time or key(data.time) in whole.columns:
-        devices = _devices(tables, whole, owners_in(data))
+        devices = devices_in(tables, whole, owners_in(data))
         data = with_time(data, whole, devices)
         order = ordered(whole, data, devices) if data.time else rows
         rows, pace = order[np.isin(order, rows)], fleet_pace(whole, data, groups(devices, 1))
     return with_timing(infer_spec(take(whole, rows), data, are_amounts(y)), data, pace)
 
 
-def _devices(files: Sequence[Table], whole: Table, owners: Sequence[str]) -> Indices:
+def devices_in(files: Sequence[Table], whole: Table, owners: Sequence[str]) -> Indices:
     """Number each row's device by the columns that name devices or, without those, by its file."""
     if owners and key(owners[-1]) in whole.columns:
         return devices_by(whole, owners)
@@ -132,7 +132,7 @@ def _devices(files: Sequence[Table], whole: Table, owners: Sequence[str]) -> Ind
 def _labelled(files: list[Table], whole: Table, spec: TaskSpec, *, training: bool, own: bool = False) -> Labelled:
     """A device's `own` files are one log."""
     timing = spec.schema.timing
-    devices = _devices([whole] if own else files, whole, timing.owners if timing else ())
+    devices = devices_in([whole] if own else files, whole, timing.owners if timing else ())
     encoded = Encoded.of(whole, spec, *labels(whole, spec, str(whole.path)), devices)
     encoded.warn_of_times()
     return Labelled(files, whole, *encoded.part(np.arange(whole.rows), training=training))
@@ -148,7 +148,7 @@ def unlabelled_examples(source: str, settings: Data, spec: TaskSpec) -> Examples
     whole = fitting(tables := _public_tables(source, settings, spec), spec, labelled=False)
     log.warning("data.public has no labels in a column %r, so its rows serve as inputs alone", spec.schema.label)
     if spec.schema.has_windows:
-        devices = _devices(tables, whole, owners_in(settings))
+        devices = devices_in(tables, whole, owners_in(settings))
         return _with_zeros(windows_of(whole, spec.schema, devices=devices)[0].x, spec)
     return _with_zeros(inputs(whole, spec), spec)
 

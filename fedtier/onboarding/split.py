@@ -27,10 +27,11 @@ from fedtier.common.text import printable
 from fedtier.common.unlogged import unlogged
 from fedtier.data.files import arrays, find, read, write_parts
 from fedtier.data.own import Cut, cut_source
-from fedtier.data.reading import reading_of
+from fedtier.data.reading import devices_in, reading_of
 from fedtier.data.schema.notation import common_style
 from fedtier.data.splits.cutting import groups
 from fedtier.data.splits.devices import owner_columns
+from fedtier.data.stacking import stack
 from fedtier.data.table import key
 from fedtier.data.trial import Trial, load_trial
 from fedtier.onboarding.config_text import chosen, config_text, schedule, toml
@@ -214,9 +215,8 @@ def _write_own(
         if file and isinstance(source, str):
             reading = reading_of(data, spec)
             tables = [read(path, reading) for path in find(source)]
-            sizes = [table.rows for table in tables]
-            parts = _parts(folder / file, np.arange(sum(sizes)), np.arange(len(sizes)).repeat(sizes))
-            write_parts(tables, reading, parts, only)
+            owners = devices_in(tables, stack(tables), spec.schema.timing.owners if spec.schema.timing else ())
+            write_parts(tables, reading, _parts(folder / file, np.arange(len(owners)), owners), only)
         elif file:
             shared |= _parts(folder / file, rows, cut.owners.of_rows[rows])
     reading = reading_of(data, known)
@@ -238,8 +238,10 @@ def _servers_columns(settings: Settings, spec: TaskSpec, cut: Cut) -> set[str]:
     owners = {key(name) for name in owner_columns(cut.whole, settings.data) if name} - set(map(key, settings.data.drop))
     if timing := spec.schema.timing:
         owners |= {key(name) for name in (timing.column, *timing.owners) if name}
-    if cut.owners.real:  # people's names stay out of the server's files
-        owners -= {key(name) for name in owner_columns(cut.whole, settings.data) if name}
+    device, site = owner_columns(cut.whole, settings.data)
+    for column, names in ((device, cut.owners.names), (site, cut.owners.sites)):
+        if column and names[0] in cut.owners.real:  # people's names stay out of the server's files
+            owners.discard(key(column))
     return {key(spec.schema.label), *(key(feature.name) for feature in spec.schema.features), *owners}
 
 

@@ -24,12 +24,18 @@ class _Keeper(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lists: list[list[str]] = []  # one for each `keeping_warnings` that is open
+        self.people: re.Pattern[str] | None = None  # the names that a warning has given as `_people`
 
     def emit(self, record: logging.LogRecord) -> None:
         if logging.getLogger("fedtier").handlers == [self] and not logging.getLogger().handlers and logging.lastResort:
             logging.lastResort.handle(record)  # as Python would, were this handler not there
         if record.levelno == logging.WARNING and not record.name.startswith(_PASSING):
-            text = printable(_FOLDERS.sub("", without_cells(record))[:LONGEST])
+            if names := sorted(getattr(record, "_people", ()), key=len, reverse=True):
+                self.people = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)")
+                for kept in self.lists:
+                    kept[:] = [self.people.sub("…", text) for text in kept]
+            text = _FOLDERS.sub("", without_cells(record))
+            text = printable((self.people.sub("…", text) if self.people else text)[:LONGEST])
             for kept in self.lists[-1:]:
                 kept += [text] * (text not in kept and len(kept) < MOST)
 
@@ -49,6 +55,7 @@ def keeping_warnings() -> Iterator[None]:
         _keeper.lists = [other for other in _keeper.lists if other is not kept]
         if not _keeper.lists:
             logger.removeHandler(_keeper)
+            _keeper.people = None
 
 
 def kept_warnings() -> list[str]:

@@ -40,7 +40,8 @@ def test_a_value_of_fewer_than_five_rows_is_left_out_and_not_quoted(caplog):
         ("c", ["Anna", "Quillon", "Pedro"] * 10),
         ("c", ["ROTH, PETER", "QUILL, CY"] * 10),
         ("c", ["maria_quill", "cy_roth"] * 10),
-        ("c", ["Dr. Quill", "E. Roth", "nobody"] * 10),
+        ("c", ["Anna Quill", "Cy Roth", "Xu Ng"] * 10),
+        ("c", ["Dr. Quill", "J. Roth", "nobody"] * 10),
         ("reviewed_by", ["quill", "roth"] * 10),
         ("Driver name", ["quill", "roth"] * 10),
         ("PatientID", ["p1", "p2"] * 10),
@@ -67,6 +68,19 @@ def test_a_column_of_names_or_notes_is_left_out_unless_it_is_listed(caplog, name
         ("scan", ["MR Brain", "CT Chest"]),
         ("operator", ["Vodafone", "Orange"]),
         ("paid_by", ["card", "cash"]),
+        ("c", ["Charlotte", "Victoria", "Tyler", "Austin"]),
+        ("c", ["Ann Arbor", "Detroit", "Lansing"]),
+        ("c", ["St. Mary", "John Radcliffe Hospital", "Thomas Jefferson University"]),
+        ("c", [f"{place} Clinic" for place in ("Bay", "East", "Hill", "Lake", "Park", "West")]),
+        ("c", ["MIA", "JFK"]),
+        ("c", ["E. Coli", "S. Aureus"]),
+        ("organism", ["K. Pneumoniae", "P. Aeruginosa"]),
+        ("c", ["N. America", "S. America", "Europe"]),
+        ("c", ["Dr Pepper", "Coke", "Sprite"]),
+        ("c", ["jean", "silk", "wool"]),
+        ("home_town", ["Alice Springs", "Albert Lea"]),
+        ("City", ["New York", "Los Angeles", "San Diego", "Las Vegas", "El Paso", "San Jose"]),
+        ("product name", ["Emma", "Oliver", "Mia"]),
         ("wing", ["North Wing", "South Wing", "East Wing"]),
         ("city", ["New York", "Los Angeles", "San Diego", "Boston", "Austin", "Denver"]),
         ("answer", ["Agree", "Neither agree nor disagree", "Do not know"]),
@@ -185,6 +199,11 @@ def test_a_run_that_began_with_every_value_goes_on_with_them_and_says_so(cli, mo
         ("bed", ["ada@example.org", "bo@example.org"], False),
         ("patient", ["40017733", "40020918"], False),
         ("patient", ["P01", "P02"], True),
+        ("subject", ["1600", "1601"], True),
+        ("client", ["north", "south"], True),
+        ("client", ["Cy Roth", "Xu Ng"], False),
+        ("name", ["pump-a", "pump-b"], True),
+        ("place", ["Ann Arbor", "Detroit", "Lansing"], True),
         ("hospital", [f"{place} Clinic" for place in ("Bay", "East", "Hill", "Lake", "Park", "West")], True),
     ],
 )
@@ -216,3 +235,36 @@ def test_no_persons_name_reaches_a_run_or_a_deployment_but_through_names_toml(cl
     }
     assert "Anna Quill" in Path("parts/devices/site-1/device-1.csv").read_text()
     assert load_plan(load_settings(Path("parts/config.toml")), Path("parts")).model.spec.schema.features
+
+
+def test_the_servers_files_keep_a_site_that_names_no_person(cli):
+    write("a.csv", private_table() | {"bed": ["Anna Quill", "Cy Roth", "Peter Ng"] * 200, "wing": [*"aab"] * 200})
+    configure("trial.toml", {"data.source": "a.csv", "data.device": "bed", "data.site": "wing"})
+    succeed(cli, "split", "trial.toml", "--out", "parts", "--share-rows")
+    assert {"bed", "wing"} & {*Path("parts/test.csv").read_text().splitlines()[0].split(",")} == {"wing"}
+    assert load_plan(load_settings(Path("parts/config.toml")), Path("parts")).model.spec.schema.features
+    succeed(cli, "simulate", "parts/config.toml", "--out", "run")
+
+
+def test_windows_of_a_test_file_span_no_two_people_once_their_names_are_gone(cli):
+    for name, start in (("a.csv", 0), ("t.csv", 300)):
+        time = np.arange(start, start + 300).repeat(2)
+        write(name, {"who": ["Anna Quill", "Cy Roth"] * 300, "t": time, "label": np.sin(time / 5) + [0, 9] * 300})
+    data = {"source": "a.csv", "test": "t.csv", "public": 100, "device": "who", "time": "t", "window": 4, "horizon": 1}
+    configure("trial.toml", {f"data.{name}": value for name, value in data.items()})
+    succeed(cli, "split", "trial.toml", "--out", "parts", "--share-rows")
+    trial, deployed = (load_plan(load_settings(Path(c)), Path(c).parent) for c in ("trial.toml", "parts/config.toml"))
+    assert len(deployed.test) == len(trial.test)
+    files = [file.read_text() for file in Path("parts/test").iterdir()]
+    assert [(text.count("\n"), "Quill" in text) for text in files] == [(301, False)] * 2
+
+
+def test_a_warning_takes_no_file_that_is_named_after_a_person_into_the_run(cli):
+    Path("beds").mkdir()
+    for name in ("Anna Quill", "Cy Roth", "Peter Ng"):
+        write(f"beds/{name}.csv", {"x": range(60), "label": [""] + ["a", "b"] * 29 + ["a"]})
+    write("beds/Xu Li.csv", {"other": range(60)})
+    train(cli, {"data.source": "beds"})
+    told = b"".join(file.read_bytes() for file in Path("run").iterdir())
+    assert b"stays out" in told and b"without a label" in told
+    assert not [name for name in (b"Anna Quill", b"Cy Roth", b"Xu Li") if name in told]
