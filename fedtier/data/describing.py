@@ -29,12 +29,12 @@ from fedtier.data.schema.levels import levels_of
 from fedtier.data.schema.notation import STYLES
 from fedtier.data.schema.outliers import IN_INPUTS, IN_LABELS, outliers
 from fedtier.data.schema.personal import why_personal
-from fedtier.data.splits.chronology import with_time
+from fedtier.data.splits.chronology import time_column, timed_rows, with_time
 from fedtier.data.splits.subjects import group_numbers, with_group
 from fedtier.data.stacking import take
 from fedtier.data.streaming import Stream
 from fedtier.data.table import Column, Floats, Table, key
-from fedtier.data.timing import check_span, pace_of
+from fedtier.data.timing import as_known, check_span, pace_of
 from fedtier.data.unlabelled import blinded
 
 LONGEST_LEVEL = LONGEST_TEXT - len(LEVEL)
@@ -50,6 +50,13 @@ def describe_files(
 
     `lengths` is filled with the rows of each table, by its path.
     """
+    return _describe_files(source, settings, known, lengths, as_known(settings, known).time)
+
+
+def _describe_files(
+    source: str, settings: Data, known: TaskSpec | None, lengths: dict[str, int] | None, time: str | None
+) -> Description:
+    """Rows that lack a value in the column `time` are left out, as they are in training."""
     reading = reading_of(settings, known, growing=True)
     stream = Stream(source, reading, known=bool(known))
 
@@ -57,7 +64,7 @@ def describe_files(
         piece = blinded(piece, named)
         if not known:
             _check_label(piece, settings)
-        return fitting([piece], known) if known else piece
+        return timed_rows(fitting([piece], known) if known else piece, time)
 
     named = settings.model_copy(update={"label": known.schema.label}) if known else settings
     found = stream.fold(lambda pieces: excerpts_of(map(checked, pieces), named))
@@ -70,7 +77,10 @@ def describe_files(
     if settings.group and key(settings.group) not in table.columns:
         raise UnfitError(f"its rows lack the column {settings.group!r} of data.group. Add it.")
     if not (description := _describe_known(found, settings, known) if known else _describe(found, settings)).devices:
-        raise no_usable_rows(f"--data {source}", known, anomalies=settings.finds_anomalies)
+        raise no_usable_rows(f"--data {source}", known, anomalies=settings.finds_anomalies, time=time or "")
+    likely = time_column(table, settings) if time is None and not known else None
+    if likely and not likely.present.all() and (time := with_time(settings, found.latest).time):
+        return _describe_files(source, settings, known, lengths, time)
     return description
 
 

@@ -57,6 +57,10 @@ class Encoded:
             windows, ends = zip(*parts or [self._windows(rows, training)], strict=True)
             return joined_windows(windows), np.concatenate(ends)
         rows = rows[self.usable[rows]]
+        if self.time is not None and training:  # nothing shows that a row without a time lies before the test rows
+            absent = np.isnan(self.time[rows])
+            _warn_of_absent_times(self.table, rows[absent])
+            rows = rows[~absent]
         if self.time is not None and len(rows):
             x, y = self.rows.x[rows].reshape(len(rows), -1), self.rows.y[rows]
             rows = rows[in_order(np.nan_to_num(self.time[rows], nan=-1e300), x, y)]
@@ -86,9 +90,13 @@ def tame_past(values: Values, y: np.ndarray, clipped: np.ndarray, spec: TaskSpec
     values[wild, -1] = clipped[wild] * (spec.scale / spec.schema.features[-1].scale)
 
 
+def _warn_of_absent_times(table: Table, rows: Indices) -> None:
+    if len(rows):
+        log.warning("skipped %d rows without a time, the first at %s", len(rows), table.place(int(rows.min())))
+
+
 def _warn_of_times(table: Table, time: Floats, devices: Indices) -> None:
-    if (absent := np.isnan(time)).any():
-        log.warning("skipped %d rows without a time, the first at %s", absent.sum(), table.place(int(absent.argmax())))
+    _warn_of_absent_times(table, np.flatnonzero(absent := np.isnan(time)))
     moments = sum(len(np.unique(time[own])) for own in groups(devices, 1))
     if 1.5 * moments < (~absent).sum():
         log.warning(

@@ -231,7 +231,7 @@ def _in_time(source: _Source) -> Indices:
         return np.flatnonzero(labelled)
     rows = ordered(whole, data, source.owners.of_rows)
     rows = rows if data.has_windows else rows[labelled[rows]]
-    if data.time and (absent := np.isnan(times_of(whole, data.time)[rows])).any() and data.split != "rows":
+    if data.time and (absent := np.isnan(times_of(whole, data.time)[rows])).any():
         if not data.has_windows:  # under windows, the encoder warns of them
             log.warning("skipped %d rows without a time, such as %s", absent.sum(), whole.place(int(rows[absent][0])))
         rows = rows[~absent]

@@ -189,11 +189,13 @@ def rows_to_score(file: str, spec: TaskSpec) -> ArrayRows:
     return rows
 
 
-def no_usable_rows(place: str, spec: TaskSpec | None, *, anomalies: bool = False) -> InputError:
+def no_usable_rows(place: str, spec: TaskSpec | None, *, anomalies: bool = False, time: str = "") -> InputError:
     if anomalies or (spec and spec.anomaly):  # these need no label
         return InputError(f"{place} has no rows that can be used. Check the file.")
     later = " at data.horizon after it" if spec and spec.schema.past else ""
     column = f"column {spec.schema.label!r}" if spec else "the label column"
+    if time := time or (spec.schema.timing.column if spec and spec.schema.timing else ""):
+        column += f", and that column {time!r} has times"
     return InputError(f"{place}: no row has a label that the model knows{later}. Check {column}.")
 
 

@@ -72,6 +72,28 @@ def test_a_shuffled_rotated_and_compressed_log_is_described_and_stored_alike(tmp
     assert same(everything(load(log, setup, tmp_path)), load(tmp_path / "logs", setup, tmp_path / "logs"))
 
 
+@pytest.mark.parametrize("task", ["amounts in time", "anomalies", "windows", "forecast"])
+@pytest.mark.parametrize("count", [800, 4000])
+def test_rows_without_a_time_are_neither_described_nor_trained_on(tmp_path, caplog, task, count):
+    rows, timeless = lines(count), ["," + row.partition(",")[2] for row in lines(30, seed=1)]
+    setup = setup_for(clean := write_log(tmp_path / "clean" / "log.csv", rows), task)
+    log = write_log(tmp_path / "log.csv", rows + timeless)
+    data, spec, expected = setup.settings.data, setup.model.spec, load(clean, setup, clean.parent)
+    for told, known in [(data, None), (data, spec), (data.model_copy(update={"time": None}), None)]:
+        assert describe_files(str(log), told, known) == describe_files(str(clean), told, known)
+    assert same(load(log, setup, tmp_path), expected)
+    assert caplog.text.count("skipped 30 rows without a time") == 1
+    assert same(as_tensors(file_examples(str(log), spec, growing=True)), expected)
+
+
+def test_a_log_whose_times_are_all_missing_is_refused_with_that_cause(tmp_path):
+    setup = setup_for(write_log(tmp_path / "clean.csv", lines(50)), "amounts in time")
+    log = write_log(tmp_path / "log.csv", ["," + row.partition(",")[2] for row in lines(50)])
+    for reading in (lambda: load(log, setup, tmp_path), lambda: describe_files(str(log), setup.settings.data)):
+        with pytest.raises(InputError, match="column 'time' has times"):
+            reading()
+
+
 def test_a_large_log_is_described_with_its_true_counts_and_its_rare_class(tmp_path):
     log = write_log(tmp_path / "log.csv", rows := lines(8000))
     data = Data(label="state", group="")

@@ -35,7 +35,6 @@ from fedtier.data.windows import values_of
 
 log = logging.getLogger(__name__)
 MERGED = 1 << 18  # numbers that are taken in at a time
-NO_TIME = -1e300  # which puts a single row first
 _Blocks = list[tuple[tuple[float, float], Span]]  # with the device and the time of each one's first row
 
 
@@ -125,12 +124,11 @@ def _sorted(scratch: Path, spec: TaskSpec, group: str, pieces: Iterable[Table]) 
                 rows[DEVICE] = np.nan_to_num(_identities(piece, piece.columns.keys() & owners))
             if group in piece.columns:  # a row with no value is a group by itself
                 rows[GROUP] = np.where(np.isnan(found := _identities(piece, [group])), -1 - numbers, found)
-            lacking = {"label that the model knows": ~usable, "time": np.isnan(rows[TIME]) & schema.has_windows}
+            lacking = {"label that the model knows": ~usable, "time": np.isnan(rows[TIME])}
             for what in (what for what, mask in lacking.items() if mask.any()):
                 count, place = skipped.get(what) or (0, piece.place(int(lacking[what].argmax())))
                 skipped[what] = count + int(lacking[what].sum()), place
-            kept = np.flatnonzero(~lacking["time"] if schema.has_windows else usable)
-            rows[TIME, np.isnan(rows[TIME])] = NO_TIME
+            kept = np.flatnonzero(~lacking["time"] & (usable | schema.has_windows))
             kept = kept[np.lexsort((rows[TIME, kept], rows[DEVICE, kept]))]
             for at in range(0, len(kept), BLOCK_ROWS):
                 block = rows[:, kept[at : at + BLOCK_ROWS]]

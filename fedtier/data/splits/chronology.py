@@ -20,7 +20,7 @@ from fedtier.data.splits import serial
 from fedtier.data.splits.cutting import MOST_PUBLIC, TEST_SHARE, cut_off, public_rows
 from fedtier.data.splits.partition import DEVICES, device_name
 from fedtier.data.splits.subjects import group_numbers
-from fedtier.data.stacking import groups
+from fedtier.data.stacking import groups, take
 from fedtier.data.table import Column, Table, key
 from fedtier.data.timing import EPOCH
 
@@ -44,6 +44,12 @@ def time_column(table: Table, data: Data) -> Column | None:
         if likely and name not in taken and np.isnan(column.numbers).mean() < 0.05:
             found.append(((column.time == "date", named, len(np.unique(column.numbers)), name), column))
     return max(found, key=lambda pair: pair[0])[1] if found and table.tensor is None else None
+
+
+def timed_rows(table: Table, name: str | None) -> Table:
+    """Leave out the rows that have no time, if the table has the column of that `name`."""
+    column = table.columns.get(key(name or ""))
+    return take(table, np.flatnonzero(column.present)) if name and column and not column.present.all() else table
 
 
 def ordered(table: Table, data: Data, owners: np.ndarray) -> Indices:
