@@ -1,6 +1,7 @@
 """Logs in time, from the files to a trial and a trained model."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,10 @@ import safetensors.torch
 import torch
 
 from fedtier.client.holdout import divided
+from fedtier.common.aggregation.evidence import evaluator_for
+from fedtier.common.aggregation.scoring import validation_set
+from fedtier.common.aggregation.votes import crowds
+from fedtier.common.compression.update import Update
 from fedtier.common.config.loading import load_settings
 from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import build
@@ -83,6 +88,24 @@ def test_a_wave_is_forecast_far_better_than_by_persistence_and_a_random_walk_is_
     assert "predicting the last known value" in (tmp_path / "False" / "report.html").read_text()
 
 
+def test_forecasters_that_are_merely_similar_keep_their_votes_and_copies_do_not(told):
+    trial = trial_of(told(lines(), FORECAST))
+    model = Model(build(load_settings(None, {}).model, trial.spec, 0, None), trial.spec)
+    validation = validation_set(model, model.initial, trial.test, torch.ones(len(trial.test)))
+    # Updates of the linear path alone, whose changes of the outputs are at right angles and of one length.
+    weights = next(slot.span for slot in model.layout.parameters if slot.names[0] == "linear.weight")
+    inputs = model.module.changes(trial.test.x)
+    _, lengths, axes = torch.linalg.svd(inputs - inputs.mean(0), full_matrices=False)
+
+    def alike(cosine):
+        values = torch.zeros(2, model.layout.size)
+        values[:, weights] = torch.tensor([[1, 0], [cosine, (1 - cosine**2) ** 0.5]]) / lengths[1:3] @ axes[1:3]
+        found = evaluator_for(validation).examine([Update(row, None, model.initial.buffers) for row in values])
+        return crowds([replace(one, agreement=0.0) for one in found], torch.eye(2))
+
+    assert (alike(0.95), alike(0.99)) == ([1, 1], [2, 2])
+
+
 LINEAR = """
 import math
 from torch import nn
@@ -147,6 +170,14 @@ def test_test_rows_do_not_shape_the_schema(told, public):
 def test_a_newest_first_file_is_tested_on_its_latest_rows(told, more):
     trial = trial_of(told([f"d,{START + 3600 * hour},{hour % 7},{hour}.5" for hour in range(500)][::-1], more))
     assert (trial.test.y * trial.spec.scale + trial.spec.centre).tolist() == pytest.approx(np.arange(400, 500) + 0.5)
+
+
+@pytest.mark.parametrize("split", ["time", "last", "rows"])
+def test_rows_without_a_time_are_skipped_under_every_split(told, caplog, split):
+    more = {"data.time": "when", "data.split": split}
+    clean, untidy = (trial_of(told(lines() + added, more)) for added in ([], ["d0,,0.5,1.5"] * 9))
+    assert torch.equal(clean.test.x, untidy.test.x) and torch.equal(clean.devices["d0"].x, untidy.devices["d0"].x)
+    assert caplog.text.count("skipped 9 rows without a time") == 1
 
 
 def test_unrelated_rows_with_a_date_are_still_split_at_random(told):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ SMALL_LOSS = 0.05  # of the loss of guessing: the least loss that a rise is meas
 TEMPERINGS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
 PROBED_SHARE = 0.5  # of an update, by which the model is moved each way under a user's task
 MOST_OUTPUTS = 1 << 20  # examined at once
+# Honest devices change a forecast's one output in much the same way, and would be taken for colluders. With directions
+# of this length, two updates need a cosine of 0.98 to reach the product of 0.9 at which they count as alike.
+FORECAST_DIRECTION = 0.96
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Evidence:
     effect: float  # root mean square change of the outputs or, under a user's task, relative change of the losses
     agreement: float  # with the direction in which the held loss falls, in standard errors
     harm: float  # rise of the held loss, less its standard error, as a share of that loss: at 1 it doubles
-    direction: Tensor  # of that change, with length 1
+    direction: Tensor  # of that change, with length 1 or `FORECAST_DIRECTION`
 
 
 class UpdateEvaluator(ABC):
@@ -129,4 +132,7 @@ class ByOutputs(UpdateEvaluator):
             change -= (change @ self._shares).unsqueeze(2)
         gains, rises = (self._downhill * change).sum(1), task.losses(self._level + change, y) - self._losses
         gains = gains * weights + self._savings(updates)
-        return _evidence(updates, effects, change, gains, rises * weights, self._loss)
+        found = _evidence(updates, effects, change, gains, rises * weights, self._loss)
+        if task.spec.schema.past and not task.spec.classes:
+            return [replace(one, direction=FORECAST_DIRECTION * one.direction) for one in found]
+        return found
