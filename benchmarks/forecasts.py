@@ -29,6 +29,23 @@ from fedtier.server.results import Summary
 from fedtier.simulation.run import Simulation, load, run_locally
 
 Case = tuple[str, dict[str, object]]  # a name, and what `init` is told
+SOON = {"window": "2h", "horizon": "30min"}
+NAB = {
+    "servers": ("realAWSCloudwatch/ec2_cpu*", SOON),
+    "traffic": ("realTraffic/speed*", SOON),
+    "taxis": ("realKnownCause/nyc_taxi.csv", {"horizon": "2h"}),
+    "machine-heat": ("realKnownCause/machine_temp*", SOON),
+    # No default was chosen on the logs below, so they check the defaults.
+    "tweets": ("realTweets", SOON),
+    "occupancy": ("realTraffic/occupancy*", SOON),
+    "travel-times": ("realTraffic/TravelTime*", SOON),
+    "databases": ("realAWSCloudwatch/rds_cpu*", SOON),
+    "adverts": ("realAdExchange/*cpm*", {"horizon": "3h"}),
+    "office": ("realKnownCause/ambient*", {"horizon": "6h"}),
+    "clicks": ("realAdExchange/*cpc*", {"horizon": "3h"}),
+    "requests": ("realAWSCloudwatch/elb*", SOON),
+    "latency": ("realKnownCause/ec2_request*", SOON),
+}
 
 
 def _drifting(rng: np.random.Generator, shape: tuple[int, int], memory: float) -> np.ndarray:
@@ -76,11 +93,8 @@ def made_up(folder: Path) -> Iterator[Case]:
 def real(ett: str | None, nab: str | None) -> Iterator[Case]:
     for window, horizon in (("24h", "1h"), ("48h", "6h"), ("96h", "24h")) if ett else ():
         yield f"transformers-{horizon}", {"source": ett, "label": "OT", "window": window, "horizon": horizon}
-    logs = {"servers": "realAWSCloudwatch/ec2_cpu*", "tweets": "realTweets", "traffic": "realTraffic/speed*"}
-    for name, files in logs.items() if nab else ():
-        yield name, {"source": f"{nab}/{files}", "label": "value", "window": "2h", "horizon": "30min"}
-    if nab:
-        yield "taxis", {"source": f"{nab}/realKnownCause/nyc_taxi.csv", "label": "value", "horizon": "2h"}
+    for name, (files, times) in NAB.items() if nab else ():
+        yield name, {"source": f"{nab}/{files}", "label": "value", **times}
 
 
 def run(told: dict[str, object], overrides: Sequence[str]) -> tuple[Simulation, Summary]:

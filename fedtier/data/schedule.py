@@ -28,6 +28,7 @@ ANOMALY_DECAY = 5.0  # with as many inputs as rows
 UNWHITENED_RATE = 0.02  # a window's steps are much alike, and without public rows nothing evens that out
 LAGS = 24
 FOLDS = 5
+NOISY = 2  # the steps of the horizon times the share of noise, above which whitening is off
 USUAL_NOISE = 0.3
 FORECAST_VISIT = 4.0  # the rate times the steps of a visit, at most
 
@@ -36,7 +37,7 @@ def _overlap(spec: TaskSpec) -> float:
     """How many forecasts in a row are surprised by the same event, and so count as one."""
     timing = spec.schema.timing
     assert timing
-    return max(1.0, timing.horizon / (timing.step if timing.horizon_timed else 1))
+    return max(1.0, timing.steps_ahead)
 
 
 def _unexplained(spec: TaskSpec, public: Rows) -> float:
@@ -122,7 +123,7 @@ def without_whitening_of_noise(settings: Settings, trial: Trial) -> Settings:
     spec = trial.spec
     if not spec.schema.past or spec.classes or spec.unlabelled_public or not follows_data(settings, spec):
         return settings
-    noisy = _overlap(spec) * _unexplained(spec, trial.pools.shared) > 1
+    noisy = _overlap(spec) * _unexplained(spec, trial.pools.shared) > NOISY
     return settings.with_values({"client.whiten": False}) if noisy else settings
 
 

@@ -125,7 +125,7 @@ def timing_of(data: Data, pace: Pace) -> Timing | None:
 def reach(timing: Timing) -> int:
     """About how many rows lie between a window's beginning and its label."""
     back = timing.lags[0] / timing.step if timing.timed else timing.lags[0]
-    return math.ceil(back + (timing.horizon / timing.step if timing.horizon_timed else timing.horizon))
+    return math.ceil(back + timing.steps_ahead)
 
 
 def with_timing(spec: TaskSpec, data: Data, pace: Pace) -> TaskSpec:

@@ -61,6 +61,10 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     gap: float = 1.0  # seconds between two rows, above which no window spans both
     cycles: tuple[float, ...] = ()  # periods in seconds
 
+    @property
+    def steps_ahead(self) -> float:
+        return self.horizon / self.step if self.horizon_timed else self.horizon
+
 
 class Schema(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     label: str = "label"
