@@ -1,8 +1,10 @@
-"""A bound on SGD's steps for an amount that is learnt from windows (Polyak's step size; Loizou et al. 2021).
+"""A bound on SGD's steps where no one rate is safe (Polyak's step size; Loizou et al. 2021).
 
-SGD on a squared error diverges at a rate above 2/λ, where λ is the loss's largest curvature. That grows with the steps
-and the columns of a window, which are much alike, and it differs between devices, so no one rate is safe. A step that
-overshoots gives itself away: its slope promises to take more off the loss than there is.
+SGD diverges at a rate above 2/λ, where λ is the loss's largest curvature. For an amount that is learnt from windows, λ
+grows with the steps and the columns of a window, which are much alike, and it differs between devices. Whitening
+lengthens a classifier's steps in the directions in which a layer's inputs were faint at the start, and λ soars when
+training moves the inputs there. A step that overshoots gives itself away: its slope promises to take more off the loss
+than there is.
 """
 
 from fedtier.common.runtime.arrays import Array, namespace
@@ -11,7 +13,8 @@ from fedtier.common.training.job import Job
 
 def is_bounded(job: Job) -> bool:
     spec = job.model.spec
-    return job.optimizer == "sgd" and job.model.supervised is not None and spec.schema.has_windows and not spec.classes
+    unsafe = bool(job.whitening) if spec.classes else spec.schema.has_windows
+    return job.optimizer == "sgd" and job.model.supervised is not None and unsafe
 
 
 def allowed_share(loss: Array, promised: Array) -> Array:

@@ -111,3 +111,17 @@ def test_default_whitens_what_it_can_of_an_awkward_model(tmp_path):
     )
     assert whitened.metrics["loss"] < 0.3
     assert not torch.allclose(whitened.state_dict()["wide.weight"], plain.state_dict()["wide.weight"])
+
+
+@pytest.mark.parametrize("trainer", [train_one, lambda job: train([job])[0]], ids=["reference", "batched"])
+def test_a_whitened_step_promises_no_more_than_the_loss_on_inputs_that_were_faint_at_the_start(trainer):
+    with Stream(0):
+        model = Model(mlp((60,), 3, (70,)), TaskSpec((60,), CLASSES))
+    usual, moved = Examples(torch.full((40, 60), 5.0), torch.arange(40) % 3), correlated(32, 60)
+    whitening = whitening_for(model, model.initial, usual)
+    job = Job(model, model.initial, moved, [np.arange(32)], 0.5, whitening=whitening)
+    loss = nn.functional.cross_entropy(model.module(moved.x), moved.y)
+    gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, model.module.parameters())])
+    step = trainer(job).weights.parameters - model.initial.parameters
+    assert float(-gradient @ step) == pytest.approx(loss.item(), rel=1e-3)
+    assert trainer(dataclasses.replace(job, batches=job.batches * 20)).metrics["train_loss"] < loss
