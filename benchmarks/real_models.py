@@ -2,17 +2,16 @@
 
 The loop keeps the rows, the weights and the mean on the processor, and writes nothing. All train the same number of
 batches on IID devices, flat, and score the same test rows after every round. The first round, which includes starting
-up, is left out, and the median of the others is printed with the last accuracy. A GPU is used if there is one.
+up, is left out, and the mean of the others is printed with the last accuracy. A median would hide the rounds in which
+`default` trains its reference update. A GPU is used if there is one.
 """
 
 import argparse
 import copy
-import itertools
 import logging
 import math
 import tempfile
 import time
-from statistics import median
 
 import torch
 from torch import nn
@@ -101,7 +100,7 @@ def main() -> None:
         work, cells = MODELS[name](arguments.devices * arguments.rows, arguments.test, arguments.public), []
         for runner in arguments.runners:
             ends, accuracy = loop(work, arguments) if runner == "loop" else ours(work, runner, arguments)
-            cells.append(f"{median(b - a for a, b in itertools.pairwise(ends[1:])):.3f} ({100 * accuracy:.1f})")
+            cells.append(f"{(ends[-1] - ends[1]) / (len(ends) - 2):.3f} ({100 * accuracy:.1f})")
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 

@@ -41,8 +41,11 @@ class SelfValidation:
     """The first sample, and the model received. Simulated devices that were sent the same share one."""
 
     sample: ValidationSet
-    quality: float
     setup: RunSetup
+
+    @functools.cached_property
+    def quality(self) -> float:
+        return self.sample.qualities([self.sample.unchanged()])[0]
 
     @functools.cached_property
     def whitening(self) -> Whitening:
@@ -132,9 +135,9 @@ def _gap(model: AbstractModel, rows: RowsOf[Array], others: RowsOf[Array]) -> fl
 def _self_validation(setup: RunSetup, weights: Weights, server_round: int) -> SelfValidation:
     rows = first_sample(setup.shared, setup.settings, server_round)
     if not len(rows):
-        return SelfValidation(ValidationSet(setup.model, weights, rows), 0.0, setup)
+        return SelfValidation(ValidationSet(setup.model, weights, rows), setup)
     sample = validation_set(setup.model, weights, rows, public_weights(setup.model.spec, rows, setup.settings))
-    return SelfValidation(sample, sample.qualities([sample.unchanged()])[0], setup)
+    return SelfValidation(sample, setup)
 
 
 def self_validation_for(instruction: TrainInstruction) -> SelfValidation:
@@ -188,7 +191,7 @@ def job_for(
 
 def validate(validation: SelfValidation, updates: Sequence[Update], tolerance: float) -> list[bool]:
     """Skewed rows always cost something on a balanced sample, hence the tolerance."""
-    if not len(validation.sample.rows):
+    if not len(validation.sample.rows) or not validation.setup.settings.devices_validate:
         return [True] * len(updates)
     return [quality >= validation.quality - tolerance for quality in validation.sample.qualities(updates)]
 

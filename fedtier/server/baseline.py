@@ -1,10 +1,10 @@
 """The baseline that the fleet has to beat: a model trained on the public rows alone."""
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.config.settings import DEFAULT_STEPS
 from fedtier.common.model.alarms import alarm_share
 from fedtier.common.task.examples import Rows, joined
 from fedtier.common.training.baselines import batch_alone, steps_alone, trained_alone
+from fedtier.server.effort import rows_per_request
 from fedtier.server.plan import Plan
 
 CHEAP_BASELINE = 2e10  # rows trained on × parameters: a few seconds
@@ -27,5 +27,5 @@ def _baseline_wanted(plan: Plan, rows: Rows) -> bool:
         return settings.server.baseline
     alone = steps_alone(model, rows, settings) * batch_alone(model, settings)
     visits = settings.device_rounds * max(1, round(settings.topology.fraction * (settings.topology.devices or 1)))
-    each = (client.epochs or 0) * plan.device_rows or (client.steps or DEFAULT_STEPS) * client.batch
+    each = rows_per_request(client, plan.device_rows)
     return alone * model.layout.total <= CHEAP_BASELINE or alone <= BASELINE_SHARE * visits * each

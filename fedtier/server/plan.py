@@ -28,6 +28,7 @@ from fedtier.data.schedule import suited, suited_to_optimizer, without_whitening
 from fedtier.data.trial import Trial
 from fedtier.link.flower.groups import check_groups
 from fedtier.link.flower.stock import stock_step
+from fedtier.server.effort import in_proportion
 from fedtier.server.odd_inputs import sample_of
 from fedtier.server.origin import Origin
 from fedtier.server.private import for_privacy
@@ -99,6 +100,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         raise InputError(f"{', '.join(users)} need 4 labelled public rows or more. Give those, or set data.public = 0.")
     if public_users(settings) or spec.schema.has_windows or (settings.client.whiten and not labelled):
         pools = Pools(*(portable(part, spec) for part in pools.parts))
+    settings = in_proportion(settings, model, pools.server_held, trial.census.mean_rows)
     settings, start = for_privacy(settings, model, pools, warm=not origin.start)
     rows = {"public rows": trial.pools.parts, "test rows": [trial.test], "devices' rows": [*trial.devices.values()]}
     rows |= {DEVICE_TESTS: [*trial.device_tests.values()]} if trial.device_tests else {}

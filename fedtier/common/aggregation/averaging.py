@@ -95,9 +95,8 @@ class FineTune(Step):
             return StepResult(state, updates)
         job = round.job_on(self.rows, state.weights, self.steps, "fine-tune")
         (trained,) = train([replace(job, lr=round.settings.edge.lr or job.lr, momentum=0.0)])
-        weights = (
-            best_of(round.validation, [state.weights, trained.weights]) if self.checked and updates else trained.weights
-        )
+        checked = self.checked and updates
+        weights = best_of(round.quick, [state.weights, trained.weights]) if checked else trained.weights
         return StepResult(replace(state, weights=weights), updates)
 
 
@@ -132,7 +131,7 @@ class Momentum(Step):
             return StepResult(state, updates)
         start = replace(state, weights=round.start.weights)
         after = with_momentum(start, state.weights, self.momentum, self.nesterov)
-        if self.restart and state.velocity is not None and overshoots(round.validation, after.weights, state.weights):
+        if self.restart and state.velocity is not None and overshoots(round.quick, after.weights, state.weights):
             after = with_momentum(replace(start, velocity=None), state.weights, self.momentum, self.nesterov)
         return StepResult(after, updates)
 
@@ -180,5 +179,5 @@ class KeepBest(Step):
         if round.model.spec.classes or round.id.server == 1:
             return StepResult(state, updates)
         latest, earlier = state.average or state.weights, state.chosen or round.start.average or round.start.weights
-        best = best_of(round.validation, [latest, earlier])
+        best = best_of(round.quick, [latest, earlier])
         return StepResult(replace(state, chosen=None if best is latest else best), updates)

@@ -1,7 +1,7 @@
 """Screening decides which updates to accept: on the held rows or, where there are none, by the majority."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +24,8 @@ DOUBT = 0.5  # in standard errors: what an ordinary update gains on its agreemen
 MOST_YIELD = 1.5  # above which a sender loses trust, as with colluders who push in one direction
 SCALE_ROUNDS = 8  # after which a new reference update is due in any case
 MOST_REFERENCE_STEPS = 200
+CREDIT = 0.2  # standard errors of disagreement on the quick sample that each point of reputation excuses
+CLEAR = 1.0  # standard errors of agreement there that excuse a large effect
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Screen(Step):
             reputations.note_failure(name)
         if each := {name: one.update for name, one in updates.items()}:
             if len(round.held):
-                passed = screen(_evaluator(round, reputations), each, reputations, self.weighed)
+                passed = screen(_evaluator(round, reputations), each, reputations, self.weighed, _closer(round))
             else:
                 passed = screen_by_majority(round.model, round.start.weights, each, reputations)
         kept = {
@@ -50,17 +52,27 @@ class Screen(Step):
 
 def _evaluator(round: Round, reputations: Reputations) -> UpdateEvaluator:
     """Make the round's evaluator, and bring the scale in `reputations` up to date."""
-    client = round.settings.client
-    evaluator = evaluator_for(round.validation, (client.decay or 0.0) if client.optimizer == "sgd" else 0.0)
+    evaluator = evaluator_for(round.quick, _decay(round))
     if due(reputations.scale, round.id.server):
         reputations.rescale(scale_of(evaluator, reference_update(round, round.validation.rows), round.id.server))
     return evaluator
 
 
+def _closer(round: Round) -> Callable[[], UpdateEvaluator] | None:
+    """Making an evaluator takes a pass over its rows, so this one is made only in a round that has doubts."""
+    return None if round.quick is round.validation else lambda: evaluator_for(round.validation, _decay(round))
+
+
+def _decay(round: Round) -> float:
+    client = round.settings.client
+    return (client.decay or 0.0) if client.optimizer == "sgd" else 0.0
+
+
 def reference_update(round: Round, rows: Rows) -> Update:
     """What a device would send if these were its rows."""
     client, base = round.settings.client, round.start.weights
-    job = round.job_on(rows, base, min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS), "reference")
+    steps = round.settings.server.reference_steps or min(client.steps or DEFAULT_STEPS, MOST_REFERENCE_STEPS)
+    job = round.job_on(rows, base, steps, "reference")
     job = replace(job, whitening=whitening_under(client, round.model, base, rows))
     return difference(train([job])[0].weights, base)
 
@@ -102,6 +114,21 @@ def evidence_of(found: Evidence, reference: Scale, reputation: float) -> float:
     return agreement if noisy else agreement + DOUBT
 
 
+def in_doubt(found: Evidence, reference: Scale, reputation: float, wary: bool) -> bool:
+    """Whether more rows might count against this update. A few show its effect well, but hardly its agreement.
+
+    A parent is `wary` while it rejects any sender, since others of that kind may have passed by chance.
+    """
+    large = found.effect > LATITUDE * reference.effect and found.agreement < CLEAR
+    return large or found.harm > 1 or found.agreement + CREDIT * reputation < (DOUBT if wary else -DOUBT)
+
+
+def _doubted(examined: Mapping[str, Evidence], reputations: Reputations) -> list[str]:
+    known = reputations.reputation
+    wary = not all(map(in_good_standing, known.values()))
+    return [name for name, found in examined.items() if in_doubt(found, reputations.scale, known.get(name, 0.0), wary)]
+
+
 def due(scale: Scale, server_round: int) -> bool:
     """Whether to train a new reference update: when the rounds have doubled, as the scale settles with the model."""
     stale = not scale.round <= server_round < scale.round + min(scale.round, SCALE_ROUNDS)
@@ -116,9 +143,16 @@ def scale_of(evaluator: UpdateEvaluator, reference: Update, server_round: int) -
 
 
 def screen(
-    evaluator: UpdateEvaluator, updates: Mapping[str, Update], reputations: Reputations, weighed: bool = True
+    evaluator: UpdateEvaluator,
+    updates: Mapping[str, Update],
+    reputations: Reputations,
+    weighed: bool = True,
+    closer: Callable[[], UpdateEvaluator] | None = None,
 ) -> Screened:
-    """`reputations` gives the scale, and is brought up to date. An update is judged as it would be used: clipped."""
+    """`reputations` gives the scale, and is brought up to date. An update is judged as it would be used: clipped.
+
+    `closer` gives an evaluator with more rows, which has the last word on the agreement and harm of doubtful updates.
+    """
     scale = reputations.scale
     lengths = {name: float(torch.linalg.vector_norm(update.values)) for name, update in updates.items()}
     # With no reference to go by yet, the most modest update stands in for it.
@@ -126,8 +160,12 @@ def screen(
     clips = {name: longest / length if longest < length < math.inf else 1.0 for name, length in lengths.items()}
     model, base = evaluator.validation.model, evaluator.validation.base
     updates = {n: with_bounded_buffers(u, model, base, scale.buffers).scaled(clips[n]) for n, u in updates.items()}
+    examined = dict(zip(updates, evaluator.examine(list(updates.values())), strict=True))
+    if closer and (doubted := _doubted(examined, reputations)):
+        for name, again in zip(doubted, closer().examine([updates[name] for name in doubted]), strict=True):
+            examined[name] = replace(examined[name], agreement=again.agreement, harm=again.harm)
     passed, reasons = {}, {}
-    for name, found in zip(updates, evaluator.examine(list(updates.values())), strict=True):
+    for name, found in examined.items():
         reputation = reputations.add(name, evidence_of(found, scale, reputations.reputation.get(name, 0.0)))
         if reason := fault(found, scale, reputation):
             reasons[name] = reason

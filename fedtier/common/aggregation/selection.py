@@ -33,7 +33,7 @@ class Select(Step):
         each, shares = {n: one.update for n, one in updates.items()}, {n: one.share for n, one in updates.items()}
         if self.keep == "harmless":
             together = mean(state.weights, list(each.values()), list(shares.values()))
-            after, before = round.validation.losses([together, round.validation.unchanged()])
+            after, before = round.quick.losses([together, round.quick.unchanged()])
             if after.isfinite().all() and not clearly_worse(after - MARGIN * before.mean().abs(), before):
                 return StepResult(state, updates)
         losses = candidate_losses(each, round.validation.losses)

@@ -18,7 +18,7 @@ from fedtier.common.protocol.messages import RoundId
 from fedtier.common.runtime.seeds import derive, generator
 from fedtier.common.storage.store import Store
 from fedtier.common.task.examples import Rows
-from fedtier.common.task.sampling import batches_by_steps, public_weights, second_sample
+from fedtier.common.task.sampling import batches_by_steps, public_weights, sampled, second_sample
 from fedtier.common.training.job import Job, job_under
 
 
@@ -63,10 +63,20 @@ class Round:
     @functools.cached_property
     def validation(self) -> ValidationSet:
         """The round's sample of the held rows, with the weights that the updates apply to."""
-        rows = second_sample(self.held, self.settings, self.id.server)
-        return validation_set(
-            self.model, self.start.weights, rows, public_weights(self.model.spec, rows, self.settings)
-        )
+        return self._scoring_on(second_sample(self.held, self.settings, self.id.server))
+
+    @functools.cached_property
+    def quick(self) -> ValidationSet:
+        """A smaller sample, for checks that are made in every round. Without `server.quick_sample` it is the same."""
+        size = self.settings.server.quick_sample
+        if size == "auto" or not 0 < size < len(self.validation.rows):
+            return self.validation
+        rng = generator(self.settings.seed, "quick sample", *self.id)
+        return self._scoring_on(sampled(self.held, size, self.settings, rng))
+
+    def _scoring_on(self, rows: Rows) -> ValidationSet:
+        weights = public_weights(self.model.spec, rows, self.settings)
+        return validation_set(self.model, self.start.weights, rows, weights)
 
     def job_on(self, public: Rows, weights: Weights, steps: int, purpose: str) -> Job:
         """The aggregator's own training, by the devices' rule."""

@@ -26,6 +26,7 @@ _DEFAULT: Layer = {
     "server.averaging": True,
     "server.best": True,
     "server.unlearn": True,
+    "server.quick_sample": "auto",
 }
 
 
@@ -53,7 +54,7 @@ NEED_PUBLIC_ROWS = ("client.sample", "edge.steps", "server.keep", "server.shrink
 
 CHANGED_SINCE_RELEASE = (
     "client.mix", "client.whiten", "server.keep", "server.reweight", "server.shrink", "server.unlearn",
-    "server.best", "server.weighting", "edge.weighting", "client.l1",
+    "server.best", "server.weighting", "edge.weighting", "client.l1", "server.quick_sample",
 )  # fmt: skip
 BOLD_RATE = 0.15  # for large tables. Release 0.1 chose it for those with rare classes too
 

@@ -220,6 +220,10 @@ class Server(Aggregation):
     """Candidates averaged, lowest loss first: a number, `half`, `all`, `auto` (the best prefix) or `harmless`."""
     sample: Positive = 500
     """Rows of the second sample, on which candidates are scored."""
+    quick_sample: Count | Literal["auto"] = 0
+    """Rows that updates are scored on first; the second sample only settles doubts. `auto`: for a costly model."""
+    reference_steps: Positive | None = None
+    """Steps of screening's reference update. Unset: `client.steps` up to 200, else 20, or less with a quick sample."""
     shrink: bool = False
     """Whether the second sample chooses the weights' scale: smaller after a round, and at the end for a rare class."""
     reweight: bool = False
@@ -360,6 +364,12 @@ class Settings(Section):
     @property
     def devices_get_public_rows(self) -> bool:
         return bool(self.client.sample or self.client.whiten)
+
+    @property
+    def devices_validate(self) -> bool:
+        """With a quick sample an update is scored only once, so a device leaves that to a parent that screens."""
+        parent = self.edge if self.topology.edges else self.server
+        return self.server.quick_sample in (0, "auto") or not parent.screen
 
     def with_values(self, values: Mapping[str, object]) -> Self:
         """A copy with these values, given by dotted key. They are not checked."""

@@ -231,3 +231,26 @@ def test_weight_decay_is_no_disagreement():
     held = validation_set(Model(nn.Linear(1, 1, bias=False), TaskSpec((1,), ())), Weights(torch.ones(1), NOTHING), rows)
     without, with_decay = (evaluator_for(held, decay).examine([update(-0.01)])[0].agreement for decay in (0.0, 0.2))
     assert without < -CHANCE and with_decay > CHANCE
+
+
+class Told:
+    """An evaluator that finds what it is told of each update, which it knows by its first value."""
+
+    def __init__(self, found):
+        rows = Examples(torch.zeros(1, 4), torch.zeros(1))
+        self.validation = validation_set(Model(nn.Linear(4, 1, bias=False), TaskSpec((4,), ())), BASE, rows)
+        self.found, self.asked = found, []
+
+    def examine(self, updates):
+        self.asked += (numbers := [int(one.values[0]) for one in updates])
+        return [evidence(**self.found[number]) for number in numbers]
+
+
+@pytest.mark.parametrize(("others", "doubted"), [({}, [1, 3, 4]), ({"absent": -CHANCE}, [0, 1, 3, 4])])
+def test_more_rows_judge_only_the_updates_that_a_quick_sample_leaves_in_doubt(others, doubted):
+    quick = Told([{}, {"agreement": -1.0}, {"agreement": -1.0}, {"effect": 3.0}, {"agreement": 2.0, "harm": 2.0}])
+    closer = Told([{}, {"agreement": -9.0}, {}, {"harm": 2.0}, {}])
+    record = Reputations({"2": 10.0, **others}, 10.0, Scale(1.0, 1.0))
+    result = screen(quick, {str(n): update(n, 1, 0, 0) for n in range(5)}, record, closer=lambda: closer)
+    assert closer.asked == doubted
+    assert result.reasons == {"1": "its updates point the wrong way", "3": "it harms the model"}
