@@ -23,9 +23,10 @@ from fedtier.common.model.networks.network import Gradient
 from fedtier.common.model.outputs import split_sets
 from fedtier.common.model.replica import Replica
 from fedtier.common.model.samples import images_apart, sampled
+from fedtier.common.runtime import dropout
 from fedtier.common.runtime.arrays import like
 from fedtier.common.runtime.hardware import is_cpu, moved_to
-from fedtier.common.runtime.seeds import Stream
+from fedtier.common.runtime.seeds import Stream, draws
 from fedtier.common.runtime.threads import each, in_groups
 from fedtier.common.task.anomaly import anomaly_scores
 from fedtier.common.task.examples import Indices, Rows, in_batches
@@ -181,21 +182,26 @@ def _samples(layer: nn.Module, x: Tensor, most: int) -> Tensor:
 def suits_channels_last(model: "Model") -> bool:
     """Whether convolutions may keep their channels last, which spares a CPU their reordering in every layer.
 
-    `view` may then fail in the module or in a task's own optimiser.
+    `view` may then fail in a task's own optimiser or in the module. A trial shows the latter, unless the module draws
+    for more than its dropout layers: it may then take a branch at random.
     """
     convolves = any(type(layer) is nn.Conv2d and layer.weight.requires_grad for layer in model.module.modules())
     if not (convolves and model.supervised and is_cpu(model.device)) or model.manual_backprop:
         return False
     replica = Replica(model.module, model.layout, channels_last=True)
-    try:
-        with Stream(0), torch.enable_grad():
+
+    @torch.enable_grad()
+    def trial() -> None:
+        with dropout.seeded(0):
             for training in (False, True):
                 replica.set_mode(training)
                 outputs = replica.module(model.probe())
-            outputs.sum().backward()
+        outputs.sum().backward()
+
+    try:
+        return not draws(trial)
     except Exception:  # whatever it is, the usual order has been seen to work
         return False
-    return True
 
 
 def footprint_of(model: "Model") -> Footprint:

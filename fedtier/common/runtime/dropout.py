@@ -15,6 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+class RecomputedError(Exception):
+    """A layer ran again in the backward pass, whose caller can rewind only PyTorch's generator to get the same mask."""
+
+
 @dataclass
 class Masks:
     bits: np.random.BitGenerator
@@ -44,6 +48,8 @@ def _forward(layer: nn.Dropout, input: Tensor) -> Tensor:
     usual = type(input) is Tensor and input.is_cpu and input.layout == torch.strided and not input.is_nested
     if not (masks and usual and layer.training and 0 < layer.p < 1) or torch._C._are_functorch_transforms_active():
         return functional.dropout(input, layer.p, layer.training, layer.inplace)
+    if torch._C._current_graph_task_id() >= 0:
+        raise RecomputedError
     size, masks.drawn = input.numel(), True
     kept = masks.bits.random_raw((size + 1) // 2).view(np.uint32)[:size] >= int(layer.p * 2**32)
     order = torch.empty_like(input).stride()  # a product of two memory orders is several times slower

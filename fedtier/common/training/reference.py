@@ -1,7 +1,7 @@
 """The reference trainer: an ordinary `torch.optim` loop, which serves every model, task and dataset."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -31,22 +31,27 @@ MOST_LOSSES = 4096  # that are kept apart
 
 
 def train_one(job: Job) -> Trained:
+    """Gradient checkpointing rewinds PyTorch's generator to draw a mask again, so there dropout must keep to it."""
     model = cast("Model", job.model)
-    traits = model.traits
-    # Gradient checkpointing rewinds PyTorch's generator to draw a mask again, so there dropout must keep to it.
-    masks = nullcontext() if traits.random_later else dropout.seeded(job.seed)
-    with model.replica(job.start, training=True) as replica, torch.enable_grad(), masks:
+    if not model.traits.random_later:
+        with suppress(dropout.RecomputedError), dropout.seeded(job.seed):  # the trial step may have missed it
+            return _train(job, model, draws_later=False)
+    return _train(job, model, draws_later=True)
+
+
+def _train(job: Job, model: "Model", *, draws_later: bool) -> Trained:
+    with model.replica(job.start, training=True) as replica, torch.enable_grad():
         loop = Loop(job, model, replica)
         batches = loop.inputs()
         for step in range(job.steps):
             with loop.drawing if loop.reads_rows else nullcontext():  # threads take turns only at what draws
                 inputs = next(batches)
             if loop.needs_closure:
-                with loop.drawing if traits.random else nullcontext():
+                with loop.drawing if model.traits.random else nullcontext():
                     loop.step_by_closure(step, inputs)
                 continue
             loss = loop.seeded_loss(inputs, first=not step)
-            with loop.drawing if traits.random_later else nullcontext():
+            with loop.drawing if draws_later else nullcontext():
                 loss.backward()  # type: ignore[no-untyped-call]
                 loop.step(step, loss.detach())
         return loop.result()
@@ -93,7 +98,7 @@ class Loop:
         if not self._loss_draws:
             return self.loss(inputs)
         with self.drawing:
-            if not first or self.model.traits.random_later:
+            if not first:
                 return self.loss(inputs)
             before, loss = global_states(), self.loss(inputs)
             self._loss_draws = global_states() != before or not dropout.has_drawn()

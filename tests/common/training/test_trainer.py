@@ -148,6 +148,41 @@ def test_draws_follow_the_seed_of_their_job_alone(middle, own_masks):
         torch.testing.assert_close(model.state_dict(among_others), plain_loop(module, jobs[2]))
 
 
+class CheckpointedWhenLarge(nn.Sequential):
+    """The trial step has too few rows to show it."""
+
+    reentrant = False
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=self.reentrant) if len(x) > 4 else super().forward(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_that_is_run_again_for_some_batches_only_drops_the_same_entries_both_times(reentrant):
+    (middle := CheckpointedWhenLarge(nn.Dropout(), nn.Tanh())).reentrant = reentrant
+    job = jobs_for(model := Model(network(middle), TASK), seed=7)[1]
+    found, module = train_one(job).weights, network(middle)
+    torch.manual_seed(7)
+    torch.testing.assert_close(model.state_dict(found), plain_loop(module, job))
+
+
+class SometimesCentred(nn.Module):
+    def forward(self, x):
+        if self.training and torch.rand(()) < 0.3:
+            return x - x.view(len(x), -1).mean(1)[:, None, None, None]
+        return x
+
+
+@pytest.mark.parametrize(("layer", "channels_last"), [(SometimesCentred(), False), (nn.Dropout(), True)])
+def test_channels_stay_first_for_a_module_that_may_take_a_branch_at_random(layer, channels_last):
+    module = nn.Sequential(nn.Conv2d(2, 3, 3), layer, nn.Flatten(), nn.Linear(12, 3))
+    model = Model(module, TaskSpec((2, 4, 4), TASK.classes))
+    rows, batches = Examples(torch.ones(4, 2, 4, 4), torch.arange(4) % 3), [np.arange(4)] * 20
+    assert train_one(Job(model, model.initial, rows, batches, 0.1)).weights.parameters.isfinite().all()
+    with model.replica(model.initial, training=True) as replica:
+        assert replica.module[0].weight.is_contiguous() != channels_last
+
+
 def test_a_job_that_draws_only_in_dropout_layers_takes_one_turn_at_the_shared_generators(monkeypatch):
     job, turns, enter = jobs_for(Model(network(nn.Dropout()), TASK))[1], [], Stream.__enter__
     monkeypatch.setattr(Stream, "__enter__", lambda self: turns.append(self) or enter(self))
