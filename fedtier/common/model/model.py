@@ -24,8 +24,8 @@ from fedtier.common.model.replica import Replica
 from fedtier.common.model.traits import FIXED, Traits
 from fedtier.common.model.trial_step import observe, trial_failure, trial_step
 from fedtier.common.runtime.hardware import CPU, Processor, is_cpu, moved_to, processor
+from fedtier.common.runtime.heap import trim_heap
 from fedtier.common.runtime.seeds import Stream, derive
-from fedtier.common.storage.spill import trim_heap
 from fedtier.common.task.anomaly import Anomaly
 from fedtier.common.task.examples import Examples, Indices, Rows, Windows, in_batches
 from fedtier.common.task.spec import TaskSpec

@@ -12,7 +12,8 @@ from fedtier.common.compression.update import Weights
 from fedtier.common.model.layout import Layout, Slot, split
 from fedtier.common.runtime import dropout, onednn
 from fedtier.common.runtime.arrays import empty
-from fedtier.common.storage.spill import evict, in_blocks, trim_heap
+from fedtier.common.runtime.heap import trim_heap
+from fedtier.common.storage.spill import evict, in_blocks
 
 
 def has_statistics(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """What glibc does with freed memory. Other C libraries are left as they are."""
 
 import ctypes
+import functools
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +12,23 @@ THREAD_HEAP = 2 * LARGEST_KEPT  # bytes of each heap of a thread. An empty one i
 USUAL_PAD = 128 << 10
 
 
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def trim_heap() -> None:
+    """glibc keeps what tensors below 32 MiB have freed, where a model's one long vector cannot use it."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Keep the room of one step's arrays for the next. Fetching new pages can take a quarter of a step's time."""
-    if platform.libc_ver()[0] != "glibc":
+    if not (libc := _glibc()):
         yield
         return
-    libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT)
     libc.mallopt(M_TRIM_THRESHOLD, THREAD_HEAP)
     libc.mallopt(M_TOP_PAD, THREAD_HEAP)
@@ -25,4 +36,4 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         libc.mallopt(M_TOP_PAD, USUAL_PAD)
-        libc.malloc_trim(0)
+        trim_heap()

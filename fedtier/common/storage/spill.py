@@ -4,12 +4,11 @@ Each item is a mapped file without a name, so nothing is left of it once it is u
 pages count towards the process from the moment that they are read until the next `evict`.
 """
 
-import ctypes
 import io
 import logging
 import mmap
+import os
 import shutil
-import sys
 import tempfile
 import threading
 import weakref
@@ -24,7 +23,8 @@ log = logging.getLogger(__name__)
 LARGE_BYTES = 1 << 26  # from which a copy is worth avoiding
 BLOCK_BYTES = 1 << 22  # that a pass over something large reads between two evictions
 ALIGNMENT = 64  # bytes, as PyTorch aligns its own tensors
-HEADROOM = 5  # times its size that the disk must have free, or an item could take the checkpoint's room
+HEADROOM = 4  # times its size that an item must leave free on the disk, for the checkpoint
+SPARE_FILES = 128  # that the process can still open afterwards: each item holds one for as long as it lives
 
 _folder: Path | None = None
 _mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -60,12 +60,6 @@ def evict() -> None:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def trim_heap() -> None:
-    """glibc keeps what tensors below 32 MiB have freed, where a model's one long vector cannot use it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
 def in_blocks(*arrays: Any) -> Iterator[Sequence[Any]]:
     """For one pass over arrays of one length: all of each, or a block of each with an eviction after it."""
     if (first := arrays[0]).nbytes < LARGE_BYTES:
@@ -76,6 +70,13 @@ def in_blocks(*arrays: Any) -> Iterator[Sequence[Any]]:
         evict()
 
 
+def _open_files() -> int:
+    """Zero where the system does not list them."""
+    with suppress(FileNotFoundError):
+        return len(list(Path("/dev/fd").iterdir()))
+    return 0
+
+
 class Spool:
     """Collects `size` bytes: on disk if they are many and it has room, and otherwise in memory as they come."""
 
@@ -84,19 +85,30 @@ class Spool:
         self._lead, self._size = -aligned % ALIGNMENT, size
         self._memory = io.BytesIO()  # it grows in place, and hands over its bytes without a copy
         self._file: io.FileIO | None = None
+        self._written = self._checked = 0  # bytes: so far, and at the last look at the disk
         if _folder and would_spill(size):
             try:
-                folder = next(one for one in (_folder, *_folder.absolute().parents) if one.exists())
-                if shutil.disk_usage(folder).free < HEADROOM * size:
-                    raise OSError(f"less than {HEADROOM} times as much is free")
-                self._file = tempfile.TemporaryFile(buffering=0, prefix=".spill", dir=folder)  # noqa: SIM115
+                self._folder = next(one for one in (_folder, *_folder.absolute().parents) if one.exists())
+                self._file = tempfile.TemporaryFile(buffering=0, prefix=".spill", dir=self._folder)  # noqa: SIM115
                 self._close = weakref.finalize(self, self._file.close)  # also for a message that never ends
                 self._file.seek(self._lead)
+                if 0 < os.sysconf("SC_OPEN_MAX") <= _open_files() + SPARE_FILES:
+                    raise OSError("this process is near its limit of open files")
+                self._check_room()
             except OSError as error:
-                _warn(size, error)
+                self._go_on_in_memory(error)
+
+    def _check_room(self) -> None:
+        """Again and again, since the replies of all children arrive at once. A claimed size reserves nothing."""
+        self._checked = self._written
+        if shutil.disk_usage(self._folder).free < (HEADROOM + 1) * self._size - self._written:
+            raise OSError(f"less than {HEADROOM} times as much would stay free")
 
     def write(self, data: memoryview) -> None:
         try:
+            if self._file and self._written >= self._checked + BLOCK_BYTES:
+                self._check_room()
+            self._written += len(data)
             while self._file and data:
                 data = data[self._file.write(data) :]
         except OSError as error:
@@ -125,16 +137,13 @@ class Spool:
         return memoryview(mapping)[self._lead :]
 
     def _go_on_in_memory(self, error: OSError) -> None:
-        assert self._file
-        _warn(self._size, error)
-        self._file.seek(self._lead)
-        shutil.copyfileobj(self._file, self._memory)
-        self._close()
-        self._file = None
-
-
-def _warn(size: int, error: OSError) -> None:
-    log.warning("%.0f MB stay in memory, as %s cannot take them: %s", size / 1e6, _folder, error.strerror or error)
+        megabytes, reason = self._size / 1e6, error.strerror or error
+        log.warning("%.0f MB stay in memory, as %s cannot take them: %s", megabytes, _folder, reason)
+        if self._file:
+            self._file.seek(self._lead)
+            shutil.copyfileobj(self._file, self._memory)
+            self._close()
+            self._file = None
 
 
 def spilled(data: memoryview) -> np.ndarray:

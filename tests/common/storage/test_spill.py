@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fedtier.common.storage.spill import Spool, evict, spilled, spilling_to
-from tests.large import allocated, resident
+from tests.large import allocated, open_in, resident
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 DATA = random.Random(0).randbytes(1 << 20)
@@ -60,6 +60,33 @@ def test_a_disk_with_little_room_is_left_to_the_checkpoint(spilling, monkeypatch
     array = spilled(memoryview(DATA))
     assert array.flags.writeable and np.array_equal(array, np.frombuffer(DATA, np.uint8))
     assert filled() == DATA and not resident(spilling) and "1 MB stay in memory" in caplog.text
+
+
+def test_messages_that_begin_together_leave_the_checkpoint_its_room_too(spilling, monkeypatch):
+    def usage(_):
+        return disk._replace(free=8 * len(DATA) - sum(open_in(spilling)))
+
+    disk = shutil.disk_usage(spilling)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    spools = [Spool(len(DATA)) for _ in range(10)]
+    for at in range(0, len(DATA), 50_000):
+        for spool in spools:
+            spool.write(memoryview(DATA)[at : at + 50_000])
+            assert usage(spilling).free > 3.5 * len(DATA)
+    contents = [spool.content() for spool in spools]
+    assert contents == [DATA] * 10 and resident(spilling)
+
+
+def test_many_messages_leave_open_files_for_the_checkpoint(spilling, monkeypatch):
+    monkeypatch.setattr("fedtier.common.storage.spill.SPARE_FILES", 5)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files() + 15, limits[1]))
+    try:
+        contents = [filled() for _ in range(20)]
+        with (spilling / "journal").open("wb"), (spilling / "status").open("wb"):
+            assert contents == [DATA] * 20 and resident(spilling)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_write_that_fails_halfway_loses_nothing(spilling, caplog):
