@@ -81,6 +81,10 @@ class Assembly:
         return Part(self._start.digest, self._size) if self._body and self._size else None
 
     @property
+    def answers(self) -> bytes:
+        return self._start.answers
+
+    @property
     def unfinished(self) -> bool:
         return self._size < self._start.size
 

@@ -71,6 +71,11 @@ class Peer:
             self.busy = self.connection.engaged = True
             self.connection.send(self.request)
 
+    def drop_stale_reply(self) -> None:
+        """The part that a lost child has sent may be as large as the model, and the child may never come back."""
+        if not self.connection and not (self.request and self.request.digest == self.assembly.answers):
+            self.assembly = Assembly()
+
     def take(self, frame: Frame, limit: int) -> Payload | None:
         """The awaited reply, when `frame` completes it."""
         if isinstance(frame, Chunk):
@@ -80,8 +85,9 @@ class Peer:
                 and not self.assembly.unfinished
                 and (not self.request or (reply and reply.answers == self.request.digest))
             ):
+                awaited = reply if self.request else None  # nobody would ever pull a late one
                 self.request, self.busy, self.connection.engaged = None, False, False
-                return reply
+                return awaited
             return None
         self.frame_rate.spend()
         if isinstance(frame, Start):

@@ -159,8 +159,10 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
     def _set_requests(self, requests: dict[str, Payload | None]) -> None:
         for name, payload in requests.items():
             self._arrived.pop(name, None)
-            self.peers[name].request = payload
-            self.peers[name].ask()
+            peer = self.peers[name]
+            peer.request = payload
+            peer.drop_stale_reply()
+            peer.ask()
 
     def _announce(self, notice: Notice) -> None:
         if notice != self._notice:
@@ -271,6 +273,7 @@ class LinkServer(ThinGrid, grpc.GenericRpcHandler):
             self._connected -= 1
             if peer.connection is connection:
                 peer.connection, peer.left, peer.heard = None, time.monotonic(), connection.heard
+                peer.drop_stale_reply()
                 self.changed.set()
 
     async def _replace_connection(self, peer: Peer, hello: Hello) -> None:

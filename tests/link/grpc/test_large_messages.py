@@ -10,8 +10,10 @@ from fedtier.common.errors import MalformedError
 from fedtier.common.model.layout import Layout
 from fedtier.common.protocol.messages import Reply, Request, RoundId, as_field, pack, packed_content, unpack
 from fedtier.link.flower.messages import reply_in
+from fedtier.link.grpc.connection import Payload
+from fedtier.link.grpc.frames import Start
 from tests.deployment.fleet import until
-from tests.large import allocated, resident
+from tests.large import allocated, open_in, resident
 from tests.link.wires import ask
 
 VALUES, NO_BUFFERS = np.arange(1 << 19, dtype=np.float32), np.empty(0)
@@ -46,6 +48,27 @@ def test_neither_end_copies_the_weights_on_either_way(wires, spilling):
     (*_, update), peak = allocated(there_and_back)
     assert peak < VALUES.nbytes / 4 and resident(spilling) == [0, 0]  # a file for each message
     assert np.array_equal(update.values, VALUES)
+
+
+@pytest.mark.parametrize(
+    "events", [("withdraw", "hang up"), ("hang up", "withdraw"), ("hang up", "ask anew"), ("withdraw", "finish")]
+)
+def test_a_reply_that_is_no_longer_awaited_gives_its_room_back(wires, spilling, events):
+    raw = wires.raw(grid := wires.grid(), "a")
+    ask(grid, "a")
+    *frames, last = Payload.of(VALUES.tobytes(), raw.next(Start).digest).frames(0)
+    raw.send(*frames)
+    peer = grid.peers["a"]
+    until(lambda: open_in(spilling))
+    actions = {
+        "withdraw": lambda: (grid.withdraw(), until(lambda: not peer.request)),
+        "hang up": lambda: (raw.hang_up(), until(lambda: not peer.connection)),
+        "ask anew": lambda: ask(grid, "a", b"the next round"),
+        "finish": lambda: (raw.send(last), until(lambda: not peer.busy)),
+    }
+    for event in events:
+        actions[event]()
+    until(lambda: not open_in(spilling), 5)
 
 
 @pytest.mark.parametrize("at", [0, 12_345, -1])
