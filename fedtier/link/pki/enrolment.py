@@ -38,7 +38,7 @@ DAYS, MAX_DAYS = 1825, 36500
 HOST_PATTERN = r"(?=.{1,253}\Z)([A-Za-z0-9_][A-Za-z0-9_-]{0,62}\.)*(?!\d+\Z)[A-Za-z0-9_][A-Za-z0-9_-]{0,62}"
 
 
-class Member(msgspec.Struct):
+class RegisterEntry(msgspec.Struct):
     role: Role
     hosts: list[str] = []
     serials: list[str] = []  # of every certificate that it was issued, oldest first
@@ -47,7 +47,7 @@ class Member(msgspec.Struct):
 
 class Register(msgspec.Struct):
     format: int
-    members: dict[str, Member] = {}
+    members: dict[str, RegisterEntry] = {}
 
 
 @dataclass(frozen=True)
@@ -175,12 +175,12 @@ def _signing_key(path: Path, key: Path | None, register: Register) -> Authority:
 
 def _issue(path: Path, register: Register, asked: Enrolment) -> list[EnrolledNode]:
     authority, revoked = _signing_key(path, asked.signing_key, register), FleetFolder(path).revoked()
-    server = register.members.setdefault(SERVER, Member("server"))
+    server = register.members.setdefault(SERVER, RegisterEntry("server"))
     renew_server = asked.renew_server or not set(asked.server_hosts) <= set(server.hosts)
     wanted = [(SERVER, server, path / SERVER, asked.server_hosts, renew_server)]
     if asked.role and asked.out:
         for name in asked.names:
-            member = register.members.setdefault(name, Member(asked.role))
+            member = register.members.setdefault(name, RegisterEntry(asked.role))
             wanted.append((name, member, asked.out / name, asked.hosts, asked.renew))
 
     outcomes, issued = [], []
@@ -207,7 +207,7 @@ def _issue(path: Path, register: Register, asked: Enrolment) -> list[EnrolledNod
     return outcomes
 
 
-def _remark(member: Member, folder: Path, hosts: Sequence[str], revoked: frozenset[str]) -> str:
+def _remark(member: RegisterEntry, folder: Path, hosts: Sequence[str], revoked: frozenset[str]) -> str:
     if member.serials[-1] in revoked:
         return "it is revoked"
     if lacking := [host for host in hosts if host not in member.hosts]:
@@ -215,7 +215,7 @@ def _remark(member: Member, folder: Path, hosts: Sequence[str], revoked: frozens
     return "" if os.path.lexists(folder / credentials.FILE) else f"its credentials are not in {folder}"
 
 
-def _problems(asked: Enrolment, members: dict[str, Member]) -> list[str]:
+def _problems(asked: Enrolment, members: dict[str, RegisterEntry]) -> list[str]:
     problems = [
         f"{flag} {host!r} is no host name or IP address. Give one such as gateway.example.org, without a port."
         for flag, hosts in (("--host", asked.hosts), ("--server-host", asked.server_hosts))
