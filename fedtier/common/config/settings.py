@@ -91,7 +91,7 @@ class Data(Section):
     split: Literal["rows", "devices", "last", "time"] | None = None
     """Test `rows` at random, whole `devices`, each one's `last` rows, or all after one `time`. Unset: as suits them."""
     public: Count | str | None = None
-    """A path, or a number of rows taken class-wise out of the source. Unset: a tenth of the rows, at most 1,000."""
+    """A path, or a number of rows taken class-wise out of the source. Unset: a tenth, and usually 20 to 1,000."""
     balance: bool = True
     """Whether classes are weighted to count the same. Unset: only for a table or images under a built-in task."""
     shares: dict[str, Rate] = Field(default_factory=dict)

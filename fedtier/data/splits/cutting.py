@@ -14,6 +14,7 @@ from fedtier.data.stacking import groups as groups
 
 TEST_SHARE = 0.2
 MOST_PUBLIC = 1000  # unless the settings say otherwise
+FEWEST_PUBLIC = 20  # a handful of rows gives such wrong scales that training diverges
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def public_rows(y: np.ndarray, settings: Settings, group: Indices | None = None)
     size, most = settings.data.public, 0.5
     if not isinstance(size, int):
         size, most = min(MOST_PUBLIC, len(y) // 10), 0.25
+        if size < (fewest := min(FEWEST_PUBLIC, len(y) // 3)) and not settings.data.released:
+            size, most = fewest, 1 / 3
     if size > len(y) // 2:
         raise InputError(f"data.public = {size} is above half of the source's {len(y)} rows. Use fewer.")
     rng = generator(settings.seed, "public")

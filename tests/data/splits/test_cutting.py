@@ -50,7 +50,12 @@ def test_a_class_of_two_rows_has_a_public_one_but_no_number_that_was_asked_for_i
 
 
 def test_public_rows_are_taken_class_wise_and_leave_most_of_a_rare_class():
-    assert Y[public_rows(Y, settings_of())].bincount().tolist() == [5, 2]
+    assert Y[public_rows(Y, settings_of())].bincount().tolist() == [10, 3]
     assert Y[public_rows(Y, settings_of(public=20))].bincount().tolist() == [10, 5]
     with pytest.raises(InputError, match="above half"):
         public_rows(Y, settings_of(public=51))
+
+
+@pytest.mark.parametrize(("rows", "public"), [(30, 10), (70, 20), (120, 20), (400, 40), (20_000, 1000)])
+def test_a_small_table_gives_more_than_a_tenth_as_public_rows(rows, public):
+    assert len(public_rows(torch.arange(float(rows)), settings_of())) == public
