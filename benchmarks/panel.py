@@ -54,9 +54,9 @@ def lead(entry: Entry, ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{gains.mean():+.1f} ± {gains.std(ddof=1) / len(gains) ** 0.5:.1f}" + "%" * entry.is_error
 
 
-def comparison(entry: Entry, seeds: range) -> list[str]:
+def comparison(entry: Entry, seeds: range, longer: bool) -> list[str]:
     runs = [summary(entry, seed, {}) for seed in seeds]
-    ours, longer = scores(entry, runs), scores(entry, [summary(entry, seed, {}, 5) for seed in seeds])
+    ours = scores(entry, runs)
     rivals = [scores(entry, [summary(entry, seed, rival) for seed in seeds]) for rival in RIVALS.values()]
     best = (min if entry.is_error else max)(rivals, key=np.mean)
     verdicts = sum((Counter(run["verdicts"]) for run in runs), Counter())
@@ -66,9 +66,9 @@ def comparison(entry: Entry, seeds: range) -> list[str]:
         entry.measure.replace("_", " "),
         *means,
         lead(entry, ours, best),
-        lead(entry, longer, ours),
         f"{lost:.1%}",
         str(suspects),
+        *([lead(entry, scores(entry, [summary(entry, seed, {}, 5) for seed in seeds]), ours)] if longer else []),
     ]
 
 
@@ -81,17 +81,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--half", choices=HALVES, default="all")
     parser.add_argument("--ablate", action="store_true")
+    parser.add_argument("--longer", action="store_true", help="also give what five times the rounds add to `default`")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     columns = (
         [*PARTS]
         if arguments.ablate
-        else ["measure", *RIVALS, "default", "lead", "5× the rounds", "updates lost", "suspects"]
+        else ["measure", *RIVALS, "default", "lead", "updates lost", "suspects", *["5× the rounds"] * arguments.longer]
     )
     show(["task", *columns])
     show(["---", *["---:"] * len(columns)])
     for name, entry in HALVES[arguments.half].items():
-        show([name, *(ablation if arguments.ablate else comparison)(entry, range(entry.seeds))])
+        seeds = range(entry.seeds)
+        show([name, *(ablation(entry, seeds) if arguments.ablate else comparison(entry, seeds, arguments.longer))])
 
 
 if __name__ == "__main__":
