@@ -50,9 +50,12 @@ def screen_by_majority(
         statistics.median_low(float((updates[n].buffers[s.span] - base.buffers[s.span]).norm()) for n in peers)
         for s in model.layout.buffers
     ]
-    opposed, drift = opposed_by(peers, updates, base), drifts(model, base, updates, peers, usual)
+    cosines = median_cosines(peers[:: math.ceil(len(peers) / MOST_PEERS)], updates, base.parameters)
+    agreement = statistics.median(cosines[name] for name in peers)
+    opposed, drift = opposed_by(peers, cosines, agreement), drifts(model, base, updates, peers, usual)
+    counts = copies([*updates.values()], len(base.parameters), agreement)
     kept, shares = {}, {}
-    for (name, update), alike in zip(updates.items(), copies([*updates.values()], len(base.parameters)), strict=True):
+    for (name, update), alike in zip(updates.items(), counts, strict=True):
         length, crowd = lengths[name], alike if 2 * alike <= len(updates) else 1
         if drift[name] > MOST_DRIFT:
             change = -BLAME
@@ -86,13 +89,11 @@ def evened(updates: Mapping[str, Update]) -> dict[str, Update]:
     return kept
 
 
-def opposed_by(peers: Sequence[str], updates: Mapping[str, Update], base: Weights) -> dict[str, float]:
-    """The senders whose updates point against most peers, while the peers agree with each other.
+def opposed_by(peers: Sequence[str], cosines: Mapping[str, float], usual: float) -> dict[str, float]:
+    """The senders whose updates point against most peers, while the `usual` peer's cosine is positive.
 
     Each has a number up to 1, at which the peers disagree with it as much as they agree with each other.
     """
-    cosines = median_cosines(peers[:: math.ceil(len(peers) / MOST_PEERS)], updates, base.parameters)
-    usual = statistics.median(cosines[name] for name in peers)
     # Those who agree most show how much honest senders differ. All together would count the conflict as spread.
     spread = statistics.pstdev(cosines[name] for name in peers if cosines[name] >= usual) / HALF_NORMAL
     spread = spread if len(peers) >= FEW_PEERS else max(spread, 1 / len(peers))

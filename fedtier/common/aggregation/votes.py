@@ -14,6 +14,8 @@ from fedtier.common.runtime.seeds import generator
 
 ALIKE = 0.9  # cosine between two updates, or between their changes of the outputs
 ALIKE_IF_USEFUL = 0.98  # honest updates resemble each other while there is much to learn
+IDENTICAL = 0.999  # but for rounding
+CLOSER = 5  # times that copies are nearer to a cosine of 1 than ordinary updates are
 BLOCK = 512  # updates compared with each other
 SKETCH = 2039  # values that stand for an update. A prime, so that no layer's width lines up with it
 
@@ -41,10 +43,14 @@ def crowds(found: Sequence[Evidence], sketches: Sequence[torch.Tensor]) -> list[
     return _count_alike([directions, changes], torch.where(useful, ALIKE_IF_USEFUL, ALIKE))
 
 
-def copies(updates: Sequence[Update], size: int) -> list[int]:
-    """The same, where no rows show what an update does."""
+def copies(updates: Sequence[Update], size: int, usual: float) -> list[int]:
+    """The same, where no rows show what an update does. `usual` is the cosine between two ordinary updates.
+
+    Where that is high, some honest updates are alike by chance, so copies must be far closer than it.
+    """
+    alike = min(IDENTICAL, max(ALIKE, 1 - (1 - usual) / CLOSER))
     sketches = normalize(torch.stack([sketch(update, size) for update in updates]))
-    return _count_alike([sketches], torch.full((len(updates),), ALIKE))
+    return _count_alike([sketches], torch.full((len(updates),), alike))
 
 
 def _count_alike(views: Sequence[torch.Tensor], thresholds: torch.Tensor) -> list[int]:

@@ -15,6 +15,7 @@ from fedtier.common.task.spec import TaskSpec
 from fedtier.server.origin import Origin
 from fedtier.simulation.api import run
 from fedtier.simulation.run import load, prepare
+from tests.builders import blobs, network
 
 NOTHING = torch.zeros(0, dtype=torch.float64)
 DIGITS = {"data.source": "digits", "data.public": 0, "topology.devices": 10, "topology.edges": 0, "server.rounds": 10}
@@ -107,3 +108,19 @@ def test_an_honest_minority_with_unusual_inputs_is_learnt(tmp_path):
 def test_what_needs_public_rows_is_refused_if_the_user_asks_for_it(tmp_path):
     with pytest.raises(InputError, match=r"edge\.steps need public rows"):
         fedtier.simulate(settings=DIGITS | {"edge.steps": 3}, out=tmp_path, progress=False)
+
+
+@pytest.mark.parametrize("usual", [0.8, 0.9, 0.97])
+def test_honest_updates_that_are_alike_by_chance_keep_their_shares_and_copies_do_not(usual):
+    model = Model(nn.Linear(40, 1, bias=False), TaskSpec((40,), ()))
+    noise = torch.randn(11, 40, generator=torch.Generator().manual_seed(0))
+    values = (1 + noise * (1 / usual - 1) ** 0.5).tolist()
+    passed = screen_by_majority(model, model.initial, updates_of([*values, values[-1]]), Reputations())
+    assert list(passed.shares.values()) == [1] * 10 + [1 / 32] * 2
+
+
+def test_an_honest_majority_with_similar_rows_outvotes_flipped_signs(tmp_path):
+    settings = {"data.public": 0, "topology.devices": 12, "topology.edges": 0, "server.rounds": 6}
+    settings |= {"attack.kind": "sign", "attack.fraction": 0.25}
+    result = fedtier.simulate(network(), blobs(320, 1), blobs(100, 2), settings=settings, out=tmp_path)
+    assert result.metrics["accuracy"] > 0.9
