@@ -45,12 +45,12 @@ class Sharpen(Step):
         """None if the model's outputs do not follow its last weight and bias alone."""
         model, public = round.model, joined([self.shared, round.held])
         rows = in_memory(public.take(class_wise(public.y, MOST_ROWS, generator(round.settings.seed, "sharpening"))))
-        outputs, (weight, bias) = outputs_of(model, weights, rows.x), model.layout.parameters[-2:]
+        outputs, bias = outputs_of(model, weights, rows.x), model.layout.parameters[-1]
         sharp = Weights(weights.parameters.clone(), weights.buffers)
         if not finite(outputs) or len(sharp.parameters[bias.span]) != model.spec.outputs:
             return None
         factor, offsets = fitted(outputs, rows.y, torch.tensor(model.spec.shares))
-        for slot in (weight, bias):
+        for slot in model.layout.parameters[-2:]:
             sharp.parameters[slot.span] *= factor
         sharp.parameters[bias.span] += offsets.to(sharp.parameters.device)
         return (

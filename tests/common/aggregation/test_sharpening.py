@@ -23,12 +23,12 @@ def rows_of(times):
     return Examples(x.repeat(times, 1), (torch.arange(20) // 10).repeat(times))
 
 
-def sharpened(slope, offset, monkeypatch, *more, spec=RARE, number=30, rows=None):
+def sharpened(slope, offset, monkeypatch, *more, spec=RARE, number=30, rows=None, train=("*",)):
     """The slope and the offset of the log odds afterwards."""
     monkeypatch.setattr(sharpening, "follows_data", lambda *_: True)
     module, rows = nn.Sequential(nn.Linear(1, 2), *more), rows_of(100) if rows is None else rows
     module[0].weight.data, module[0].bias.data = torch.tensor([[0.0], [slope]]), torch.tensor([0.0, offset])
-    model = Model(module, spec)
+    model = Model(module, spec, train)
     state = State(model.initial)
     round = Round(RoundId(number), "server", Settings(server=Server(rounds=30)), model, state, rows.none())
     after = sharpening.Sharpen(rows)(round, state, {}).state
@@ -60,3 +60,8 @@ def test_earlier_rounds_even_classes_and_models_without_a_last_linear_layer_are_
 
 def test_a_rare_class_of_a_table_gets_its_share_of_the_probability():
     assert abs(excess(0) + excess(1)) / 2 < 0.1
+
+
+@pytest.mark.parametrize("trained", ["0.bias", "0.weight"])
+def test_a_model_that_trains_only_one_tensor_is_left_alone(trained, monkeypatch):
+    assert sharpened(1.0, -1.0, monkeypatch, train=[trained]) is None
