@@ -18,6 +18,7 @@ from fedtier.common.errors import InputError
 from fedtier.common.model.architectures import build
 from fedtier.common.model.model import Model
 from fedtier.common.model.saved import Code
+from fedtier.common.protocol.messages import MAX_FIELD
 from fedtier.common.protocol.own_code import TIERS, OwnCode
 from fedtier.common.task.datasets import portable
 from fedtier.common.task.examples import Examples, Indices, Pools, Rows
@@ -93,6 +94,7 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
     for tier in TIERS:
         if tier in own.strategies or not names_code(getattr(settings, tier).strategy):  # an edge may load its own
             stock_step(tier, getattr(settings, tier), own.strategies.get(tier))
+    _check_size(model)
     _check_budget(settings, model)
     if labelled := all(map(len, pools.parts)):
         _warn_of_scarce_classes(pools, model)
@@ -128,6 +130,14 @@ def plan_for(settings: Settings, trial: Trial, origin: Origin) -> Plan:
         from_python=bool(origin.datasets),
         start=start,
     )
+
+
+def _check_size(model: Model) -> None:
+    if (size := model.layout.wire.dense_size) > MAX_FIELD:
+        raise InputError(
+            f"the model's trained weights take {size / 2**30:.2f} GiB, and a message carries less than 4 GiB of them. "
+            "Train a part of it with client.train, or use a smaller model."
+        )
 
 
 def _check_budget(settings: Settings, model: Model) -> None:

@@ -16,6 +16,7 @@ from fedtier.common.storage.content import Content, Pieces, assembled
 from fedtier.common.storage.status import FileDigest
 
 VERSION = 2
+MAX_FIELD = (1 << 32) - 1  # bytes: MessagePack gives a field's length in 32 bits
 MAX_UNPACKED = 1 << 30  # bytes that compressed public rows or verdicts may grow to
 _TIMES = [0.0, *(0.001 * 2 ** (step / 10) for step in range(255))]  # seconds by code: 1 ms to 12 h, 7% apart
 RunId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,32}$")]

@@ -25,7 +25,7 @@ from fedtier.common.model.numpy_model import NumPyModel
 from fedtier.common.model.tensor_file import tensor_file
 from fedtier.common.model.traits import Traits
 from fedtier.common.protocol.feed import digest_of_weights
-from fedtier.common.protocol.messages import Wire, pack, squeeze, unpack, unsqueeze
+from fedtier.common.protocol.messages import MAX_UNPACKED, Wire, pack, squeeze, unpack, unsqueeze
 from fedtier.common.protocol.own_code import OwnCode
 from fedtier.common.runtime.arrays import Array, is_numpy, to_numpy, type_name
 from fedtier.common.runtime.hardware import may_have_gpu
@@ -98,6 +98,11 @@ class RunSetup:
         return digest_of_weights(self.model.initial)
 
     @functools.cached_property
+    def frozen_size(self) -> int:
+        """In bytes, as they would travel."""
+        return len(frozen_bytes(self.model))
+
+    @functools.cached_property
     def way_down(self) -> Rate | None:
         return rate_of(self.settings.server, self.model.layout)
 
@@ -140,7 +145,12 @@ class RunSetup:
             self.scores_each_round,
             self.partial,
         )
-        return squeeze(pack(message))
+        if len(packed := pack(message)) > MAX_UNPACKED:
+            raise InputError(
+                f"the public rows that a node needs take {len(packed) / 2**30:.2f} GiB, and only "
+                f"{MAX_UNPACKED / 2**30:.0f} GiB can be sent to it. Give fewer or smaller public rows."
+            )
+        return squeeze(packed)
 
 
 def settings_for_children(settings: Settings) -> str:

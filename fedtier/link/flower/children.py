@@ -17,6 +17,7 @@ from fedtier.common.errors import MalformedError
 from fedtier.common.privacy.accounting import cost_of_answer
 from fedtier.common.protocol.feed import Feed, digest_of_weights
 from fedtier.common.protocol.messages import (
+    MAX_FIELD,
     Draw,
     Lack,
     Query,
@@ -38,6 +39,7 @@ from fedtier.link.grpc.frames import Final
 ENVELOPE = 1 << 16  # with room for a client's own metrics
 MAX_VERDICTS = 1 << 22  # compressed
 MAX_SUMS = 1 << 25  # of the reply to a query
+FROZEN_TOO_LARGE = "it lacks the run's frozen weights, and 4 GiB or more cannot be sent. Have its model load them"
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,8 @@ class OurChildren:
             if said.reason == Lack.SETUP:
                 self._beliefs.has_setup.discard(name)
             elif said.reason == Lack.FROZEN:
+                if self.setup.frozen_size > MAX_FIELD:
+                    return Answer(verdict="failed", reason=FROZEN_TOO_LARGE)
                 self._lacks_frozen.add(name)
             else:
                 self._beliefs.holds[name] = said.holds

@@ -13,7 +13,7 @@ SERVICE = "/fedtier.Link/"
 METHOD = f"{SERVICE}V{VERSION}"
 CHUNK = 1 << 15  # small enough to arrive between two heartbeats at 32 kbit/s
 MAX_FRAME = 1 << 20  # gRPC refuses more from its length prefix; only an edge's report and a notice come near it
-MAX_MESSAGE = 1 << 33
+MAX_MESSAGE = 1 << 34  # a request may hold the model, its frozen weights, changes and public rows together
 SLOWEST_BEAT = 240.0  # seconds; NAT gateways forget a silent connection after five minutes or more
 
 Token = Annotated[bytes, msgspec.Meta(max_length=16)]

@@ -236,3 +236,14 @@ def test_a_device_has_its_edges_weights_whatever_either_missed_or_lost(edge_roun
             if data.draw(st.booleans()):
                 edge.restart()
                 edge.children.feed.resume(server.order.weights)
+
+
+def test_a_child_that_lacks_frozen_weights_too_large_to_send_has_failed(monkeypatch):
+    parent = Parent({"client.train": ["0.*"]}, pretrained)
+    lacks = pack(Reply(parent.round_id, "lacks", reason="frozen"))
+    reply = answer(instruction(parent.children.request("child"), 1), lacks)
+    monkeypatch.setattr("fedtier.link.flower.children.MAX_FIELD", parent.setup.frozen_size - 1)
+    found = parent.children.read("child", reply)
+    assert found.verdict == "failed" and "Have its model load them" in found.reason
+    monkeypatch.setattr("fedtier.link.flower.children.MAX_FIELD", parent.setup.frozen_size)
+    assert parent.children.read("child", reply) is None
