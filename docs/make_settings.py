@@ -16,6 +16,7 @@ INTRODUCTION = """\
 
 A CONFIG is a TOML file in which `server.rounds` is the key `rounds` of the table `[server]`.
 `--set KEY=VALUE` beats the file, the file beats the [preset](method.md#presets), and the preset beats the base value.
+A run may adapt a preset's value to its data or its model, but keeps one that you give, even if the two are the same.
 After `--set`, a setting that takes text needs no quotes, even for `nan` or `2024`. An empty CONFIG is refused.
 The base values alone give plain FedAvg. The last table shows what each preset changes.
 """

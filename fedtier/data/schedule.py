@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedtier.common.config.presets import BOLD_RATE, PRESETS, preset_for
+from fedtier.common.config.presets import BOLD_RATE, preset_for
 from fedtier.common.config.settings import Settings
 from fedtier.common.runtime.arrays import loaded_torch, to_numpy
 from fedtier.common.task.examples import Rows
@@ -124,15 +124,14 @@ def without_whitening_of_noise(settings: Settings, trial: Trial) -> Settings:
     if not spec.schema.past or spec.classes or spec.unlabelled_public or not follows_data(settings, spec):
         return settings
     noisy = _overlap(spec) * _unexplained(spec, trial.pools.shared) > NOISY
-    return settings.with_values({"client.whiten": False}) if noisy else settings
+    return settings.adapted({"client.whiten": False}) if noisy else settings
 
 
 def suited_to_optimizer(settings: Settings, optimizer: "Optimizer | None") -> Settings:
     """A task's own optimiser other than SGD gets the compression that the preset has for `adamw`."""
     if optimizer is None or isinstance(optimizer, loaded_torch().optim.SGD):
         return settings
-    now, usual, denser = settings.flattened(), PRESETS[settings.preset], preset_for(settings.preset, "adamw")
-    return settings.with_values({key: value for key, value in denser.items() if now[key] == usual[key] != value})
+    return settings.adapted(preset_for(settings.preset, "adamw"))
 
 
 def _for_anomalies(settings: Settings, trial: Trial) -> Settings:

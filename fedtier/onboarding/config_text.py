@@ -72,6 +72,7 @@ def chosen(settings: Settings) -> dict[str, object]:
     if settings.client.optimizer != resolve({"task": task}).client.optimizer:
         method["client.optimizer"] = settings.client.optimizer  # the preset depends on it
     implied = _assigned(resolve({"preset": method | task})) | dict.fromkeys(["data.source", *task])
+    implied = {key: value for key, value in implied.items() if key not in settings.pinned}
     return method | {key: value for key, value in values.items() if key not in implied or implied[key] != value}
 
 

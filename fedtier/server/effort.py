@@ -2,7 +2,6 @@
 
 import math
 
-from fedtier.common.config.presets import PRESETS
 from fedtier.common.config.settings import DEFAULT_STEPS, Client, Settings
 from fedtier.common.model.cost import multiplications
 from fedtier.common.model.model import Model
@@ -21,10 +20,11 @@ def rows_per_request(client: Client, device_rows: float) -> float:
 
 
 def in_proportion(settings: Settings, model: Model, held: Rows, device_rows: float) -> Settings:
-    """Choose `server.quick_sample`. If there is one, also lower what the user has left as the preset has it."""
+    """Choose `server.quick_sample`. If there is one, also lower what the user has left to the preset."""
     server, client, topology = settings.server, settings.client, settings.topology
-    trained, quick = rows_per_request(client, device_rows), server.quick_sample
-    if not len(held) or settings.privacy.is_on:  # noise and sums leave few updates, which are judged in another way
+    # A deployed server never learns how many rows the user's own clients have.
+    trained, quick = rows_per_request(client, 0 if client.source else device_rows), server.quick_sample
+    if not len(held) or (quick == "auto" and settings.privacy.is_on):  # noise and sums leave few updates to score
         quick = 0
     elif quick == "auto":
         quick = max(FEWEST_ROWS, round(trained / TRAINED_PER_SCORED))
@@ -38,8 +38,7 @@ def in_proportion(settings: Settings, model: Model, held: Rows, device_rows: flo
         "server.shrink": False,  # a few rows would choose by chance
         "client.whiten": client.whiten and not model.has_batch_norm,  # beside which it gains little
     }
-    now, preset = settings.flattened(), PRESETS[settings.preset]
-    chosen: dict[str, object] = {key: value for key, value in lower.items() if now[key] == preset.get(key)}
+    chosen = {"server.quick_sample": quick}
     if not server.reference_steps and not client.steps:
         chosen["server.reference_steps"] = min(DEFAULT_STEPS, steps)
-    return settings.with_values(chosen | {"server.quick_sample": quick})
+    return settings.adapted(lower).with_values(chosen)

@@ -96,6 +96,10 @@ def test_a_forecast_that_another_column_explains_is_whitened_and_decays_less_tha
     assert led.whiten and not alone.whiten and led.decay < alone.decay / 10
 
 
+def test_a_noisy_forecast_is_whitened_if_the_user_asks_for_that(tmp_path):
+    assert forecast_client(tmp_path, False, {"client.whiten": True}).whiten
+
+
 def test_a_forecasts_rate_falls_as_its_visits_get_longer_unless_one_is_set(tmp_path):
     others = [{}, {"topology.devices": 2, "client.batch": 4}, {"client.lr": 0.01}, {"data.public": 0}]
     short, long, given, unchecked = (forecast_client(tmp_path, False, more).lr for more in others)
@@ -107,6 +111,7 @@ def test_a_forecasts_rate_falls_as_its_visits_get_longer_unless_one_is_set(tmp_p
     [
         (torch.optim.Adam, {}, (0.5, 3, 1.0)),
         (torch.optim.Adam, {"client.density": 0.1}, (0.1, 3, 1.0)),
+        (torch.optim.Adam, {"client.density": 0.025, "client.bits": 2}, (0.025, 2, 1.0)),
         (torch.optim.Adam, {"preset": "lean"}, (0.002, 2, 0.06)),
         (torch.optim.SGD, {}, (0.025, 2, 0.16)),
     ],

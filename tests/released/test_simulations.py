@@ -2,6 +2,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 import fedtier
 from fedtier.common.config.loading import load_settings
 from fedtier.common.config.released import resuming
+from fedtier.data.splits.cutting import public_rows
 from tests.released.checks import (
     assert_predicts_as_released,
     assert_same_weights,
@@ -124,6 +126,7 @@ def test_a_released_run_keeps_its_preset_and_a_new_one_has_todays(cli):
     assert (old.client.whiten, old.client.mix, old.server.keep, old.server.shrink) == (False, 0.1, "auto", False)
     assert (new.client.whiten, new.server.keep) == (True, "harmless")
     assert (old.client.l1, new.client.l1) == (1e-5, 0)
+    assert resuming(load_settings(Path("table.toml"), {"client.whiten": True}), Path("interrupted-table")).client.whiten
 
 
 @pytest.mark.parametrize(("key", "value"), [("client.mix", "0.x"), ("server.keep", "auta")])
@@ -134,3 +137,9 @@ def test_a_damaged_setting_of_a_released_run_is_not_taken_over(cli, key, value):
     file.write_text(json.dumps(made))
     done = cli("simulate", "table.toml", "--out", "interrupted-table")
     assert done.returncode == 2 and f"{key} was {value!r}" in done.stderr
+
+
+def test_a_small_dataset_from_python_keeps_the_tenth_of_its_rows_that_was_public(cli):
+    given = load_settings(None, demo=False)
+    old = resuming(given, Path("interrupted-table"))
+    assert [len(public_rows(np.arange(120) % 2, settings)) for settings in (old, given)] == [12, 20]

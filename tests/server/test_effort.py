@@ -57,3 +57,32 @@ def test_a_costly_model_learns_from_a_quick_sample_and_rejects_a_bad_majority(tm
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["server.quick_sample"] == 32
     assert result.metrics["accuracy"] > 0.9
     assert sorted(result.summary["suspects"]) == sorted(result.summary["attackers"])
+
+
+def test_what_the_user_gives_is_kept_even_if_it_is_the_presets_value():
+    given = {"edge.steps": 5, "server.shrink": True, "client.whiten": True}
+    assert chosen(given, rows=64) == {"server.quick_sample": 32, "server.reference_steps": 2}
+    assert "server.quick_sample" not in chosen({"server.quick_sample": 50, "privacy.group": 2})
+
+
+def test_the_rows_of_own_clients_count_as_unknown_as_they_are_to_a_deployed_server():
+    own = {"client.source": "mine:client"}
+    assert chosen(own, rows=64) == chosen(own, rows=0)
+
+
+def test_devices_leave_validation_to_a_parent_that_screens_unless_they_are_given_a_tolerance():
+    cases = [{}, {"client.tolerance": 0.05}, {"server.screen": False}, {"topology.edges": 2, "edge.screen": False}]
+    found = [load_settings(None, FLEET | {"server.quick_sample": 32} | case).devices_validate for case in cases]
+    assert found == [False, True, True, True]
+
+
+def test_edges_reject_bad_devices_by_a_quick_sample_and_an_extended_run_is_exact(tmp_path):
+    settings = FLEET | {"topology.edges": 2, "topology.devices": 8, "edge.rounds": 2, "server.quick_sample": 32}
+    settings |= {"attack.kind": "sign", "attack.fraction": 0.25}
+    module, rows = network(), (blobs(640, 1), blobs(200, 2), blobs(600, 3))
+    whole, _, extended = (
+        fedtier.simulate(module, *rows, settings=settings | {"server.rounds": rounds}, out=tmp_path / name)
+        for name, rounds in (("whole", 5), ("parts", 2), ("parts", 5))
+    )
+    assert whole.metrics["accuracy"] > 0.9 and extended.metrics == whole.metrics
+    assert sorted(whole.summary["suspects"]) == sorted(whole.summary["attackers"])

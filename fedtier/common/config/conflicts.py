@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fedtier.common.config.durations import seconds_in
 from fedtier.common.config.importing import names_code
-from fedtier.common.config.presets import NEED_PUBLIC_ROWS, PRESETS
+from fedtier.common.config.presets import NEED_PUBLIC_ROWS
 from fedtier.common.config.settings import BUILT_IN, Data, Settings
 
 _OF_OWN_FILES = ("label", "device", "site", "group", "drop", "categories", "values", "classes", "schema", "image")
@@ -130,11 +130,10 @@ def _time_conflicts(data: Data) -> Iterator[str]:
 
 def without_public_rows(settings: Settings) -> Settings:
     """`default` and `lean` do without the parts that need labelled public rows. What the user has asked for stays."""
-    preset, now = PRESETS[settings.preset], settings.flattened()
     if settings.preset not in ("default", "lean"):
         return settings
     plain = Settings().flattened()
-    return settings.with_values({key: plain[key] for key in NEED_PUBLIC_ROWS if now[key] == preset[key]})
+    return settings.adapted({key: plain[key] for key in NEED_PUBLIC_ROWS})
 
 
 def public_users(settings: Settings, *, needed: bool = False) -> list[str]:

@@ -131,6 +131,7 @@ def resolve(layers: Mapping[str, Layer], found: Sequence[str] = (), *, check_pat
         problems += [f"{places[key]}: {key} = {values[key]!r:.80} {reason}" for key, reason in wrong.items()]
         # What is left can still be checked for conflicts, so that one attempt shows everything.
         settings = validated({key: value for key, value in values.items() if key not in wrong})
+    settings = settings.with_given(given)
     problems += conflicts(settings)
     problems += _absent_paths(settings, places) if check_paths else ()
     if given.get("edge.steps") and settings.server.strategy and settings.topology.edges == 0:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from fedtier.common.config.loading import validated
 from fedtier.common.config.presets import BOLD_RATE, CHANGED_SINCE_RELEASE, PRESETS
-from fedtier.common.config.settings import BUILT_IN, Settings
+from fedtier.common.config.settings import Settings
 from fedtier.common.storage.names import RUN_FILE
 
 
@@ -25,14 +25,12 @@ def resuming(settings: Settings, run: Path | None) -> Settings:
     plain, now = Settings().flattened(), settings.flattened()
     then, preset = plain | stored, plain | PRESETS[settings.preset]
     same = [key for key in CHANGED_SINCE_RELEASE if settings.preset in ("default", "lean") and now[key] == preset[key]]
-    released = {key: then[key] for key in same if then["preset"] == settings.preset}
+    released = {key: then[key] for key in same if then["preset"] == settings.preset and key not in settings.pinned}
     with suppress(ValidationError):  # whoever opens the RUN will name the value that differs
         validated(released)
         settings = settings.with_values(released)
     if then["client.lr"] == BOLD_RATE and "lr" not in settings.client.model_fields_set:
         settings = settings.with_values({"client.lr": BOLD_RATE})
-    if settings.data.source in BUILT_IN:
-        return settings.with_values({"data.split": settings.data.split or "rows"})
     return as_released(settings)
 
 

@@ -1,13 +1,16 @@
 """Every setting, with its type, range, default and meaning. The defaults are plain FedAvg: presets add the method."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedtier.common.config.presets import PRESETS
+
 BUILT_IN = ("digits", "fashion-mnist")
 DEFAULT_STEPS = 20
+TOLERANCE = 0.2
 LEAST_CLIP, MOST_CLIP = 1e-9, 1e9
 ADAMW_RATE = 0.001
 
@@ -111,7 +114,9 @@ class Data(Section):
         """Release 0.1 also kept every value, took all whole numbers as amounts, and looked for no id or time."""
         redact = self.redact and "redact" in self.model_fields_set
         then = {"integers": "amounts", "group": "", "time": "", "split": "rows"}
-        data = self.model_copy(update={"redact": redact} | {k: getattr(self, k) or v for k, v in then.items()})
+        values = {"redact": redact} | {key: getattr(self, key) or value for key, value in then.items()}
+        # Datasets from Python count as a built-in source. Neither has columns.
+        data = self.model_copy(update={"split": values["split"]} if self.source in BUILT_IN else values)
         data._released = True
         return data
 
@@ -291,10 +296,10 @@ class Client(Sender):
     mix: Rate | None = None
     """Rows of the first sample that a device trains on, at most, for each row of its own. Unset: all of them."""
     whiten: bool = False
-    """Whether SGD's gradients are whitened by each layer's inputs on the first sample. Not for noisy forecasts."""
+    """Whether SGD's gradients are whitened by each layer's inputs on the first sample. A preset may leave it off."""
     calibrate: bool = False
     """Whether a device allows for its own mix of classes, so that its update does not pull the model towards it."""
-    tolerance: Annotated[float, Field(ge=0)] = 0.2
+    tolerance: Annotated[float, Field(ge=0)] = TOLERANCE
     """Accuracy, R² or, under your own task, share of the first loss that an update may lose on the first sample."""
     holdout: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """Share of rows only scored on. Unset: 0.2 (to 0.5 on tiny devices) if personal, alarms or no test; else 0."""
@@ -355,6 +360,30 @@ class Settings(Section):
     client: Client = Client()
     privacy: Privacy = Privacy()
     attack: Attack = Attack()
+    _pinned: frozenset[str] = frozenset()
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        """The keys that the user has set to the very value that the preset has."""
+        return self._pinned
+
+    def with_given(self, keys: Iterable[str]) -> Self:
+        """A copy that knows which keys the user has set."""
+        other = self.model_copy()
+        other._pinned = frozenset(self._at_preset().intersection(keys))
+        return other
+
+    def left_to_preset(self) -> set[str]:
+        """The keys that have their value from the preset. A run may adapt only these to its data and its model."""
+        return self._at_preset() - self._pinned
+
+    def _at_preset(self) -> set[str]:
+        now = self.flattened()
+        return {key for key, value in PRESETS.get(self.preset, {}).items() if now[key] == value}
+
+    def adapted(self, values: Mapping[str, object]) -> Self:
+        """As `with_values`, but only for the keys that are left to the preset."""
+        return self.with_values({key: values[key] for key in values.keys() & self.left_to_preset()})
 
     @property
     def device_rounds(self) -> int:
@@ -367,9 +396,9 @@ class Settings(Section):
 
     @property
     def devices_validate(self) -> bool:
-        """With a quick sample an update is scored only once, so a device leaves that to a parent that screens."""
+        """With a quick sample a device leaves that to a parent that screens, unless it was given another tolerance."""
         parent = self.edge if self.topology.edges else self.server
-        return self.server.quick_sample in (0, "auto") or not parent.screen
+        return self.server.quick_sample in (0, "auto") or not parent.screen or self.client.tolerance != TOLERANCE
 
     def with_values(self, values: Mapping[str, object]) -> Self:
         """A copy with these values, given by dotted key. They are not checked."""

@@ -71,18 +71,18 @@ def with_method(settings: Settings, name: str) -> Settings:
     """The data, model, topology, schedule and attack of `settings`, under one of `METHODS` and with no privacy."""
     method = resolve({name: METHODS[name] | {"client.optimizer": settings.client.optimizer}})
     values = method.flattened()
-    return without_privacy(settings).with_values({key: values[key] for key in ("preset", *METHOD_KEYS)})
+    return without_privacy(settings).with_values({key: values[key] for key in ("preset", *METHOD_KEYS)}).with_given(())
 
 
 def with_epsilon(settings: Settings, epsilon: float | None) -> Settings:
     """What loading the CONFIG with this ε would give: a preset leaves some of its steps out of a private run."""
-    now, plain, given = settings.flattened(), Settings().flattened(), dotted(settings.model_dump(exclude_unset=True))
+    plain, given = Settings().flattened(), dotted(settings.model_dump(exclude_unset=True))
     usual, private = (preset_for(settings.preset, settings.client.optimizer, private=on) for on in (False, True))
     left_out = usual.keys() - private.keys()
     if bool(epsilon) == bool(settings.privacy.epsilon):
         changed = {}
     elif epsilon:
-        changed = {key: plain[key] for key in left_out if now[key] == usual[key]}
+        changed = {key: plain[key] for key in left_out & settings.left_to_preset()}
     else:
         changed = {key: usual[key] for key in left_out if key not in given}
     return settings.with_values({**changed, "privacy.epsilon": epsilon})
@@ -115,10 +115,11 @@ def private_entries(settings: Settings, epsilons: Sequence[float]) -> dict[str, 
 
 
 def departures(settings: Settings) -> list[str]:
-    """The keys in which the user's method differs from its preset."""
+    """The keys in which the user's method differs from its preset, or keeps a run from adapting it."""
     preset = with_epsilon(with_method(settings, settings.preset), settings.privacy.epsilon)
     plain = preset.flattened() | {"privacy.epsilon": None}
-    return [key for key, value in as_simulated(settings).flattened().items() if value != plain[key]]
+    now = as_simulated(settings).flattened()
+    return [key for key, value in now.items() if value != plain[key] or key in settings.pinned]
 
 
 def federated(settings: Settings, epsilons: Sequence[float] = ()) -> dict[str, Settings]:

@@ -118,3 +118,8 @@ def test_a_copy_with_values_keeps_the_rest_and_counts_them_as_set():
     changed = settings.with_values({"seed": 3, "client.lr": 0.5, "client.steps": 2})
     assert changed.flattened() == settings.flattened() | {"seed": 3, "client.lr": 0.5, "client.steps": 2}
     assert "lr" in changed.client.model_fields_set and "lr" not in settings.client.model_fields_set
+
+
+def test_a_step_that_the_user_asks_for_is_not_dropped_for_want_of_public_rows():
+    with pytest.raises(InputError, match=r"edge\.steps need public rows"):
+        load_settings(None, {"data.public": 0, "edge.steps": PRESETS["default"]["edge.steps"]})

@@ -67,3 +67,9 @@ def test_giving_or_taking_an_epsilon_keeps_the_users_own_choices(own):
 
 def test_the_steps_that_a_private_preset_leaves_out_are_no_departures_of_the_users():
     assert departures(load_settings(None, {"privacy.epsilon": 2})) == ["privacy.epsilon"]
+
+
+def test_a_presets_value_that_the_user_gave_holds_only_in_the_users_own_entries():
+    own = load_settings(None, SCHEDULE | {"server.shrink": True})
+    assert federated(own) == federated(load_settings(None, SCHEDULE)) | {"config": own}
+    assert with_epsilon(own, 3.0) == load_settings(None, SCHEDULE | {"server.shrink": True, "privacy.epsilon": 3.0})
