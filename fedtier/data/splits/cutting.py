@@ -77,7 +77,7 @@ def public_rows(y: np.ndarray, settings: Settings, group: Indices | None = None)
     if not isinstance(size, int):
         size, most = min(MOST_PUBLIC, len(y) // 10), 0.25
         fewest = min(FEWEST_PUBLIC, len(y) // 3)
-        if fewest >= 4 and fewest > size and not settings.data.released:  # under four cannot fill the pools
+        if size < fewest and 2 * fewest >= FEWEST_PUBLIC and not settings.data.released:  # a handful would not help
             size, most = fewest, 1 / 3
     if size > len(y) // 2:
         raise InputError(f"data.public = {size} is above half of the source's {len(y)} rows. Use fewer.")

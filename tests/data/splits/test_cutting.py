@@ -56,6 +56,6 @@ def test_public_rows_are_taken_class_wise_and_leave_most_of_a_rare_class():
         public_rows(Y, settings_of(public=51))
 
 
-@pytest.mark.parametrize(("rows", "public"), [(9, 0), (12, 4), (30, 10), (70, 20), (120, 20), (400, 40), (20_000, 1000)])
+@pytest.mark.parametrize(("rows", "public"), [(22, 0), (30, 10), (70, 20), (120, 20), (400, 40), (20_000, 1000)])
 def test_a_small_table_gives_more_than_a_tenth_as_public_rows(rows, public):
     assert len(public_rows(torch.arange(float(rows)), settings_of())) == public
