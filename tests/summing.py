@@ -80,7 +80,7 @@ class Summing:
 
     def ask(self, name, request):
         participant = secure.SumParticipant(self.stores[name], self.signers[name])
-        with patch.object(secure, "_summands", lambda setup: self.summands):
+        with patch.object(secure, "shared_summands", lambda setup: self.summands):
             reply = participant.step(request) or Inbox(self.stores[name], self._setups).open(request)
             reply = reply if isinstance(reply, Reply) else participant.begin(request, reply)
             reply = reply if isinstance(reply, Reply) else participant.reply(self.vectors[name])

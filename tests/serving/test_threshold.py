@@ -16,7 +16,7 @@ def pumps(cli):
     x = np.random.default_rng(0).normal(size=(2, 600))
     columns = {"x": x[0], "label": np.where(x.sum(0) > 1.5, "leak", "ok")}
     write("pumps.csv", columns)
-    train(cli, {"data.source": "pumps.csv", "client.holdout": 0.5})
+    train(cli, {"data.source": "pumps.csv", "client.holdout": 0.5, "server.rounds": 5})
     return columns
 
 
