@@ -68,12 +68,13 @@ class Model(AbstractModel):
         self.spec, self.device = spec, torch.device(device or processor())
         self.supervised = self.task if isinstance(self.task, Supervised) else None
         self.module = in_its_precision(module, own_task=not (self.supervised or spec.anomaly)).to(self.device)
+        self._filling = 0  # of the inputs that the module is tried on
         if self.supervised:
             with Stream(derive(seed, "lazy layers")):
                 self._check_outputs()
-            sample = Examples(self._zeros(2), torch.zeros(2, dtype=torch.int64 if spec.classes else None))
+            sample = Examples(self._made_up(2), torch.zeros(2, dtype=torch.int64 if spec.classes else None))
         elif spec.anomaly:
-            sample = Examples(self._zeros(2), torch.zeros(2))
+            sample = Examples(self._made_up(2), torch.zeros(2))
         elif any(map(nn.parameter.is_lazy, self.module.parameters())):
             raise InputError("the model has lazy layers whose sizes are not known yet. Call it once on a batch first.")
         self.layout = Layout.of(self.module, train)
@@ -138,27 +139,30 @@ class Model(AbstractModel):
         except Exception as error:
             raise trial_failure(error) from error
 
-    def _zeros(self, rows: int) -> Tensor:
-        return torch.zeros(rows, *self.spec.shape, dtype=self.spec.dtype)
+    def _made_up(self, rows: int) -> Tensor:
+        return torch.full((rows, *self.spec.shape), self._filling, dtype=self.spec.dtype)
 
     def probe(self, rows: int = 2) -> Tensor:
         """Inputs to try the model on."""
-        return self.inputs(self._zeros(rows))
+        return self.inputs(self._made_up(rows))
 
     def structure(self) -> str:
         """The layers, as the module prints them."""
         return re.sub(r"0x[0-9a-f]+", "", repr(self.module))
 
     def _check_outputs(self) -> None:
-        probe, modes = self.probe(), [(layer, layer.training) for layer in self.module.modules()]
-        try:
-            with torch.no_grad():
-                outputs = self.module.eval()(probe)
-        except Exception as error:
-            raise InputError(
-                f"the model fails on a batch of shape {tuple(probe.shape)}: {error!r}. "
-                f"It must accept inputs of shape {self.spec.shape}."
-            ) from error
+        modes = [(layer, layer.training) for layer in self.module.modules()]
+        for self._filling in (0, 1):  # zeros may be padding, of which alone no sequence can be packed
+            try:
+                with torch.no_grad():
+                    outputs = self.module.eval()(probe := self.probe())
+                break
+            except Exception as error:
+                if self._filling:
+                    raise InputError(
+                        f"the model fails on a batch of shape {tuple(probe.shape)}: {error!r}. "
+                        f"It must accept inputs of shape {self.spec.shape}."
+                    ) from error
         for layer, training in modes:
             layer.training = training
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__

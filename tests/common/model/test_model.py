@@ -84,3 +84,18 @@ def test_tied_weights_train_alone_as_one_layer_that_is_used_twice(monkeypatch):
     twice = Around(lambda x, first, last: last(first(first(x).tanh()).tanh()), *copy.deepcopy([tied[0], tied[4]]))
     found, expected = (trained_alone(Model(m, TaskSpec((4,), CLASSES)), rows, Settings(), "a") for m in (tied, twice))
     torch.testing.assert_close(found.parameters, expected.parameters)
+
+
+def test_a_model_that_packs_sequences_is_not_tried_on_padding_alone():
+    class Packing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.lstm = nn.Embedding(5, 2), nn.LSTM(2, 2, batch_first=True)
+
+        def forward(self, x):
+            packed = nn.utils.rnn.pack_padded_sequence(self.words(x), (x > 0).sum(1), True, False)
+            return self.lstm(packed)[1][0][0]
+
+    model = Model(module := Packing(), TaskSpec((3,), ("a", "b"), integers=True))
+    x = torch.tensor([[4, 2, 0], [1, 0, 0]])
+    torch.testing.assert_close(outputs_of(model, model.initial, x), module(x).detach())
