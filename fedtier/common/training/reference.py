@@ -160,7 +160,7 @@ class Loop:
         _whiten(job.whitening, parameters)
         if found:
             slope = torch.stack([(before * after).sum() for before, after in zip(plain, found, strict=True)]).sum()
-            share = allowed_share(loss, self._optimizer.param_groups[0]["lr"] * slope)
+            share = allowed_share(job, loss, self._optimizer.param_groups[0]["lr"] * slope)
             for gradient in found:
                 gradient.mul_(share)
 

@@ -7,6 +7,8 @@ training moves the inputs there. A step that overshoots gives itself away: its s
 than there is.
 """
 
+import math
+
 from fedtier.common.runtime.arrays import Array, namespace
 from fedtier.common.training.job import Job
 
@@ -17,6 +19,8 @@ def is_bounded(job: Job) -> bool:
     return job.optimizer == "sgd" and job.model.supervised is not None and unsafe
 
 
-def allowed_share(loss: Array, promised: Array) -> Array:
+def allowed_share(job: Job, loss: Array, promised: Array) -> Array:
     """Of a step. `promised` is the rate times the product of the gradient and the step's direction."""
+    if classes := job.model.spec.classes:  # below the loss of guessing, a bound would only slow a model that fits well
+        loss = loss.clip(min=math.log(len(classes)))
     return namespace(loss).where(promised > loss, loss / promised, 1.0)

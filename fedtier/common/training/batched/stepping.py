@@ -74,7 +74,7 @@ def train_together(jobs: Sequence[Job]) -> list[Trained]:
             whiten(whitening, found)
             if bounded:
                 slope = xp.stack(list(map(Gradient.dot, plain, found))).sum(0)
-                share = allowed_share((task.losses(outputs, batch.y) * batch.shares).sum(1), lr * slope)
+                share = allowed_share(first, (task.losses(outputs, batch.y) * batch.shares).sum(1), lr * slope)
                 found = [gradient.times(share) for gradient in found]
             for state, gradient in zip(states, found, strict=True):
                 state.step(gradient, lr)
