@@ -18,7 +18,7 @@ from fedtier.common.aggregation.screened import NO_EFFECT, NOT_FINITE, WRONG_WAY
 from fedtier.common.aggregation.thresholds import CHANCE, LATITUDE
 from fedtier.common.aggregation.votes import copies
 from fedtier.common.compression.update import Update, Weights
-from fedtier.common.model.abstract import AbstractModel
+from fedtier.common.model.model import Model
 from fedtier.common.runtime.seeds import generator
 from fedtier.common.task.examples import Examples
 
@@ -33,7 +33,7 @@ PROBES = 16  # made-up rows
 
 
 def screen_by_majority(
-    model: AbstractModel, base: Weights, updates: Mapping[str, Update], reputations: Reputations
+    model: Model, base: Weights, updates: Mapping[str, Update], reputations: Reputations
 ) -> Screened:
     """Updates `reputations`. The peers are the senders with next to no blame, or else the better half."""
     updates = evened(updates)
@@ -122,7 +122,7 @@ def _cosines(update: Update, units: Tensor) -> Tensor:
 
 
 def drifts(
-    model: AbstractModel, base: Weights, updates: Mapping[str, Update], peers: Sequence[str], length: float
+    model: Model, base: Weights, updates: Mapping[str, Update], peers: Sequence[str], length: float
 ) -> dict[str, float]:
     """How far each update, at this `length`, moves all of a classifier's outputs together, relative to the median peer.
 
@@ -133,6 +133,7 @@ def drifts(
     if not task or not spec.classes:
         return dict.fromkeys(updates, 1.0)
     x = torch.from_numpy(generator("probes").random((PROBES, *spec.stored_shape))) * (spec.pixel_max or 1)
+    x = model.probe(PROBES).cpu() if spec.integers else x  # ids at random may be no sequence that the model takes
     rows = Examples((x if spec.dtype.is_floating_point else x.round()).to(spec.dtype), torch.zeros(PROBES).long())
     probes = SupervisedValidationSet(model, task, base, rows)
     scaled = [Update(u.values * (length / float(u.values.norm())), u.positions, base.buffers) for u in updates.values()]

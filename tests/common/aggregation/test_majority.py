@@ -124,3 +124,14 @@ def test_an_honest_majority_with_similar_rows_outvotes_flipped_signs(tmp_path):
     settings |= {"attack.kind": "sign", "attack.fraction": 0.25}
     result = fedtier.simulate(network(), blobs(320, 1), blobs(100, 2), settings=settings, out=tmp_path)
     assert result.metrics["accuracy"] > 0.9
+
+
+def test_a_model_that_refuses_a_row_of_padding_is_screened():
+    class Picky(nn.EmbeddingBag):
+        def forward(self, x):
+            assert x.any(1).all()
+            return super().forward(x)
+
+    model = Model(Picky(2, 2), TaskSpec((1,), ("a", "b"), integers=True))
+    passed = screen_by_majority(model, model.initial, updates_of([(0, 0, 1, -1), (0, 0, 2, -1)]), Reputations())
+    assert list(passed.updates) == ["0", "1"]
