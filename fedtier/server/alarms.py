@@ -1,13 +1,13 @@
 """The server's part in alarms: the thresholds, what they raise on the test rows, and the curve for the page."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.model.alarms import alarm_share, histograms, normal_in, scores_of, threshold_from
+from fedtier.common.model.alarms import alarm_share, histograms, normal_in, out_of_line, scores_of, threshold_from
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.scores import Parts, reported
 from fedtier.common.storage.details import Curve
@@ -15,6 +15,7 @@ from fedtier.common.task.ranges import areas_of, ranking_of
 from fedtier.common.task.ranking import PR_AUC, positive_class
 from fedtier.common.task.sums import FEWEST_ROWS, Sums, pooled
 from fedtier.common.task.supervised import Metrics
+from fedtier.common.text import first_few, printable
 from fedtier.server.device_scores import FleetScores
 from fedtier.server.folder import RunFolder
 from fedtier.server.plan import Plan
@@ -28,7 +29,9 @@ class Thresholds:
     devices: Mapping[str, float] = field(default_factory=dict)  # of those that have rows enough for their own
 
 
-def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> Thresholds | None:
+def thresholds_for(
+    plan: Plan, weights: Weights, scores: FleetScores | None, suspects: Collection[str]
+) -> Thresholds | None:
     """The thresholds come from the devices' held-out rows or, failing those, from the held public rows."""
     if not (share := alarm_share(plan.settings)):
         return None
@@ -38,7 +41,7 @@ def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> 
 
     spec, final = plan.model.spec, scores.final if scores else {}
     devices = {name: normal_in(parts, spec) for name, one in final.items() if (parts := held_out(one.shared))}
-    fleet = threshold_from(pooled(devices), spec, share)
+    fleet = threshold_from(pooled(_believed(devices, suspects, share)), spec, share)
     if fleet is None and len(held := plan.pools.all_held()):
         scored = scores_of(plan.model, weights, held)
         public = scored and Sums(len(held), {}, {}, histograms(scored))
@@ -48,6 +51,19 @@ def thresholds_for(plan: Plan, weights: Weights, scores: FleetScores | None) -> 
         return None
     own = {name: threshold_from(sums, spec, share, own=True) for name, sums in devices.items() if spec.anomaly}
     return Thresholds(fleet, {name: threshold for name, threshold in sorted(own.items()) if threshold is not None})
+
+
+def _believed(devices: Mapping[str, Sums], suspects: Collection[str], share: float) -> Mapping[str, Sums]:
+    """The devices whose rows the fleet's threshold is set by."""
+    trusted = {name: sums for name, sums in devices.items() if name not in suspects} or devices
+    if odd := out_of_line(trusted, share):
+        log.warning(
+            "the held-out rows of %s score far higher than those of the other devices, so the fleet's threshold leaves "
+            "them out. Either they have faults, which a threshold of the device's own would miss, or they measure "
+            "something else",
+            first_few([printable(name) for name in odd]),
+        )
+    return {name: trusted[name] for name in trusted.keys() - odd}
 
 
 def tested_under(thresholds: Thresholds, plan: Plan, weights: Weights) -> Metrics:

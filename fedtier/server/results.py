@@ -68,7 +68,7 @@ def write_results(
         summary["attackers"] = sorted(attackers)
     note_errors(plan, folder, weights)
     note_curve(plan, folder, weights, scores)
-    if thresholds := thresholds_for(plan, weights, scores):
+    if thresholds := thresholds_for(plan, weights, scores, summary["suspects"]):
         summary["threshold"], summary["device_thresholds"] = thresholds.fleet, dict(thresholds.devices)
         summary["metrics"] = summary["metrics"] | (tested_under(thresholds, plan, weights) if tested else {})
     if reason := untrained(summary) or _objection(plan, weights, scores):

@@ -159,3 +159,27 @@ def test_a_frequent_fault_that_keeps_the_sensors_correlations_still_stands_out(c
     sensors = {f"s{n}": (load + rng.normal(size=3000) * np.where(fault, 0.05, 0.3)).round(3) for n in range(12)}
     write("pumps.csv", sensors | {"pump": np.resize(["a", "b", "c"], 3000), "label": fault * 1})
     assert train(cli, QUICK | {"server.rounds": 10})["roc_auc"] > 0.95
+
+
+def test_one_devices_lasting_fault_does_not_blind_the_fleets_threshold(cli):
+    columns = without(pumps(4000), "label") | {"pump": np.resize(list("abcde"), 4000)}
+    broken = (columns["pump"] == "b") & (np.arange(4000) % 4 == 0)
+    write("pumps.csv", columns | {"pressure": columns["pressure"] + 40 * broken * np.cos(np.arange(4000))})
+    configure("pumps.toml", QUICK | {"data.alarms": 0.04, "data.public": 0, "server.rounds": 6})
+    said = succeed(cli, "simulate", "pumps.toml", "--out", "run")
+    assert "the held-out rows of b score far higher" in said.stderr
+    assert fedtier.load("run").predict([{"flow": 0, "pressure": 0}, {"flow": 1, "pressure": -2}]) == [0, 1]
+
+
+def test_devices_with_wrong_labels_do_not_set_the_threshold_of_two_classes(cli):
+    rng = np.random.default_rng(0)
+    x, pump = rng.normal(size=(4000, 2)).round(3), np.resize(list("abcdefgh"), 4000)
+    fault = x.sum(1) + 0.3 * rng.normal(size=4000) > 0
+    write("sound.csv", {"u": x[:600, 0], "v": x[:600, 1], "label": fault[:600]})
+    swapped = fault ^ np.isin(pump, ["a", "b"])
+    write("pumps.csv", {"pump": pump[600:], "u": x[600:, 0], "v": x[600:, 1], "label": swapped[600:]})
+    settings = {"data.source": "pumps.csv", "data.device": "pump", "data.public": "sound.csv", "data.test": 0}
+    train(cli, settings | {"data.alarms": 0.05, "server.rounds": 6, "topology.edges": 0})
+    assert summary()["suspects"] == ["a", "b"]
+    found = json.loads(succeed(cli, "evaluate", "run", "sound.csv").stdout)
+    assert found["false_alarms"] == pytest.approx(0.05, abs=0.04) and found["detected"] > 0.7

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress
 
 import numpy as np
@@ -16,11 +16,14 @@ from fedtier.common.task.examples import RowsOf
 from fedtier.common.task.ranges import Range, ranges_of, threshold_of, with_tail
 from fedtier.common.task.ranking import Scored, sigmoid
 from fedtier.common.task.spec import TaskSpec
-from fedtier.common.task.sums import FEWEST_ROWS, Kind, Sums, added
+from fedtier.common.task.sums import FEWEST_ROWS, Kind, Sums, added, bounded
 from fedtier.common.task.supervised import Classification
 
 ALARMS = 0.01  # for anomalies, unless `data.alarms` is set
 FEWEST_ALARMS = 2  # expected among a device's held-out rows, for it to have a threshold of its own
+# A device is out of line if its high scores lie above the usual device's by both of these multiples.
+BEYOND_SCORES = 2  # of the distance from the usual device's median score to its high scores
+BEYOND_DEVICES = 10  # of the median deviation of the devices' high scores
 
 
 def alarm_share(settings: Settings) -> float | None:
@@ -71,3 +74,26 @@ def threshold_from(total: Sums | None, spec: TaskSpec, share: float, *, own: boo
         return None
     score = threshold_of(normal, share)
     return score if spec.anomaly else float(sigmoid(np.float64(score)))
+
+
+def out_of_line(devices: Mapping[str, Sums], share: float) -> list[str]:
+    """The minority of devices whose highest scores are far above those of the others, by `normal_in`.
+
+    One fault on one device can fill the whole fleet's share of alarms, and a threshold above it would find nothing.
+    """
+    normal = {name: found for name, sums in bounded(devices).items() if (found := sums.in_ranges(["negative"]))}
+    if len(normal) < 3:
+        return []
+    rows = np.array([sum(found.values()) for found in normal.values()])
+
+    def scores_at(shares: np.ndarray | float) -> np.ndarray:
+        return np.array(list(map(threshold_of, normal.values(), np.broadcast_to(shares, len(rows)))))
+
+    def usual(values: np.ndarray) -> float:
+        return -float(np.quantile(-values, 0.5, weights=rows, method="inverted_cdf"))  # the higher of two medians
+
+    share = max(share, min(0.25, FEWEST_ALARMS / usual(rows)))  # beyond that, small devices' scores are guessed
+    top = usual(tops := scores_at(share))
+    limit = top + max(0, BEYOND_SCORES * (top - usual(scores_at(0.5))), BEYOND_DEVICES * usual(abs(tops - top)))
+    # A few high scores on a small device are chance, so it takes as many as one range holds.
+    return sorted(compress(normal, scores_at(np.maximum(share, np.minimum(0.5, FEWEST_ROWS / rows))) > limit))

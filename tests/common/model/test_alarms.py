@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import lognorm
 
-from fedtier.common.model.alarms import histograms, normal_in, threshold_from
+from fedtier.common.model.alarms import histograms, normal_in, out_of_line, threshold_from
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.schema import Schema, Timing
 from fedtier.common.task.spec import TaskSpec
@@ -48,3 +48,41 @@ def test_a_range_with_a_sliver_of_a_row_counts_for_nothing(anomaly, others, sliv
         return threshold_from(normal_in([checked(Sums(100, {"loss": 1.0}, {}, scores), spec)], spec), spec, 0.01)
 
     assert threshold({(600, 700): sliver}) == threshold({})
+
+
+def fleet_of(*scores):
+    def normal(each):
+        unknown = np.zeros(len(each), bool)
+        sums = Sums(len(each), {}, {}, histograms(Scored(each, unknown, unknown)))
+        return normal_in([sums], TaskSpec((1,), (), anomaly=True))
+
+    return {f"device-{number}": normal(each) for number, each in enumerate(scores)}
+
+
+@pytest.mark.parametrize(("devices", "rows", "faults"), [(3, 300, 12), (8, 300, 300), (8, 300, 30), (40, 20, 20)])
+def test_a_device_whose_faults_would_fill_the_fleets_share_is_out_of_line(devices, rows, faults):
+    scores = np.random.default_rng(0).normal(size=(devices, rows))
+    scores[1, :faults] += 30
+    assert out_of_line(fleet_of(*scores), 0.01) == ["device-1"]
+
+
+def test_of_two_devices_neither_is_out_of_line():
+    assert out_of_line(fleet_of(np.linspace(0, 1, 300), np.linspace(50, 51, 200)), 0.01) == []
+
+
+@pytest.mark.parametrize(("devices", "rows"), [(4, 300), (10, 100), (60, 12), (60, 40)])
+@pytest.mark.parametrize("kind", ["long tails", "unlike spreads", "unlike levels"])
+def test_sound_devices_are_hardly_ever_out_of_line(kind, devices, rows):
+    rng, shape = np.random.default_rng(0), (devices, rows)
+    draw = {
+        "long tails": lambda: rng.lognormal(size=shape),
+        "unlike spreads": lambda: rng.exponential(size=shape) * rng.uniform(1, 3, (devices, 1)),
+        "unlike levels": lambda: rng.normal(0, 0.1, shape) + rng.normal(size=(devices, 1)),
+    }[kind]
+    trials = 240 // devices
+    assert sum(len(out_of_line(fleet_of(*draw()), 0.01)) for _ in range(trials)) <= 0.02 * 240
+
+
+def test_a_large_device_is_not_out_of_line_for_reaching_further_into_a_long_tail():
+    rng = np.random.default_rng(0)
+    assert out_of_line(fleet_of(*rng.lognormal(size=(3, 2000)), *rng.lognormal(size=(400, 20))), 0.01) == []
