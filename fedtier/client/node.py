@@ -20,7 +20,7 @@ from fedtier.client.secure import SumParticipant
 from fedtier.common.compression.outbox import Outbox
 from fedtier.common.compression.update import Weights
 from fedtier.common.errors import UnfitError
-from fedtier.common.model.alarms import alarm_share, normal_in, threshold_from
+from fedtier.common.model.alarms import alarm_share, normal_in, own_threshold
 from fedtier.common.privacy.summands import Integers
 from fedtier.common.protocol.inbox import Inbox, TrainInstruction
 from fedtier.common.protocol.messages import Draw, Query, Reply, Request, pack, squeeze
@@ -138,14 +138,14 @@ class DeviceNode:
         return self._personal[1]
 
     def own_threshold(self, instruction: TrainInstruction, weights: Weights) -> float | None:
-        """Return the alarm threshold for `weights`. None means that the fleet's applies, or that rows are too few."""
+        """Return the alarm threshold for `weights`. None means that the fleet's applies."""
         setup, share = instruction.setup, alarm_share(instruction.setup.settings)
         is_shared = weights is instruction.weights and not setup.model.spec.anomaly
         if not share or is_shared or isinstance(self._source, ForeignClient):
             return None
         parts = parts_of(setup.model, weights, self.rows(setup))
         spec = setup.model.spec
-        return threshold_from(normal_in([parts.steering, parts.reported], spec), spec, share, own=True)
+        return own_threshold(normal_in([parts.steering, parts.reported], spec), spec, share, instruction.threshold)
 
     def _steering_sums(self, instruction: TrainInstruction) -> Sums | None:
         if isinstance(self._source, ForeignClient):

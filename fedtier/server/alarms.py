@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedtier.common.compression.update import Weights
-from fedtier.common.model.alarms import alarm_share, histograms, normal_in, out_of_line, scores_of, threshold_from
+from fedtier.common.model.alarms import (
+    alarm_share,
+    histograms,
+    normal_in,
+    out_of_line,
+    own_threshold,
+    scores_of,
+    threshold_from,
+)
 from fedtier.common.model.metrics import evaluate
 from fedtier.common.protocol.scores import Parts, reported
 from fedtier.common.storage.details import Curve
@@ -26,7 +34,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Thresholds:
     fleet: float  # which is stored with the run's model
-    devices: Mapping[str, float] = field(default_factory=dict)  # of those that have rows enough for their own
+    devices: Mapping[str, float] = field(default_factory=dict)  # of those that have their own
 
 
 def thresholds_for(
@@ -49,7 +57,7 @@ def thresholds_for(
     if fleet is None:
         log.warning("no rows were held out, so the model has no threshold. Raise client.holdout, or give data.public")
         return None
-    own = {name: threshold_from(sums, spec, share, own=True) for name, sums in devices.items() if spec.anomaly}
+    own = {name: own_threshold(sums, spec, share, fleet) for name, sums in devices.items() if spec.anomaly}
     return Thresholds(fleet, {name: threshold for name, threshold in sorted(own.items()) if threshold is not None})
 
 
@@ -59,7 +67,7 @@ def _believed(devices: Mapping[str, Sums], suspects: Collection[str], share: flo
     if odd := out_of_line(trusted, share):
         log.warning(
             "the held-out rows of %s score far higher than those of the other devices, so the fleet's threshold leaves "
-            "them out. Either they have faults, which a threshold of the device's own would miss, or they measure "
+            "them out. Either they have faults, which their own thresholds will miss, or they measure "
             "something else",
             first_few([printable(name) for name in odd]),
         )

@@ -38,7 +38,7 @@ class Summary(TypedDict):
     client_metrics: NotRequired[dict[str, float]]  # that the user's own clients reported in the last round
     positive: NotRequired[str]  # the class that `pr_auc` and an alarm are about
     threshold: NotRequired[float]  # for alarms, as it is stored with the model
-    device_thresholds: NotRequired[dict[str, float]]  # of the devices that have rows enough for their own
+    device_thresholds: NotRequired[dict[str, float]]  # of the devices that have their own
     rounds: int
     parameters: int
     trained_parameters: int

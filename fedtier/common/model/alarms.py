@@ -21,6 +21,7 @@ from fedtier.common.task.supervised import Classification
 
 ALARMS = 0.01  # for anomalies, unless `data.alarms` is set
 FEWEST_ALARMS = 2  # expected among a device's held-out rows, for it to have a threshold of its own
+TOO_MANY = 10  # times its share of alarms, from which a device with few rows leaves the fleet's threshold
 # A device is out of line if its high scores lie above the usual device's by both of these multiples.
 BEYOND_SCORES = 2  # of the distance from the usual device's median score to its high scores
 BEYOND_DEVICES = 10  # of the median deviation of the devices' high scores
@@ -65,15 +66,23 @@ def normal_in(parts: Iterable[Sums | None], spec: TaskSpec) -> Sums:
     return added(normal)
 
 
-def threshold_from(total: Sums | None, spec: TaskSpec, share: float, *, own: bool = False) -> float | None:
-    """`total` is from `normal_in`, of rows that were not trained on. A device's `own` threshold takes enough rows."""
-    normal = total.in_ranges(["negative"]) if total else {}
-    # Windows overlap, so their alarms come in runs, and a few hundred of them tell little of the highest scores.
-    fewest = max(FEWEST_ALARMS, math.sqrt(spec.shape[0])) if spec.schema.has_windows else FEWEST_ALARMS
-    if not normal or (own and share * round(sum(normal.values())) < fewest):
+def threshold_from(total: Sums | None, spec: TaskSpec, share: float) -> float | None:
+    """`total` is from `normal_in`, of rows that were not trained on."""
+    if not total or not (normal := total.in_ranges(["negative"])):
         return None
     score = threshold_of(normal, share)
     return score if spec.anomaly else float(sigmoid(np.float64(score)))
+
+
+def own_threshold(total: Sums, spec: TaskSpec, share: float, fleet: float | None) -> float | None:
+    """A device has one if it has rows enough, or if even its few rows show that the `fleet`'s is far too low for it."""
+    if not (rows := round(sum(total.in_ranges(["negative"]).values()))):
+        return None
+    # Windows overlap, so their alarms come in runs, and a few hundred of them tell little of the highest scores.
+    fewest = max(FEWEST_ALARMS, math.sqrt(spec.shape[0])) if spec.schema.has_windows else FEWEST_ALARMS
+    common = threshold_from(total, spec, min(0.5, max(TOO_MANY * share, FEWEST_ROWS / rows)))
+    is_flooded = fleet is not None and common is not None and common > fleet
+    return threshold_from(total, spec, share) if share * rows >= fewest or is_flooded else None
 
 
 def out_of_line(devices: Mapping[str, Sums], share: float) -> list[str]:

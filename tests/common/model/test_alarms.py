@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import lognorm
 
-from fedtier.common.model.alarms import histograms, normal_in, out_of_line, threshold_from
+from fedtier.common.model.alarms import histograms, normal_in, out_of_line, own_threshold, threshold_from
 from fedtier.common.task.ranking import Scored
 from fedtier.common.task.schema import Schema, Timing
 from fedtier.common.task.spec import TaskSpec
@@ -14,13 +14,18 @@ def test_longer_windows_need_more_rows_for_a_threshold_of_the_devices_own(steps,
     schema = Schema(timing=Timing(lags=tuple(range(steps))[::-1]))
     spec = TaskSpec((steps, 1) if steps else (1,), (), schema=schema, anomaly=True)
 
-    def threshold(rows, own):
-        unknown = np.zeros(rows, bool)
-        sums = Sums(rows, {}, {}, histograms(Scored(np.linspace(0, 1, rows), unknown, unknown)))
-        return threshold_from(normal_in([sums], spec), spec, 0.01, own=own)
+    def normal(rows):
+        return fleet_of(np.linspace(0, 1, rows))["device-0"]
 
-    assert threshold(needed - 1, own=True) is None
-    assert [threshold(needed, own=True), threshold(needed - 1, own=False)] == pytest.approx([0.99] * 2, abs=0.04)
+    assert own_threshold(normal(needed - 1), spec, 0.01, fleet=0.95) is None
+    found = [own_threshold(normal(needed), spec, 0.01, fleet=0.95), threshold_from(normal(needed - 1), spec, 0.01)]
+    assert found == pytest.approx([0.99] * 2, abs=0.04)
+
+
+@pytest.mark.parametrize(("fleet", "has_own"), [(0.5, True), (0.85, True), (0.95, False), (2, False), (None, False)])
+def test_a_small_device_leaves_a_threshold_that_a_tenth_of_its_rows_exceed(fleet, has_own):
+    found = own_threshold(fleet_of(np.linspace(0, 1, 100))["device-0"], TaskSpec((1,), (), anomaly=True), 0.01, fleet)
+    assert found == (pytest.approx(1, abs=0.05) if has_own else None)
 
 
 @pytest.mark.parametrize(("devices", "rows"), [(20, 12), (20, 25), (6, 50), (1, 500)])
