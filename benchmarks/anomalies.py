@@ -78,6 +78,8 @@ def measured(name: str, seed: int, window: int, overrides: list[str], folder: Pa
     metrics = fedtier.simulate(config=config, out=folder / "run", progress=False).summary["metrics"]
     trial = load_trial(load_settings(config))
     faults = float((joined(list(trial.devices.values())).y == FAULT).double().mean())
+    if "roc_auc" not in metrics:  # a small table's test rows may hold no fault
+        return [np.nan] * (len(COLUMNS) - 1)
     return [metrics["roc_auc"], *rivals(trial, seed), faults, metrics["false_alarms"], metrics["detected"]]
 
 

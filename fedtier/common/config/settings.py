@@ -62,7 +62,7 @@ class Data(Section):
     time: str | None = None
     """The column that orders a device's rows, or "" for none. Unset: a column of times, if neighbours are alike."""
     window: Span | None = None
-    """How far the model looks back: a number of rows, or a duration such as "24h". Unset: 32 rows for a forecast."""
+    """How far the model looks back, in rows or as a duration such as "24h". Unset: 32 rows or more for a forecast."""
     horizon: Span | None = None
     """How far ahead of the window's end its label lies, in rows or as a duration. Unset: at its end."""
     alarms: Annotated[float, Field(gt=0, lt=1)] | None = None
