@@ -108,6 +108,7 @@ class Replica:
         layout, device = self._layout, self.parameters[0].device
         parts = split(layout.parameters, weights.parameters.to(device))
         if layout.spills:  # the weights may be on disk, and need not be in memory all at once
+            trim_heap()  # of the weights before these
             for parameter, part in zip(self.parameters, parts, strict=True):
                 for place, values in in_blocks(parameter, part):
                     place.copy_(values)

@@ -18,7 +18,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def trim_heap() -> None:
-    """glibc keeps what tensors below 32 MiB have freed, where a model's one long vector cannot use it."""
+    """glibc keeps the pages that are freed within its heap, even those of a long vector that found a gap there."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtier.common.runtime.heap import trim_heap
+
 log = logging.getLogger(__name__)
 LARGE_BYTES = 1 << 26  # from which a copy is worth avoiding
 BLOCK_BYTES = 1 << 22  # that a pass over something large reads between two evictions
@@ -132,6 +134,7 @@ class Spool:
             self._go_on_in_memory(error)
             return None
         self._close()
+        trim_heap()  # of the pieces that it arrived in, many of which gRPC may have read ahead
         with _lock:
             _mapped.add(mapping)
         return memoryview(mapping)[self._lead :]
