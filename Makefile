@@ -11,19 +11,22 @@ MAIN_JOB := tests/test_manual.py::test_the_tutorial_leads_from_an_empty_folder_t
 	tests/cli/test_simulate.py tests/data/files tests/serving/test_export.py tests/link/grpc/test_capacity.py \
 	tests/deployment/test_runs.py tests/deployment/test_monitoring.py
 
-.PHONY: install demo test small lowest lint docs picture
+.PHONY: install install-small demo test small lowest lint docs picture
 
 install: $(VENV)/.user
 
 demo: $(VENV)/.user
 	$(BIN)/fedtier simulate
 
+# Three workers keep two cores busy, since many tests wait for nodes. Idle threads must then sleep rather than spin.
 test: $(VENV)/.developer
-	$(BIN)/pytest -n 2 --dist loadfile -m "not docker"
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -n 3 --dist loadfile -m "not docker"
 
-# `test` runs these too, but with borrowed dependencies.
-small: $(VENV)/.developer | $(SMALL)/bin/python
+install-small: | $(SMALL)/bin/python
 	$(SMALL)/bin/pip install --quiet ./device
+
+# `test` runs these too, but with borrowed dependencies unless SMALL_VENV is set.
+small: $(VENV)/.developer install-small
 	SMALL_VENV=$(abspath $(SMALL)) $(BIN)/pytest tests/test_small_install.py
 
 lowest: $(LOWEST)/.lowest

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import subprocess
@@ -18,6 +19,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runt
 
 settings.register_profile("fedtier", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("fedtier")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection walks all the libraries that the tests have imported
 
 
 @pytest.fixture
