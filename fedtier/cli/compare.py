@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fedtier.cli.logs import filter_terminal
 from fedtier.cli.options import Config, Overrides
 from fedtier.common.errors import InputError
 
@@ -67,8 +68,7 @@ def compare(
     from fedtier.server.origin import origin_of
     from fedtier.simulation.compare import comparing
 
-    for handler in logging.getLogger("fedtier").handlers:
-        handler.addFilter(_WarnOnce())
+    filter_terminal(_WarnOnce())
     origin = origin_of(settings, config.parent if config else Path())
     title = config.stem if config else Path(str(settings.data.source)).name
     comparison, out = comparing.compare(settings, origin, title, names, seeds, out, sys.stderr.isatty(), budgets)

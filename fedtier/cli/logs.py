@@ -95,6 +95,13 @@ def command_log() -> Iterator[None]:
             sys.exit(1)
 
 
+def filter_terminal(shown: logging.Filter) -> None:
+    """Only the text is filtered. A run's page needs every warning, since one of them says which names to hide."""
+    for handler in logging.getLogger("fedtier").handlers:
+        if isinstance(handler, _Text):
+            handler.addFilter(shown)
+
+
 def use_json(role: str) -> None:
     """From here to the command's end, whatever reaches standard error is JSON."""
     stream = _until_exit.enter_context(os.fdopen(os.dup(2), "w", encoding="ascii"))

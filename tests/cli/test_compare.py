@@ -156,6 +156,15 @@ def test_a_warning_about_the_data_is_on_the_page(cli):
     assert "skipped 1 rows without a label" in Path("out/comparison.html").read_text()
 
 
+def test_the_terminal_gives_a_warning_once_and_a_later_runs_page_still_has_it(cli):
+    with Path("rows.csv").open("a") as rows:
+        rows.write("0.5,p,\n")
+    said = cli("compare", "trial.toml", "--out", "out", "--seeds", 2, "--only", "fedavg").stderr
+    assert said.count("skipped 1 rows without a label") == 1
+    fedtier.simulate(config="trial.toml", out="later", progress=False)
+    assert "skipped 1 rows without a label" in Path("later/report.html").read_text()
+
+
 def test_a_config_whose_name_is_not_utf8_gets_its_page(cli):
     config = Path("trial.toml").rename(os.fsdecode(b"caf\xe9.toml"))
     succeed(cli, "compare", config, "--out", "out", "--seeds", 1, "--only", "public-only")
