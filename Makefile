@@ -11,7 +11,7 @@ MAIN_JOB := tests/test_manual.py::test_the_tutorial_leads_from_an_empty_folder_t
 	tests/cli/test_simulate.py tests/data/files tests/serving/test_export.py tests/link/grpc/test_capacity.py \
 	tests/deployment/test_runs.py tests/deployment/test_monitoring.py
 
-.PHONY: install install-small demo test small lowest lint docs picture
+.PHONY: install install-small demo test test-slow small lowest lint docs picture
 
 install: $(VENV)/.user
 
@@ -20,7 +20,10 @@ demo: $(VENV)/.user
 
 # Three workers keep two cores busy, since many tests wait for nodes. Idle threads must then sleep rather than spin.
 test: $(VENV)/.developer
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -n 3 --dist loadfile -m "not docker"
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -n 3 --dist loadfile -m "not docker and not slow"
+
+test-slow: $(VENV)/.developer
+	$(BIN)/pytest -m slow
 
 install-small: | $(SMALL)/bin/python
 	$(SMALL)/bin/pip install --quiet ./device

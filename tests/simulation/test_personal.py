@@ -114,6 +114,7 @@ def test_compare_scores_no_shared_model_that_lacks_its_statistics(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_flowers_engine_carries_local_values_and_test_rows(tmp_path):
     train, test = ([blobs(40, seed + n, (n, 2)) for n in range(2)] for seed in (0, 2))
     settings, model = PLAIN | {"server.rounds": 3, "client.local": ["2.*"]}, network()

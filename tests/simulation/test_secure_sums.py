@@ -48,6 +48,7 @@ def test_a_run_that_is_resumed_gives_the_same_model(tmp_path):
     assert model_bytes(tmp_path / "whole") == model_bytes(tmp_path / "parts")
 
 
+@pytest.mark.slow
 def test_flowers_engine_gives_the_same_model(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     settings = {"topology.edges": 2, "server.rounds": 2, "preset": "fedavg"}

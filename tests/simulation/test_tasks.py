@@ -94,6 +94,7 @@ def test_dicts_of_varying_length_train_under_the_default_and_resume_exactly(tmp_
     assert model_bytes(tmp_path / "parts") == model_bytes(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_the_same_task_gives_the_same_model_on_flowers_engine(tmp_path):
     pytest.importorskip("ray")
     on_ray, local = (triage(tmp_path / engine, {"server.rounds": 1}, engine=engine) for engine in ("flower", "local"))

@@ -41,6 +41,7 @@ def assert_as_local(out, settings):
     torch.testing.assert_close(safetensors.torch.load_file(out / "model.safetensors"), local.state_dict())
 
 
+@pytest.mark.slow
 def test_flwr_run_trains_as_many_devices_as_there_are_supernodes(tmp_path):
     with superlink(tmp_path) as flwr_run:
         output = flwr_run(CHECKOUT, "--run-config", "set='preset=fedavg server.rounds=2'")

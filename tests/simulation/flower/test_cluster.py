@@ -29,6 +29,7 @@ def make(shape, outputs):
 CONFIG = "model.source = 'cluster_net:make'\nserver.rounds = 3\ntopology = { edges = 2, devices = 6 }"
 
 
+@pytest.mark.slow
 def test_both_nodes_of_a_cluster_train_the_users_model_as_the_local_engine_does(tmp_path, cli):
     """With preset `default`, so that the devices have state, which must follow them from node to node."""
     own = tmp_path / "own"

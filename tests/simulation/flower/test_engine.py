@@ -66,6 +66,7 @@ def test_under_fedavg_the_engines_agree_to_rounding(tmp_path, capfd):
     assert (theirs["loss"], theirs["unscored"]) == (pytest.approx(ours["loss"], rel=1e-4), ours["unscored"])
 
 
+@pytest.mark.slow
 def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
     here = os.getpid()
 
@@ -80,6 +81,7 @@ def test_a_device_that_fails_ends_the_run_with_the_cause(tmp_path):
     assert "Traceback" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_run_and_the_same_command_resumes(tmp_path):
     """With preset `default`, and a model of the user's."""
     for name, text in {"engine_net.py": MODEL, "c.toml": CONFIG}.items():

@@ -3,6 +3,7 @@ import subprocess
 import time
 from contextlib import ExitStack, suppress
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -21,6 +22,7 @@ def wait_for(port, process):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_the_app_on_supernodes_agrees_with_the_local_engine(tmp_path):
     port, out = free_port(), tmp_path / "run"
     link = f"127.0.0.1:{port}"
